@@ -1,0 +1,172 @@
+// The kernels as XLA custom calls. nxgraph/backends/cpu/calls.py is the other side of this contract, and
+// answers for shapes and types. An optional operand that is absent has no elements.
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace nxgraph {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+// The best build that this CPU runs, unless NXGRAPH_ISA asks for the baseline.
+const Kernels& kernels() {
+  static const Kernels& chosen = []() -> const Kernels& {
+    const char* setting = std::getenv("NXGRAPH_ISA");
+    if (setting && std::string_view(setting) == baseline::kKernels.isa) return baseline::kKernels;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      return avx2::kKernels;  // implies F16C
+#endif
+    return baseline::kKernels;
+  }();
+  return chosen;
+}
+
+Type type_of(const Any& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::BF16:
+      return Type::kBFloat16;
+    case ffi::F16:
+      return Type::kFloat16;
+    case ffi::S8:
+      return Type::kInt8;
+    default:
+      return Type::kFloat32;
+  }
+}
+
+template <class T, class Buffer>
+const T* optional(const Buffer& buffer) {
+  return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
+}
+
+Floats floats(const Any& buffer) { return {optional<void>(buffer), type_of(buffer)}; }
+
+Matrix matrix(const Any& panels, const Any& scales, Index outputs) {
+  return {panels.untyped_data(), optional<uint16_t>(scales), type_of(panels), outputs};
+}
+
+// `weights` holds the panels, scales and bias of each projection in turn.
+ffi::Error linear(F32 x, Any norm_weight, Any norm_bias, F32 residual, S32 chosen, ffi::RemainingArgs weights,
+                  ffi::RemainingRets outs, Index norm, float eps, float offset, Index activation,
+                  Index experts, Index replicas) {
+  const bool gated = weights.size() > 3 * outs.size();
+  std::vector<Projection> projections(weights.size() / 3);
+  for (size_t i = 0; i < projections.size(); ++i) {
+    auto out = *outs.get<F32>(gated ? 0 : i);
+    const auto weight = [&](size_t part) { return *weights.get<Any>(3 * i + part); };
+    projections[i] = {matrix(weight(0), weight(1), out->dimensions().back()), floats(weight(2)),
+                      out->typed_data()};
+  }
+  const Index depth = x.dimensions().back();
+  Threads threads(replicas);
+  kernels().linear({x.typed_data(), Index(x.element_count()) / depth, depth,
+                    Norm{NormKind(norm), floats(norm_weight), floats(norm_bias), eps, offset},
+                    projections.data(), Index(projections.size()), Activation(activation), gated,
+                    optional<float>(residual), optional<int32_t>(chosen), experts},
+                   threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error embedding(Any panels, Any scales, S32 ids, ffi::Result<F32> out, Index rows) {
+  kernels().embedding(matrix(panels, scales, rows), out->dimensions().back(), ids.typed_data(),
+                      ids.element_count(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error norm(F32 x, Any weight, Any bias, ffi::Result<F32> out, Index kind, float eps, float offset,
+                Index replicas) {
+  const Index width = x.dimensions().back();
+  Threads threads(replicas);
+  kernels().norm({NormKind(kind), floats(weight), floats(bias), eps, offset}, x.typed_data(),
+                 x.element_count() / width, width, out->typed_data(), threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S32 tables, F32 slopes, F32 cos,
+                     F32 sin, ffi::Result<F32> out, ffi::Result<F32> new_pool, float scale, Index window,
+                     float softcap, Index interleaved, Index replicas) {
+  if (pool.typed_data() != new_pool->typed_data()) {
+    return ffi::Error::InvalidArgument("the KV pool must be aliased with its result");
+  }
+  const Rotary rotary{cos.typed_data(), sin.typed_data(), cos.dimensions().back(), interleaved != 0};
+  Threads threads(replicas);
+  kernels().attention({q.typed_data(),
+                       k.typed_data(),
+                       v.typed_data(),
+                       new_pool->typed_data(),
+                       out->typed_data(),
+                       positions.typed_data(),
+                       slots.typed_data(),
+                       tables.typed_data(),
+                       optional<float>(slopes),
+                       rotary,
+                       q.dimensions()[0],
+                       q.dimensions()[1],
+                       k.dimensions()[1],
+                       k.dimensions()[2],
+                       v.dimensions()[2],
+                       pool.dimensions()[0],
+                       tables.dimensions()[0],
+                       tables.dimensions()[1],
+                       window,
+                       scale,
+                       softcap},
+                      threads);
+  return ffi::Error::Success();
+}
+
+ffi::Error sample(F32 logits, F32 settings, F32 waits, ffi::Result<S32> out, Index replicas) {
+  Threads threads(replicas);
+  kernels().sample({logits.typed_data(), settings.typed_data(), waits.typed_data(), out->typed_data(),
+                    logits.dimensions()[0], logits.dimensions()[1], waits.dimensions()[2]},
+                   threads);
+  return ffi::Error::Success();
+}
+
+// Leaves its result untouched, so that none of its pages is resident until it is used.
+ffi::Error empty(ffi::Result<Any>) { return ffi::Error::Success(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" const char* nxgraph_isa() { return kernels().isa; }
+extern "C" const char* nxgraph_sources_hash() { return NX_SOURCES_HASH; }
+extern "C" Index nxgraph_thread_count() { return thread_count(); }
+
+// clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_linear, linear, ffi::Ffi::Bind()
+    .Arg<F32>().Arg<Any>().Arg<Any>().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
+    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("activation")
+    .Attr<Index>("experts").Attr<Index>("replicas"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_embedding, embedding, ffi::Ffi::Bind()
+    .Arg<Any>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<Index>("rows"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_norm, norm, ffi::Ffi::Bind()
+    .Arg<F32>().Arg<Any>().Arg<Any>().Ret<F32>()
+    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("replicas"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
+    .Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap").Attr<Index>("interleaved")
+    .Attr<Index>("replicas"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_sample, sample, ffi::Ffi::Bind()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_empty, empty, ffi::Ffi::Bind().Ret<Any>());
+// clang-format on
+
+#pragma GCC visibility pop
+
+}  // namespace nxgraph

@@ -1,0 +1,113 @@
+// What the XLA handlers ask of the kernels. The sources in vectorised/ are compiled once for each
+// instruction set, and each build fills in one `Kernels` table.
+#pragma once
+
+#include <cstdint>
+
+#define NX_EXPORT __attribute__((visibility("default")))
+
+namespace nxgraph {
+
+using Index = int64_t;
+
+// A packed matrix is [outputs / kPanel, depth, kPanel], with its outputs padded to whole strips.
+// bfloat16 keeps outputs j and j + 8 in one 32-bit word, so that a shift or a mask widens eight.
+// int8 is packed as 16-bit elements, each a pair of neighbours along the depth.
+constexpr Index kPanel = 16;
+constexpr Index kStrip = 2 * kPanel;
+constexpr Index kGroup = 32;  // int8 weights that share a scale
+constexpr Index kPage = 16;   // tokens in a page of the KV pool
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+constexpr Index bfloat16_slot(Index output) { return output % 8 * 2 + output / 8; }
+
+enum class Type { kFloat32, kBFloat16, kFloat16, kInt8 };
+
+// nxgraph/backends/cpu/calls.py passes these two by number.
+enum class NormKind { kNone, kRms, kLayer };
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+// A vector in the checkpoint's own float type; `data` is null when there is none.
+struct Floats {
+  const void* data;
+  Type type;
+};
+
+struct Norm {
+  NormKind kind;
+  Floats weight, bias;
+  float eps, offset;
+};
+
+struct Matrix {
+  const void* panels;
+  const uint16_t* scales;  // int8 only: a packed bfloat16 matrix [outputs, groups]
+  Type type;
+  Index outputs;
+};
+
+struct Projection {
+  Matrix matrix;
+  Floats bias;
+  float* out;
+};
+
+// out = activation(norm(x) @ matrix.T + bias) + residual, for each of several matrices of one type.
+// When gated, the second projection multiplies the activated first, and has no output of its own.
+struct Linear {
+  const float* x;
+  Index rows, depth;
+  Norm norm;
+  const Projection* projections;
+  Index count;
+  Activation activation;
+  bool gated;
+  const float* residual;  // or null
+  const int32_t* chosen;  // each row's expert, or null
+  Index experts;
+};
+
+struct Rotary {
+  const float *cos, *sin;  // [tokens, pairs]
+  Index pairs;
+  bool interleaved;
+};
+
+struct Attention {
+  const float *q, *k, *v;
+  float *pool, *out;
+  const int32_t *positions, *slots, *tables;
+  const float* slopes;  // or null
+  Rotary rotary;
+  Index tokens, heads, kv_heads, key_size, value_size, pages, table_rows, table_width;
+  Index window;  // 0 for none
+  float scale;
+  float softcap;  // 0 for none
+};
+
+struct Sample {
+  const float *logits, *settings, *waits;
+  int32_t* out;
+  Index rows, vocabulary, side;
+};
+
+class Threads;
+
+struct Kernels {
+  const char* isa;
+  void (*linear)(const Linear&, Threads&);
+  void (*embedding)(const Matrix&, Index depth, const int32_t* ids, Index rows, float* out);
+  void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);
+  void (*attention)(const Attention&, Threads&);
+  void (*sample)(const Sample&, Threads&);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+
+}  // namespace nxgraph

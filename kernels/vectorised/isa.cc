@@ -1,0 +1,10 @@
+#include "isa.h"
+
+#define NX_QUOTE(name) #name
+#define NX_NAME(name) NX_QUOTE(name)
+
+namespace nxgraph::NX_ISA {
+
+const Kernels kKernels = {NX_NAME(NX_ISA), linear, embedding, norm, attention, sample};
+
+}  // namespace nxgraph::NX_ISA

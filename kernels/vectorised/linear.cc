@@ -1,0 +1,116 @@
+// Linear layers, with the norm before them and the bias, activation, gate and residual after them.
+// One task is a block of rows times a strip of outputs.
+#include "functions.h"
+#include "isa.h"
+#include "strips.h"
+
+namespace nxgraph::NX_ISA {
+namespace {
+
+constexpr Index kBlockRows = 96;
+
+// Rows that go to one expert. A dense layer has only expert 0.
+struct Block {
+  Index first, count, expert;
+};
+
+// Sorts the rows by expert into `order`, cuts them into blocks, and returns how many.
+Index plan_blocks(const Linear& call, Index* order, Block* blocks) {
+  Index placed = 0, count = 0;
+  for (Index expert = 0; expert < call.experts; ++expert) {
+    Index first = placed;
+    for (Index row = 0; row < call.rows; ++row) {
+      if (!call.chosen || clamp_index(call.chosen[row], call.experts) == expert) order[placed++] = row;
+    }
+    for (; first < placed; first += kBlockRows) {
+      blocks[count++] = {first, min(kBlockRows, placed - first), expert};
+    }
+  }
+  return count;
+}
+
+Index strips_of(const Projection& projection) { return ceil_div(projection.matrix.outputs, kStrip); }
+
+// Strip `strip` of a projection's outputs, for a block of rows.
+struct Task {
+  const Block* block;
+  const Projection* projection;
+  Index strip;
+
+  Strip weights() const { return {&projection->matrix, block->expert * strips_of(*projection) + strip}; }
+  Task gate_partner() const { return {block, projection + 1, strip}; }
+  Index column() const { return strip * kStrip; }
+  Index width() const { return min(kStrip, projection->matrix.outputs - column()); }
+
+  void read_bias(float* bias) const {
+    std::memset(bias, 0, kStrip * sizeof(float));
+    if (!projection->bias.data) return;
+    widen(projection->bias, block->expert * projection->matrix.outputs + column(), width(), bias);
+  }
+};
+
+void finish(const Linear& call, const Task& task, const Index* order, const float* sums, const float* ups) {
+  float bias[kStrip], up_bias[kStrip];
+  task.read_bias(bias);
+  if (call.gated) task.gate_partner().read_bias(up_bias);
+  const Index width = task.width();
+  for (Index row = 0; row < task.block->count; ++row) {
+    const Index at = order[task.block->first + row] * task.projection->matrix.outputs + task.column();
+    for (Index i = 0; i < width; i += kLanes) {
+      Vec y = activate(call.activation, load(sums + row * kStrip + i) + load(bias + i));
+      if (call.gated) y *= load(ups + row * kStrip + i) + load(up_bias + i);
+      if (call.residual) y += load_first(call.residual + at + i, width - i);
+      store_first(task.projection->out + at + i, y, width - i);
+    }
+  }
+}
+
+}  // namespace
+
+void linear(const Linear& call, Threads& threads) {
+  const Index depth = call.depth, size = call.rows * depth;
+  const Scratch<Index> order(call.rows);
+  const Scratch<Block> blocks(call.rows);
+  const Index block_count = plan_blocks(call, order, blocks);
+
+  const float* x = call.x;
+  const bool normed = call.norm.kind != NormKind::kNone;
+  const Scratch<float> prepared(normed || call.chosen ? size : 0);
+  if (call.chosen) {
+    threads.for_each(call.rows, size, [&](Index row) {
+      std::memcpy(prepared + row * depth, call.x + order[row] * depth, depth * sizeof(float));
+    });
+    x = prepared;
+  }
+  if (normed) {
+    norm(call.norm, x, call.rows, depth, prepared, threads);
+    x = prepared;
+  }
+  const Index groups = call.projections->matrix.type == Type::kInt8 ? ceil_div(depth, kGroup) : 0;
+  const Scratch<QuantisedGroup> quantised(call.rows * groups);
+  if (groups) {
+    threads.for_each(call.rows, size,
+                     [&](Index row) { quantise(x + row * depth, depth, quantised + row * groups); });
+  }
+
+  Index strips = 0;
+  for (Index i = 0; i < (call.gated ? 1 : call.count); ++i) strips += strips_of(call.projections[i]);
+  const Index count = block_count * strips;
+  const auto task_at = [&](Index i) {
+    Task task{blocks + i / strips, call.projections, i % strips};
+    while (task.strip >= strips_of(*task.projection)) task.strip -= strips_of(*task.projection++);
+    return task;
+  };
+  threads.for_each(count, [&](Index i) {
+    const Task task = task_at(i);
+    const Strip next = task_at(min(i + 1, count - 1)).weights();
+    const Rows rows{x + task.block->first * depth, quantised + task.block->first * groups, task.block->count,
+                    depth};
+    alignas(64) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
+    multiply(rows, task.weights(), call.gated ? task.gate_partner().weights() : next, sums);
+    if (call.gated) multiply(rows, task.gate_partner().weights(), next, ups);
+    finish(call, task, order, sums, ups);
+  });
+}
+
+}  // namespace nxgraph::NX_ISA

@@ -1,0 +1,159 @@
+// Drawing a token: temperature, top-k, top-p and min-p, with no sort.
+//
+// A token's gap is how far its scaled logit lies below the best. Every filter keeps the tokens up to some
+// gap. Gaps are not negative, so their bits order as they do, and a bisection of the bits finds it exactly.
+#include "functions.h"
+#include "isa.h"
+
+namespace nxgraph::NX_ISA {
+namespace {
+
+constexpr int32_t kInfiniteGap = 0x7f800000, kNoToken = 0x7fffffff;
+constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
+constexpr Index kStep = kChains * kLanes;
+
+Index first_argmax(const float* x, Index count) {
+  Vec tops[kChains];
+  for (Vec& top : tops) top = splat(-kInfinity);
+  for (Index i = 0; i < count; i += kStep) {
+    NX_UNROLL for (int c = 0; c < kChains; ++c) {
+      tops[c] = max(load_first(x + i + c * kLanes, count - i - c * kLanes, -kInfinity), tops[c]);
+    }
+  }
+  const float top = max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+  Index i = 0;
+  while (i + kLanes <= count && !any(load(x + i) == top)) i += kLanes;
+  while (i < count && x[i] != top) ++i;
+  return i < count ? i : 0;
+}
+
+float sum(const float* x, Index count) {
+  Vec sums{};
+  for (Index i = 0; i < count; i += kLanes) sums += load_first(x + i, count - i);
+  return sum_lanes(sums);
+}
+
+// Padded to a multiple of kStep with kNoToken. With no masses, every token weighs 1.
+struct Tokens {
+  int32_t* gaps;
+  float* masses;
+  Index count;
+};
+
+struct Tally {
+  Index count;
+  double weight;
+};
+
+Tally tally_up_to(const Tokens& tokens, int32_t limit) {
+  Ints counts{};
+  Vec masses[kChains] = {};
+  for (Index i = 0; i < tokens.count; i += kStep) {
+    NX_UNROLL for (int c = 0; c < kChains; ++c) {
+      const Ints inside = load<Ints>(tokens.gaps + i + c * kLanes) < limit + 1;
+      counts -= inside;
+      if (tokens.masses) masses[c] += Vec(inside & load<Ints>(tokens.masses + i + c * kLanes));
+    }
+  }
+  const Index count = sum_lanes(counts);
+  const double mass = sum_lanes(masses[0] + masses[1] + (masses[2] + masses[3]));
+  return {count, tokens.masses ? mass : count};
+}
+
+// Copies the tokens with low <= gap <= high. `to` may be `from`.
+Tokens narrow(const Tokens& from, int32_t low, int32_t high, Tokens to) {
+  to.count = 0;
+  if (!from.masses) to.masses = nullptr;
+  for (Index i = 0; i < from.count; i += kLanes) {
+    const Ints gaps = load<Ints>(from.gaps + i), inside = (gaps >= low) & (gaps <= high);
+    if (!any(inside)) continue;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      to.gaps[to.count] = gaps[lane];
+      if (from.masses) to.masses[to.count] = from.masses[i + lane];
+      to.count -= inside[lane];
+    }
+  }
+  for (; to.count % kStep; ++to.count) to.gaps[to.count] = kNoToken;
+  return to;
+}
+
+// The least gap, at most `high`, such that the tokens up to it weigh `target` or more.
+int32_t find_gap(Tokens tokens, double target, int32_t high, Index up_to_high, const Tokens& spare) {
+  int32_t low = 0;
+  Tally below{0, 0};
+  while (low < high) {
+    if (tokens.count > kStep && (up_to_high - below.count) * 32 < tokens.count) {
+      tokens = narrow(tokens, low, high, spare);
+      target -= below.weight;
+      up_to_high -= below.count;
+      below = {0, 0};
+    }
+    // Real gaps are small, so try 4, 8, 16 ... before the middle of a range that ends at infinity.
+    constexpr int32_t kTwo = 0x40000000, kDouble = 1 << 23;
+    const int32_t middle =
+        high == kInfiniteGap ? min(max(low, kTwo), high - 1 - kDouble) + kDouble : low + (high - low) / 2;
+    const Tally tally = tally_up_to(tokens, middle);
+    if (tally.weight >= target) {
+      high = middle;
+      up_to_high = tally.count;
+    } else {
+      low = middle + 1;
+      below = tally;
+    }
+  }
+  return high;
+}
+
+// Two exponential races: among `side` blocks of ids, then within the winner.
+Index draw(const float* masses, Index count, const float* waits, Index side) {
+  const Scratch<float> speeds(side);
+  const Index blocks = ceil_div(count, side);
+  for (Index i = 0; i < blocks; ++i)
+    speeds[i] = sum(masses + i * side, min(side, count - i * side)) / waits[i];
+  const Index first = first_argmax(speeds, blocks) * side, size = min(side, count - first);
+  for (Index i = 0; i < size; ++i) speeds[i] = masses[first + i] / waits[side + i];
+  return first + first_argmax(speeds, size);
+}
+
+Index sample_row(const float* logits, Index count, const float* settings, const float* waits, Index side) {
+  const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+  const Index best = first_argmax(logits, count);
+  if (!(temperature > 0)) return best;
+
+  const Index padded = round_up(count, kStep);
+  const Scratch<int32_t> gaps(2 * padded);
+  const Scratch<float> masses(2 * padded);
+  const Tokens tokens{gaps, masses, padded}, spare{gaps + padded, masses + padded, 0};
+  const float top = logits[best];
+  for (Index i = 0; i < count; ++i) {
+    tokens.gaps[i] = __builtin_bit_cast(int32_t, (top - logits[i]) / temperature) & kNoToken;
+  }
+  for (Index i = count; i < padded; ++i) tokens.gaps[i] = kNoToken;
+
+  int32_t limit = kInfiniteGap;
+  if (top_k > 0 && top_k < count) limit = find_gap({gaps, nullptr, padded}, top_k, limit, count, spare);
+  for (Index i = 0; i < padded; i += kLanes) {
+    const Ints gap = load<Ints>(tokens.gaps + i), kept = gap <= limit;
+    store(tokens.masses + i, any(kept) ? Vec(kept & Ints(exp(-Vec(gap)))) : Vec{});
+  }
+  if (top_p < 1) {
+    const Tally all = tally_up_to(tokens, limit);
+    limit = find_gap(tokens, top_p * all.weight, limit, all.count, spare);
+  }
+  for (Index i = 0; i < padded; i += kLanes) {
+    const Vec mass = load(tokens.masses + i);
+    store(tokens.masses + i, (load<Ints>(tokens.gaps + i) <= limit) & (mass >= min_p) ? mass : Vec{});
+  }
+  return draw(masses, count, waits, side);
+}
+
+}  // namespace
+
+void sample(const Sample& call, Threads& threads) {
+  threads.for_each(call.rows, [&](Index row) {
+    call.out[row] = sample_row(call.logits + row * call.vocabulary, call.vocabulary, call.settings + row * 4,
+                               call.waits + row * 2 * call.side, call.side);
+  });
+}
+
+}  // namespace nxgraph::NX_ISA

@@ -1,0 +1,155 @@
+// The widest vectors of the instruction set being compiled. Everything lives in a namespace named for
+// that set, so the linker cannot merge an AVX2 inline function with its baseline twin.
+#pragma once
+
+#include <cstring>
+#include <new>
+#include <type_traits>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+// Accumulators stay in registers only if every loop over them is unrolled and every helper inlined.
+#define NX_INLINE inline __attribute__((always_inline))
+#define NX_UNROLL _Pragma("GCC unroll 16")
+
+namespace nxgraph::NX_ISA {
+
+#if defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__x86_64__)
+constexpr int kLanes = 4, kAccumulators = 8;
+#else
+constexpr int kLanes = 4, kAccumulators = 24;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+NX_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+NX_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+NX_INLINE Index clamp_index(Index i, Index size) { return min(max<Index>(i, 0), size - 1); }
+
+template <class V = Vec>
+NX_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+NX_INLINE void store(float* to, Vec v) {
+  using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+NX_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// The first `count` lanes, for the ragged end of a row.
+NX_INLINE Vec load_first(const float* from, Index count, float rest = 0) {
+  if (count >= kLanes) return load(from);
+  Vec v = splat(rest);
+  for (Index i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+NX_INLINE void store_first(float* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+}
+
+NX_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  NX_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+NX_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
+NX_INLINE Vec abs(Vec v) { return Vec(Ints(v) & 0x7fffffff); }
+
+template <class V>
+NX_INLINE auto sum_lanes(V v) {
+  auto sum = v[0];
+  NX_UNROLL for (int i = 1; i < kLanes; ++i) sum += v[i];
+  return sum;
+}
+
+NX_INLINE float max_lanes(Vec v) {
+  float top = v[0];
+  NX_UNROLL for (int i = 1; i < kLanes; ++i) top = max<float>(v[i], top);
+  return top;
+}
+
+// fma(a, b, c) is a * b + c. `load_pairs` widens 2 * kLanes int8 to int16, and `dot_pairs` multiplies
+// two such vectors and adds each pair of neighbours.
+#if defined(__AVX2__)
+
+NX_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+NX_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }
+NX_INLINE Vec load_float16(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+NX_INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+NX_INLINE Ints dot_pairs(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+#elif defined(__x86_64__)
+
+NX_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+NX_INLINE bool any(Ints mask) { return _mm_movemask_ps(Vec(mask)); }
+NX_INLINE Vec load_float16(const uint16_t* from) {
+  const Ints half = Ints(_mm_unpacklo_epi16(_mm_loadu_si64(from), __m128i{}));
+  const Ints size = half & 0x7fff;
+  const Ints normal = (size << 13) + ((127 - 15) << 23);
+  const Ints subnormal = Ints(to_float(size) * 0x1p-24f);
+  const Ints bits = (size < 0x400 ? subnormal : normal) | ((size >= 0x7c00) & 0x7f800000);
+  return Vec(Words(bits) | Words(half ^ size) << 16);
+}
+NX_INLINE Ints load_pairs(const int8_t* from) {
+  return Ints(_mm_srai_epi16(_mm_unpacklo_epi8(__m128i{}, _mm_loadu_si64(from)), 8));
+}
+NX_INLINE Ints dot_pairs(Ints a, Ints b) { return Ints(_mm_madd_epi16(__m128i(a), __m128i(b))); }
+
+#else
+
+NX_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+NX_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
+NX_INLINE Vec load_float16(const uint16_t* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+NX_INLINE Ints load_pairs(const int8_t* from) { return Ints(vmovl_s8(vld1_s8(from))); }
+NX_INLINE Ints dot_pairs(Ints a, Ints b) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+#endif
+
+// Uninitialised working memory, aligned to a cache line.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(Index count) : block_(new char[count * sizeof(T) + kLine]) {}
+  ~Scratch() { delete[] block_; }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  operator T*() const { return reinterpret_cast<T*>(block_ + -reinterpret_cast<uintptr_t>(block_) % kLine); }
+
+ private:
+  static constexpr uintptr_t kLine = 64;
+  char* block_;
+};
+
+}  // namespace nxgraph::NX_ISA

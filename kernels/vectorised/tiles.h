@@ -1,0 +1,81 @@
+// The register tile behind every product: a few rows times one or two panels. Each output has a single
+// accumulator that runs along the depth, so the shape of the tile never changes a result.
+#pragma once
+
+#include "simd.h"
+
+namespace nxgraph::NX_ISA {
+
+constexpr int kPanelVecs = kPanel / kLanes;
+constexpr int kTileRows = kAccumulators / kPanelVecs;
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Covers `rows` rows and two panels with calls of tile(Constant<rows>, Constant<panels>, row, panel).
+// Few rows take both panels at once, to have enough independent sums in flight.
+template <int Rows = kTileRows, class Tile>
+NX_INLINE void for_each_tile(Index rows, const Tile& tile, Index row = 0) {
+  for (; row + Rows <= rows; row += Rows) {
+    if constexpr (2 * Rows <= kTileRows) {
+      tile(Constant<Rows>{}, Constant<2>{}, row, 0);
+    } else {
+      for (int panel = 0; panel < 2; ++panel) tile(Constant<Rows>{}, Constant<1>{}, row, panel);
+    }
+  }
+  if constexpr (Rows > 1) for_each_tile<Rows - 1>(rows, tile, row);
+}
+
+// Each format reads vector `v` of the kPanel weights at `from`.
+struct Float32 {
+  using Element = float;
+  static NX_INLINE Vec read(const float* from, int v) { return load(from + v * kLanes); }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static NX_INLINE Vec read(const uint16_t* from, int v) { return load_float16(from + v * kLanes); }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  static NX_INLINE Vec read(const uint16_t* from, int v) {
+    const Words words = load<Words>(from + v % (kPanelVecs / 2) * 2 * kLanes);
+    return Vec(v < kPanelVecs / 2 ? words << 16 : words & 0xffff0000);
+  }
+};
+
+template <int Rows, int Panels>
+struct Sums {
+  static constexpr int kVecs = Panels * kPanelVecs;
+  Vec sums[Rows][kVecs] = {};
+
+  // sums[row] += x[row * stride] * (the weights at `first`, then those at `second`)
+  template <class Format>
+  NX_INLINE void add(const float* x, Index stride, const typename Format::Element* first,
+                     const typename Format::Element* second) {
+    if constexpr (Panels == 1) {
+      Vec weights[kVecs];
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = Format::read(first, v);
+      NX_UNROLL for (int row = 0; row < Rows; ++row) {
+        const Vec input = splat(x[row * stride]);
+        NX_UNROLL for (int v = 0; v < kVecs; ++v) sums[row][v] = fma(input, weights[v], sums[row][v]);
+      }
+    } else {  // The other way round, because here the inputs need fewer registers than the weights.
+      Vec inputs[Rows];
+      NX_UNROLL for (int row = 0; row < Rows; ++row) inputs[row] = splat(x[row * stride]);
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) {
+        const Vec weight = Format::read(v < kPanelVecs ? first : second, v % kPanelVecs);
+        NX_UNROLL for (int row = 0; row < Rows; ++row) sums[row][v] = fma(inputs[row], weight, sums[row][v]);
+      }
+    }
+  }
+
+  NX_INLINE void write(float* out, Index stride) const {
+    NX_UNROLL for (int row = 0; row < Rows; ++row) {
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) store(out + row * stride + v * kLanes, sums[row][v]);
+    }
+  }
+};
+
+}  // namespace nxgraph::NX_ISA
