@@ -47,14 +47,12 @@ const T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
 }
 
-Floats floats(const Any& buffer) { return {optional<void>(buffer), type_of(buffer)}; }
-
 Matrix matrix(const Any& panels, const Any& scales, Index outputs) {
   return {panels.untyped_data(), optional<uint16_t>(scales), type_of(panels), outputs};
 }
 
 // `weights` holds the panels, scales and bias of each projection in turn.
-ffi::Error linear(F32 x, Any norm_weight, Any norm_bias, F32 residual, S32 chosen, ffi::RemainingArgs weights,
+ffi::Error linear(F32 x, F32 norm_weight, F32 norm_bias, F32 residual, S32 chosen, ffi::RemainingArgs weights,
                   ffi::RemainingRets outs, Index norm, float eps, float offset, Index activation,
                   Index experts, Index replicas) {
   const bool gated = weights.size() > 3 * outs.size();
@@ -62,31 +60,33 @@ ffi::Error linear(F32 x, Any norm_weight, Any norm_bias, F32 residual, S32 chose
   for (size_t i = 0; i < projections.size(); ++i) {
     auto out = *outs.get<F32>(gated ? 0 : i);
     const auto weight = [&](size_t part) { return *weights.get<Any>(3 * i + part); };
-    projections[i] = {matrix(weight(0), weight(1), out->dimensions().back()), floats(weight(2)),
+    projections[i] = {matrix(weight(0), weight(1), out->dimensions().back()), optional<float>(weight(2)),
                       out->typed_data()};
   }
-  const Index depth = x.dimensions().back();
+  const Index depth = x.dimensions().back(), inputs = x.element_count() / depth;
+  const Index rows = chosen.element_count() ? chosen.element_count() : inputs;
   Threads threads(replicas);
-  kernels().linear({x.typed_data(), Index(x.element_count()) / depth, depth,
-                    Norm{NormKind(norm), floats(norm_weight), floats(norm_bias), eps, offset},
-                    projections.data(), Index(projections.size()), Activation(activation), gated,
-                    optional<float>(residual), optional<int32_t>(chosen), experts},
-                   threads);
+  kernels().linear(
+      {x.typed_data(), rows, depth,
+       Norm{NormKind(norm), optional<float>(norm_weight), optional<float>(norm_bias), eps, offset},
+       projections.data(), Index(projections.size()), Activation(activation), gated,
+       optional<float>(residual), optional<int32_t>(chosen), experts, rows / inputs},
+      threads);
   return ffi::Error::Success();
 }
 
-ffi::Error embedding(Any panels, Any scales, S32 ids, ffi::Result<F32> out, Index rows) {
-  kernels().embedding(matrix(panels, scales, rows), out->dimensions().back(), ids.typed_data(),
-                      ids.element_count(), out->typed_data());
+ffi::Error embedding(Any panels, S32 ids, ffi::Result<F32> out, Index rows) {
+  kernels().embedding({panels.untyped_data(), nullptr, type_of(panels), rows}, out->dimensions().back(),
+                      ids.typed_data(), ids.element_count(), out->typed_data());
   return ffi::Error::Success();
 }
 
-ffi::Error norm(F32 x, Any weight, Any bias, ffi::Result<F32> out, Index kind, float eps, float offset,
+ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, float eps, float offset,
                 Index replicas) {
   const Index width = x.dimensions().back();
   Threads threads(replicas);
-  kernels().norm({NormKind(kind), floats(weight), floats(bias), eps, offset}, x.typed_data(),
-                 x.element_count() / width, width, out->typed_data(), threads);
+  kernels().norm({NormKind(kind), optional<float>(weight), optional<float>(bias), eps, offset},
+                 x.typed_data(), x.element_count() / width, width, out->typed_data(), threads);
   return ffi::Error::Success();
 }
 
@@ -144,15 +144,15 @@ extern "C" Index nxgraph_thread_count() { return thread_count(); }
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_linear, linear, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<Any>().Arg<Any>().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
     .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("activation")
     .Attr<Index>("experts").Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_embedding, embedding, ffi::Ffi::Bind()
-    .Arg<Any>().Arg<Any>().Arg<S32>().Ret<F32>().Attr<Index>("rows"));
+    .Arg<Any>().Arg<S32>().Ret<F32>().Attr<Index>("rows"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_norm, norm, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<Any>().Arg<Any>().Ret<F32>()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>()
     .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#define NX_INLINE inline __attribute__((always_inline))
 #define NX_EXPORT __attribute__((visibility("default")))
 
 namespace nxgraph {
@@ -28,15 +29,9 @@ enum class Type { kFloat32, kBFloat16, kFloat16, kInt8 };
 enum class NormKind { kNone, kRms, kLayer };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
-// A vector in the checkpoint's own float type; `data` is null when there is none.
-struct Floats {
-  const void* data;
-  Type type;
-};
-
 struct Norm {
   NormKind kind;
-  Floats weight, bias;
+  const float *weight, *bias;  // or null
   float eps, offset;
 };
 
@@ -49,7 +44,7 @@ struct Matrix {
 
 struct Projection {
   Matrix matrix;
-  Floats bias;
+  const float* bias;  // or null
   float* out;
 };
 
@@ -66,6 +61,7 @@ struct Linear {
   const float* residual;  // or null
   const int32_t* chosen;  // each row's expert, or null
   Index experts;
+  Index fan_out;  // consecutive rows that share one row of x
 };
 
 struct Rotary {

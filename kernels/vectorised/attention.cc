@@ -52,7 +52,8 @@ class Pass {
     Index count = 0;
     for (Index token = 0; token < call_.tokens; ++token) {
       const Index position = clamp_index(call_.positions[token], call_.table_width * kPage);
-      const Run next{token, 1, position, call_.tables + token % call_.table_rows * call_.table_width};
+      const Index row = token / (call_.tokens / call_.table_rows);
+      const Run next{token, 1, position, call_.tables + row * call_.table_width};
       if (count && continues(runs[count - 1], next)) {
         ++runs[count - 1].count;
         runs[count - 1].table = next.table;

@@ -1,4 +1,4 @@
-// Reading weights back as float32: plain vectors, and the rows of a packed matrix.
+// Rows of a packed matrix, so that a table that is also the head is stored once.
 #include "isa.h"
 
 namespace nxgraph::NX_ISA {
@@ -11,24 +11,17 @@ float from_float16(uint16_t bits) {
   return load_float16(lanes)[0];
 }
 
-// The `length` elements of one output of a packed matrix, kPanel apart.
+// The `depth` elements of one output of a packed matrix, kPanel apart.
 template <class T>
-const T* packed_row(const void* panels, Index length, Index output, bool bfloat16 = false) {
+const T* packed_row(const void* panels, Index depth, Index output, bool bfloat16 = false) {
   const Index slot = bfloat16 ? bfloat16_slot(output % kPanel) : output % kPanel;
-  return static_cast<const T*>(panels) + output / kPanel * length * kPanel + slot;
+  return static_cast<const T*>(panels) + output / kPanel * depth * kPanel + slot;
 }
 
 void read_row(const Matrix& table, Index depth, Index id, float* out) {
   if (table.type == Type::kFloat32) {
     const float* row = packed_row<float>(table.panels, depth, id);
     for (Index k = 0; k < depth; ++k) out[k] = row[k * kPanel];
-  } else if (table.type == Type::kInt8) {
-    const Index groups = ceil_div(depth, kGroup);
-    const auto* pairs = packed_row<int8_t[2]>(table.panels, groups * kGroup / 2, id);
-    const uint16_t* scales = packed_row<uint16_t>(table.scales, groups, id, true);
-    for (Index k = 0; k < depth; ++k) {
-      out[k] = pairs[k / 2 * kPanel][k % 2] * from_bfloat16(scales[k / kGroup * kPanel]);
-    }
   } else {
     const bool bfloat16 = table.type == Type::kBFloat16;
     const uint16_t* row = packed_row<uint16_t>(table.panels, depth, id, bfloat16);
@@ -39,21 +32,6 @@ void read_row(const Matrix& table, Index depth, Index id, float* out) {
 }
 
 }  // namespace
-
-void widen(Floats from, Index begin, Index count, float* out) {
-  if (from.type == Type::kFloat32) {
-    std::memcpy(out, static_cast<const float*>(from.data) + begin, count * sizeof(float));
-    return;
-  }
-  const uint16_t* bits = static_cast<const uint16_t*>(from.data) + begin;
-  if (from.type == Type::kBFloat16) {
-    for (Index i = 0; i < count; ++i) out[i] = from_bfloat16(bits[i]);
-    return;
-  }
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(out + i, load_float16(bits + i));
-  for (; i < count; ++i) out[i] = from_float16(bits[i]);
-}
 
 void embedding(const Matrix& table, Index depth, const int32_t* ids, Index rows, float* out) {
   for (Index row = 0; row < rows; ++row) {

@@ -1,6 +1,7 @@
 // The kernels of the instruction set being compiled.
 #pragma once
 
+#include "scratch.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -11,8 +12,5 @@ void embedding(const Matrix& table, Index depth, const int32_t* ids, Index rows,
 void norm(const Norm& norm, const float* x, Index rows, Index width, float* out, Threads& threads);
 void attention(const Attention& call, Threads& threads);
 void sample(const Sample& call, Threads& threads);
-
-// out = from[begin : begin + count], as float32.
-void widen(Floats from, Index begin, Index count, float* out);
 
 }  // namespace nxgraph::NX_ISA

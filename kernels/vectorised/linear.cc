@@ -42,23 +42,18 @@ struct Task {
   Index column() const { return strip * kStrip; }
   Index width() const { return min(kStrip, projection->matrix.outputs - column()); }
 
-  void read_bias(float* bias) const {
-    std::memset(bias, 0, kStrip * sizeof(float));
-    if (!projection->bias.data) return;
-    widen(projection->bias, block->expert * projection->matrix.outputs + column(), width(), bias);
+  Vec bias(Index i) const {
+    return projection->bias ? load_first(projection->bias + column() + i, width() - i) : Vec{};
   }
 };
 
 void finish(const Linear& call, const Task& task, const Index* order, const float* sums, const float* ups) {
-  float bias[kStrip], up_bias[kStrip];
-  task.read_bias(bias);
-  if (call.gated) task.gate_partner().read_bias(up_bias);
   const Index width = task.width();
   for (Index row = 0; row < task.block->count; ++row) {
     const Index at = order[task.block->first + row] * task.projection->matrix.outputs + task.column();
     for (Index i = 0; i < width; i += kLanes) {
-      Vec y = activate(call.activation, load(sums + row * kStrip + i) + load(bias + i));
-      if (call.gated) y *= load(ups + row * kStrip + i) + load(up_bias + i);
+      Vec y = activate(call.activation, load(sums + row * kStrip + i) + task.bias(i));
+      if (call.gated) y *= load(ups + row * kStrip + i) + task.gate_partner().bias(i);
       if (call.residual) y += load_first(call.residual + at + i, width - i);
       store_first(task.projection->out + at + i, y, width - i);
     }
@@ -78,7 +73,7 @@ void linear(const Linear& call, Threads& threads) {
   const Scratch<float> prepared(normed || call.chosen ? size : 0);
   if (call.chosen) {
     threads.for_each(call.rows, size, [&](Index row) {
-      std::memcpy(prepared + row * depth, call.x + order[row] * depth, depth * sizeof(float));
+      std::memcpy(prepared + row * depth, call.x + order[row] / call.fan_out * depth, depth * sizeof(float));
     });
     x = prepared;
   }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstring>
-#include <new>
 #include <type_traits>
 
 #include "kernels.h"
@@ -14,8 +13,7 @@
 #include <arm_neon.h>
 #endif
 
-// Accumulators stay in registers only if every loop over them is unrolled and every helper inlined.
-#define NX_INLINE inline __attribute__((always_inline))
+// Accumulators stay in registers only if every loop over them is unrolled.
 #define NX_UNROLL _Pragma("GCC unroll 16")
 
 namespace nxgraph::NX_ISA {
@@ -136,20 +134,5 @@ NX_INLINE Ints dot_pairs(Ints a, Ints b) {
 }
 
 #endif
-
-// Uninitialised working memory, aligned to a cache line.
-template <class T>
-class Scratch {
- public:
-  explicit Scratch(Index count) : block_(new char[count * sizeof(T) + kLine]) {}
-  ~Scratch() { delete[] block_; }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  operator T*() const { return reinterpret_cast<T*>(block_ + -reinterpret_cast<uintptr_t>(block_) % kLine); }
-
- private:
-  static constexpr uintptr_t kLine = 64;
-  char* block_;
-};
 
 }  // namespace nxgraph::NX_ISA

@@ -1,0 +1,34 @@
+"""The tuned CPU path: C++ kernels that take the place of composites, as XLA custom calls."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from nxgraph.backends.cpu import calls
+from nxgraph.backends.cpu.library import library
+from nxgraph.backends.cpu.rewriting import rewrite
+
+
+@dataclass(frozen=True)
+class Kernels:
+    version: str
+    isa: str  # the instruction set in use
+    threads: int
+    handlers: dict[str, Any]  # by custom-call target
+
+    rewrite = staticmethod(rewrite)
+    empty = staticmethod(calls.empty)
+
+
+@functools.cache
+def kernels() -> Kernels | None:
+    """The kernels, or None if nxgraph was installed without them."""
+    loaded = library()
+    if loaded is None:
+        return None
+    return Kernels(
+        version=loaded.nxgraph_sources_hash().decode(),
+        isa=loaded.nxgraph_isa().decode(),
+        threads=loaded.nxgraph_thread_count(),
+        handlers={target: loaded[target] for target in calls.TARGETS},
+    )

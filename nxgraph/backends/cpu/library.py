@@ -1,0 +1,29 @@
+"""Finds and loads the shared library that `pip install` builds from kernels/."""
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+
+_NAME = "libnxgraph_kernels.so"
+
+
+def _path() -> Path | None:
+    if override := os.environ.get("NXGRAPH_KERNELS"):  # another build, such as that of scripts/sanitize
+        return Path(override)
+    # An editable install gives the package two folders: the sources, and what was built.
+    paths = [Path(folder, _NAME) for folder in sys.modules["nxgraph.backends.cpu"].__path__]
+    return next((path for path in paths if path.exists()), None)
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    path = _path()
+    if path is None:
+        return None
+    loaded = ctypes.CDLL(str(path))
+    loaded.nxgraph_isa.restype = loaded.nxgraph_sources_hash.restype = ctypes.c_char_p
+    loaded.nxgraph_pack.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 6, ctypes.c_void_p]
+    loaded.nxgraph_pack.restype = None
+    return loaded

@@ -1,0 +1,47 @@
+"""The kernels under other instruction sets and thread counts, which are fixed when a process starts."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import test_kernels as kernel_tests
+
+from nxgraph.backends.cpu import kernels
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def digest():
+    """Of linear layers, prefill and decode that are large enough to be divided among threads."""
+    results = kernel_tests.run(kernel_tests.block, kernel_tests.normal(200, 45))
+    tokens = kernel_tests.tokens_of([300])
+    results.append(kernel_tests.Layer().attend([300], [tokens[:295], *kernel_tests.chunks(tokens[295:], 1)]))
+    return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+
+
+@pytest.mark.parametrize("threads", [1, 4 * os.cpu_count() + 1])
+def test_results_do_not_depend_on_the_thread_count(threads):
+    assert python(__file__, NXGRAPH_THREADS=str(threads)).split() == [str(threads), digest()]
+
+
+def test_the_baseline_instruction_set():
+    check = "from nxgraph.backends.cpu import kernels; assert kernels().isa == 'baseline'"
+    tests = f"import pytest; exit(pytest.main(['-xq', {str(Path(kernel_tests.__file__))!r}]))"
+    python("-c", f"{check}; {tests}", NXGRAPH_ISA="baseline")
+
+
+if __name__ == "__main__":
+    print(kernels().threads, digest())
