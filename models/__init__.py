@@ -1,0 +1,1 @@
+"""One file for each architecture. Every file here is found by itself."""

@@ -1,0 +1,86 @@
+"""Every private call into jaxlib, which is our compiler and runtime and no more."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jaxlib import _jax, xla_client
+
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array, DType
+from nxgraph.graph.node import Shape, Spec
+
+_private: Any = _jax
+_client: Any = xla_client
+
+
+def hlo_text(proto: bytes) -> str:
+    return str(_client.XlaComputation(proto).as_hlo_text())
+
+
+def register_kernel(name: str, handler: Any) -> None:
+    _private.register_custom_call_target(name, jax.ffi.pycapsule(handler), "cpu", 1)
+
+
+@functools.cache
+def devices(kind: str, count: int) -> "Devices":
+    if kind == "cpu":
+        # A client of our own has as many devices as we ask for, whatever JAX's has.
+        return Devices(_client.make_cpu_client(asynchronous=False, num_devices=count), count)
+    try:
+        found = jax.devices("gpu")
+    except RuntimeError:
+        raise Error("backend 'gpu' needs an NVIDIA GPU and JAX's CUDA plugin: install nxgraph's `gpu` extra") from None
+    if len(found) < count:
+        raise Error(f"tp={count} needs {count} GPUs, and this machine has {len(found)}")
+    return Devices(found[0].client, count)
+
+
+@functools.cache
+def _abstract(shape: Shape, dtype: DType) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
+
+
+class Devices:
+    """Some devices as replicas. A buffer is a JAX array that claims to be replicated, though its shards differ."""
+
+    def __init__(self, client: Any, count: int) -> None:
+        self._client, self._devices = client, client.local_devices()[:count]
+        self._list = _private.DeviceList(tuple(self._devices))
+        mesh = jax.sharding.Mesh(np.array(self._devices), ("tp",))
+        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._options = _private.CompileOptions()
+        self._options.num_replicas = count
+        self._options.device_assignment = _private.DeviceAssignment.create(np.array([[d.id] for d in self._devices]))
+        self.version = f"jaxlib {jaxlib.__version__} {client.platform_version} {self._devices[0].device_kind}"
+
+    def compile(self, proto: bytes) -> Any:
+        return self._client.compile_and_load(_private.mlir.hlo_to_stablehlo(proto), self._list, self._options)
+
+    def serialize(self, executable: Any) -> bytes:
+        return bytes(self._client.serialize_executable(executable))
+
+    def deserialize(self, serialized: bytes) -> Any:
+        return self._client.deserialize_executable(serialized, self._list, self._options)
+
+    def put(self, shards: Sequence[Array]) -> Any:
+        abstract = _abstract(shards[0].shape, shards[0].dtype)
+        copy = _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+        return _private.batched_device_put(abstract, self._sharding, shards, self._devices, True, True, copy)
+
+    def get(self, buffer: Any, rank: int) -> Array:
+        return np.asarray(buffer._arrays[rank] if rank else buffer)
+
+    def run(self, executable: Any, arguments: Sequence[Any], outputs: Sequence[Spec]) -> list[Any]:
+        count = len(self._devices)
+        buffers = [self.put([x] * count) if type(x) is np.ndarray else x for x in arguments]
+        results = executable.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        if count == 1:
+            return [shards[0] for shards in results]
+        return [
+            _private.ArrayImpl(_abstract(*spec), self._sharding, shards, committed=True, _skip_checks=True)
+            for spec, shards in zip(outputs, results, strict=True)
+        ]

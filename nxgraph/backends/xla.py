@@ -1,0 +1,83 @@
+"""The CPU and GPU backends: XLA through jaxlib."""
+
+import functools
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nxgraph.backends import disk_cache, pjrt
+from nxgraph.backends.protocol import Buffer, Executable, Platform
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
+from nxgraph.hlo import Module, Target, lower
+from nxgraph.progress import progress_bar
+
+
+@functools.cache
+def _cpu_kernels() -> Any:
+    try:
+        from nxgraph.backends.cpu import kernels
+    except ImportError:
+        return None
+    found = kernels()
+    for name, handler in found.handlers.items() if found else ():
+        pjrt.register_kernel(name, handler)
+    return found
+
+
+def _machine() -> str:
+    """XLA compiles for this very CPU, so its programs may not run on another."""
+    features = getattr(np._core._multiarray_umath, "__cpu_features__")  # noqa: B009 (private, and untyped)
+    return " ".join([platform.machine(), *sorted(name for name, present in features.items() if present)])
+
+
+class XlaBackend:
+    def __init__(self, kind: str, tp: int, *, kernels: bool = True) -> None:
+        self._devices = pjrt.devices(kind, tp)
+        cpu = kind == "cpu"
+        self._kernels = _cpu_kernels() if cpu and kernels else None
+        tuned = self._kernels is not None
+        target = Target(kind, tp, self._kernels.rewrite) if self._kernels else Target(kind, tp)
+        self.platform = Platform(target, float32=cpu, host_memory=cpu, ragged=tuned, lazy_memory=tuned)
+        self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
+        self._allocators: dict[Spec, Executable] = {}
+
+    def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
+        return [
+            functools.partial(
+                self._devices.run,
+                self._find_or_compile(module) if keep else self._devices.compile(module.proto),
+                outputs=module.outputs,
+            )
+            for module in modules
+        ]
+
+    def _find_or_compile(self, module: Module) -> Any:
+        key = disk_cache.key(module.fingerprint, os.environ.get("XLA_FLAGS", ""), *self._version)
+        if serialized := disk_cache.load(key):
+            return self._devices.deserialize(serialized)
+        with progress_bar(f"Compiling {module.name}", 1, "program") as bar:
+            executable = self._devices.compile(module.proto)
+            bar.update()
+        disk_cache.store(key, self._devices.serialize(executable))
+        return executable
+
+    def put(self, shards: Sequence[Array]) -> Buffer:
+        return self._devices.put(shards)
+
+    def allocate(self, spec: Spec) -> Buffer:
+        if not self._kernels:
+            return self.put([np.zeros(*spec)] * self.platform.target.tp)
+        if spec not in self._allocators:
+            module = lower("allocate", [], [self._kernels.empty(*spec)], self.platform.target)
+            (self._allocators[spec],) = self.compile([module], keep=False)
+        return self._allocators[spec]([])[0]
+
+    def get(self, buffer: Buffer, rank: int = 0) -> Array:
+        return self._devices.get(buffer, rank)
+
+    def close(self) -> None:
+        self._allocators.clear()

@@ -1,0 +1,76 @@
+"""Guessing next tokens. The scheduler keeps a guess only if the model chooses it too, so results never change."""
+
+from dataclasses import replace
+
+from nxgraph.engine.request import Request
+from nxgraph.engine.scheduler import Scheduler
+
+_NGRAM = 3
+_MODEL_DRAFTS = 4
+
+
+class _Ngrams:
+    """Where each n-gram of a growing sequence last ended."""
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[int, ...], int] = {}
+        self._indexed = _NGRAM
+
+    def continuation(self, tokens: list[int], most: int) -> list[int]:
+        for end in range(self._indexed, len(tokens)):
+            self._ends[tuple(tokens[end - _NGRAM : end])] = end
+        self._indexed = max(self._indexed, len(tokens))
+        end, matched = self._ends.get(tuple(tokens[-_NGRAM:]), 0), 0
+        while matched < end and matched <= most and tokens[end - 1 - matched] == tokens[-1 - matched]:
+            matched += 1
+        # The longer the match, the likelier it goes on. One that reaches the end repeats itself.
+        return [tokens[end + n % (len(tokens) - end)] for n in range(min(matched - 1, most))]
+
+
+class Lookup:
+    """Guesses that the text goes on as it did the last time it ended like this."""
+
+    def __init__(self) -> None:
+        self._ngrams: dict[Request, _Ngrams] = {}
+
+    def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
+        return {
+            request: self._ngrams.setdefault(request, _Ngrams()).continuation(request.tokens, most)
+            for request, most in room.items()
+        }
+
+    def forget(self, request: Request) -> None:
+        self._ngrams.pop(request, None)
+
+    def close(self) -> None:
+        self._ngrams.clear()
+
+
+class DraftModel:
+    """Asks a smaller model. It gets the same random draws, so it tends to agree when sampling too."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._latest: dict[Request, Request] = {}
+
+    def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
+        guesses = {}
+        for request, most in room.items():
+            count = min(most, _MODEL_DRAFTS, self.scheduler.runner.programs.limits.max_length - len(request.tokens))
+            if count > 0:
+                settings = replace(request.settings, max_new_tokens=count, min_new_tokens=0, logprobs=None)
+                guesses[request] = Request(request.tokens, settings, parent=self._latest.get(request), keep=True)
+                self.scheduler.add(guesses[request])
+        while self.scheduler.busy:
+            self.scheduler.step()
+        for request, guess in guesses.items():
+            self.forget(request)
+            self._latest[request] = guess
+        return {request: guess.new_tokens for request, guess in guesses.items()}
+
+    def forget(self, request: Request) -> None:
+        if guess := self._latest.pop(request, None):
+            self.scheduler.cancel(guess)
+
+    def close(self) -> None:
+        self.scheduler.close()

@@ -1,0 +1,70 @@
+"""Element types and how they combine. None is 64 bits wide, as Neuron has no such types."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = npt.NDArray[Any]
+
+bool_: DType = np.dtype(np.bool_)
+int8: DType = np.dtype(np.int8)
+uint8: DType = np.dtype(np.uint8)
+int32: DType = np.dtype(np.int32)
+uint32: DType = np.dtype(np.uint32)
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype(np.float32)
+
+FLOATS = (float32, bfloat16, float16)
+INTEGERS = (int32, uint32, int8, uint8)
+_NARROWED = {"float64": float32, "int64": int32, "uint64": uint32, "int16": int32, "uint16": int32}
+
+
+def canonical(dtype: npt.DTypeLike) -> DType:
+    """The type that stands for `dtype` in a graph."""
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        raise Error(f"{dtype!r} is not a dtype") from None
+    if found in FLOATS or found in INTEGERS or found == bool_:
+        return found
+    if found.name in _NARROWED:
+        return _NARROWED[found.name]
+    raise Error(f"tensors cannot hold {found}: use bool, an integer type, float32, bfloat16 or float16")
+
+
+def as_array(value: Any, dtype: DType | None = None) -> Array:
+    """`value` as an array of a graph's type, refusing integers that would wrap round."""
+    array = np.asarray(value)
+    own = canonical(array.dtype)
+    dtype = own if dtype is None else dtype
+    if dtype in INTEGERS and array.dtype != dtype and array.size:
+        limits = np.iinfo(dtype)
+        if array.min() < limits.min or array.max() > limits.max:
+            raise Error(f"values from {array.min()} to {array.max()} do not fit {dtype}")
+    return array.astype(dtype, copy=False)
+
+
+def promote(a: DType, b: DType) -> DType | None:
+    """The type of arithmetic between `a` and `b`, or None where neither should give way."""
+    if a == b or b == bool_:
+        return a
+    if a == bool_:
+        return b
+    if (a in FLOATS) != (b in FLOATS):
+        return a if a in FLOATS else b
+    return next((wide for wide in (a, b) if wide in (float32, int32) and uint32 not in (a, b)), None)
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest finite value."""
+    if dtype == bool_:
+        return False, True
+    if dtype in FLOATS:
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max

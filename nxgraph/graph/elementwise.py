@@ -1,0 +1,198 @@
+"""Operations on each entry, with numpy's broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+from nxgraph.graph import devices, dtypes, shapes
+from nxgraph.graph.dtypes import FLOATS, DType
+from nxgraph.graph.node import Node, Shape, Spec
+from nxgraph.graph.tensor import Operand, Tensor, tensor
+from nxgraph.graph.trace import emit, op
+
+_PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32, np.float64: dtypes.float32}
+
+
+@op
+def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
+    x, dtype = tensor(x), dtypes.canonical(dtype)
+    if x.dtype == dtype:
+        return x
+    return Tensor(emit("convert", (x.node,), Spec(x.node.shape, dtype)), x.sharding)
+
+
+def promoted(*operands: Operand) -> list[Tensor]:
+    """The operands as tensors of one type. A Python number takes on the tensors' type if it is of its kind."""
+    values = [x if type(x) in _PYTHON_NUMBERS else tensor(x) for x in operands]
+    dtype = dtypes.bool_
+    for x in values:
+        if isinstance(x, Tensor):
+            common = dtypes.promote(dtype, x.dtype)
+            if common is None:
+                raise Error(f"{values} have no common type: convert one with .astype")
+            dtype = common
+    for x in values:
+        if not isinstance(x, Tensor) and dtype not in FLOATS and (dtype == bool or isinstance(x, float)):
+            dtype = _PYTHON_NUMBERS[type(x)]
+    return [astype(tensor(x, dtype), dtype) for x in values]
+
+
+def common_shape(*tensors: Tensor) -> Shape:
+    try:
+        return np.broadcast_shapes(*(x.shape for x in tensors))
+    except ValueError:
+        raise Error(f"the shapes of {' and '.join(map(str, tensors))} do not broadcast") from None
+
+
+def _apply(opcode: str, operands: list[Tensor], dtype: DType, **attrs: Any) -> Tensor:
+    shape = common_shape(*operands)
+    operands, sharding = devices.aligned([shapes.broadcast_to(x, shape) for x in operands])
+    nodes = tuple(x.node for x in operands)
+    return Tensor(emit(opcode, nodes, Spec(nodes[0].shape, dtype), **attrs), sharding)
+
+
+def _typed(name: str, takes: str, *operands: Operand) -> list[Tensor]:
+    """Operands of one type, for an operation that takes "floats", "numbers", "bits" or "anything"."""
+    tensors = promoted(*operands)
+    dtype = tensors[0].dtype
+    if takes == "floats" and dtype not in FLOATS:
+        return [astype(x, dtypes.float32) for x in tensors]
+    if (takes == "numbers" and dtype == bool) or (takes == "bits" and dtype in FLOATS):
+        raise Error(f"{name} is not defined for {' and '.join(map(str, tensors))}: convert with .astype")
+    return tensors
+
+
+def _unary(name: str, opcode: str, takes: str = "floats") -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        operands = _typed(name, takes, x)
+        return _apply(opcode, operands, operands[0].dtype)
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+def _binary(name: str, opcode: str, takes: str, **attrs: str) -> Callable[[Operand, Operand], Tensor]:
+    def function(a: Operand, b: Operand) -> Tensor:
+        operands = _typed(name, takes, a, b)
+        return _apply(opcode, operands, dtypes.bool_ if opcode == "compare" else operands[0].dtype, **attrs)
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+exp = _unary("exp", "exponential")
+log = _unary("log", "log")
+sqrt = _unary("sqrt", "sqrt")
+rsqrt = _unary("rsqrt", "rsqrt")
+tanh = _unary("tanh", "tanh")
+sigmoid = _unary("sigmoid", "logistic")
+erf = _unary("erf", "erf")
+sin = _unary("sin", "sine")
+cos = _unary("cos", "cosine")
+floor = _unary("floor", "floor")
+ceil = _unary("ceil", "ceil")
+negative = _unary("negative", "negate", "numbers")
+invert = _unary("invert", "not", "bits")
+_abs = _unary("abs", "abs", "numbers")
+_sign = _unary("sign", "sign", "numbers")
+
+subtract = _binary("subtract", "subtract", "numbers")
+multiply = _binary("multiply", "multiply", "numbers")
+divide = _binary("divide", "divide", "floats")
+maximum = _binary("maximum", "maximum", "numbers")
+minimum = _binary("minimum", "minimum", "numbers")
+bitwise_and = _binary("bitwise_and", "and", "bits")
+bitwise_or = _binary("bitwise_or", "or", "bits")
+bitwise_xor = _binary("bitwise_xor", "xor", "bits")
+equal = _binary("equal", "compare", "anything", direction="EQ")
+not_equal = _binary("not_equal", "compare", "anything", direction="NE")
+less = _binary("less", "compare", "anything", direction="LT")
+less_equal = _binary("less_equal", "compare", "anything", direction="LE")
+greater = _binary("greater", "compare", "anything", direction="GT")
+greater_equal = _binary("greater_equal", "compare", "anything", direction="GE")
+
+
+@op
+def abs(x: Operand) -> Tensor:
+    x = tensor(x)
+    return x if x.dtype.kind == "u" else _abs(x)
+
+
+@op
+def sign(x: Operand) -> Tensor:
+    x = tensor(x)
+    return minimum(x, 1) if x.dtype.kind == "u" else _sign(x)
+
+
+@op
+def add(a: Operand, b: Operand) -> Tensor:
+    a, b = _typed("add", "numbers", a, b)
+    if not (a.partial or b.partial) or a.sharding or b.sharding:
+        return _apply("add", [a, b], a.dtype)
+    shape = common_shape(a, b)
+    a, b = shapes.broadcast_to(a, shape), shapes.broadcast_to(b, shape)
+    total = Tensor(a.partial or a.node)
+    total.partial, total.settled = _sum_of(a.partial, b.partial), _sum_of(a.settled, b.settled)
+    return total
+
+
+def _sum_of(a: Node | None, b: Node | None) -> Node | None:
+    return emit("add", (a, b), a.spec) if a and b else a or b
+
+
+@op
+def remainder(a: Operand, b: Operand) -> Tensor:
+    a, b = _typed("remainder", "numbers", a, b)
+    truncated = _apply("remainder", [a, b], a.dtype)  # XLA's has the sign of a; numpy's that of b
+    return where((truncated != 0) & ((truncated < 0) != (b < 0)), truncated + b, truncated)
+
+
+@op
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    a, b = _typed("floor_divide", "numbers", a, b)
+    truncated = _apply("remainder", [a, b], a.dtype)
+    quotient = _apply("divide", [a - truncated, b], a.dtype)
+    quotient = floor(quotient + 0.5) if a.dtype in FLOATS else quotient
+    return where((truncated != 0) & ((truncated < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@op
+def power(a: Operand, b: Operand) -> Tensor:
+    if type(b) is int and b in (2, 3):
+        return square(a) * a if b == 3 else square(a)
+    operands = _typed("power", "numbers", a, b)
+    return _apply("power", operands, operands[0].dtype)
+
+
+@op
+def square(x: Operand) -> Tensor:
+    return multiply(x, x)
+
+
+@op
+def clip(x: Operand, low: Operand | None, high: Operand | None) -> Tensor:
+    x = tensor(x) if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@op
+def isfinite(x: Operand) -> Tensor:
+    (x,) = _typed("isfinite", "floats", x)
+    return abs(x) <= dtypes.limits(x.dtype)[1]
+
+
+@op
+def isnan(x: Operand) -> Tensor:
+    return not_equal(x, x)
+
+
+@op
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    condition = tensor(condition)
+    if condition.dtype != bool:
+        raise Error(f"where needs a bool condition, not {condition}")
+    a, b = promoted(a, b)
+    return _apply("select", [condition, a, b], a.dtype)

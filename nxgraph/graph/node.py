@@ -1,0 +1,98 @@
+"""The per-device graph: immutable nodes that point to their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from nxgraph.graph.dtypes import DType
+
+Shape: TypeAlias = tuple[int, ...]
+Location: TypeAlias = tuple[str, int]
+
+
+class Spec(NamedTuple):
+    """The type of an array on one device."""
+
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Body(NamedTuple):
+    """A composite's portable definition: its outputs in terms of one input for each operand."""
+
+    names: tuple[str, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One operation. `op` is an HLO opcode, "input", "weight", or a composite's name if there is a `body`."""
+
+    op: str
+    operands: tuple[Node, ...]
+    type: Spec | list[Spec]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    location: Location | None = None
+    body: Body | None = None
+
+    @property
+    def spec(self) -> Spec:
+        assert isinstance(self.type, Spec), f"{self.op} has several results"
+        return self.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def named(self) -> dict[str, Node]:
+        """A composite's operands, by the names its definition gives them."""
+        return dict(zip(self.body.names, self.operands, strict=True)) if self.body else {}
+
+    def results(self) -> list[Node]:
+        """One node for each result."""
+        if isinstance(self.type, Spec):
+            return [self]
+        return [
+            Node("get-tuple-element", (self,), spec, {"index": index}, self.location)
+            for index, spec in enumerate(self.type)
+        ]
+
+    def __repr__(self) -> str:
+        return f"<Node {self.op} {self.type if isinstance(self.type, Spec) else '(tuple)'}>"
+
+
+def ordered(outputs: Iterable[Node]) -> list[Node]:
+    """Every node that the outputs need, operands first. Iterative, as deep models outrun Python's stack."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(operand, False) for operand in reversed(node.operands)])
+    return order
+
+
+def transform(outputs: Sequence[Node], visit: Callable[[Node], Node | None]) -> list[Node]:
+    """Rebuild a graph. `visit` sees each node with its new operands, and returns its replacement or None."""
+    new: dict[Node, Node] = {}
+    for node in ordered(outputs):
+        operands = tuple(new[operand] for operand in node.operands)
+        rebuilt = node if operands == node.operands else replace(node, operands=operands)
+        new[node] = visit(rebuilt) or rebuilt
+    return [new[node] for node in outputs]

@@ -1,0 +1,203 @@
+"""The value that model code handles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.dtypes import Array, DType
+from nxgraph.graph.node import Node, Shape, Spec
+from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.trace import current, emit, op, tracing
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    def apply(self: Tensor, other: Operand) -> Tensor:
+        function: Callable[..., Tensor] = getattr(contraction if name == "matmul" else elementwise, name)
+        return function(other, self) if reflected else function(self, other)
+
+    return apply
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def apply(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        function: Callable[..., Tensor] = getattr(reduction, name)
+        return function(self, axis, keepdims=keepdims)
+
+    return apply
+
+
+class Tensor:
+    """An array that is being traced: a shape, a dtype and a sharding, but no values.
+
+    A contraction over a split axis leaves each device with a `partial` sum. The all-reduce waits until
+    the value is needed, so that partial sums that are added together share one.
+    """
+
+    __slots__ = ("dtype", "partial", "settled", "shape", "sharding", "trace")
+    __array_ufunc__ = None  # numpy's operators then defer to ours
+
+    def __init__(self, node: Node, sharding: Sharding | None = None, *, partial: bool = False) -> None:
+        self.trace = current()
+        self.dtype: DType = node.dtype
+        self.shape: Shape = node.shape
+        self.sharding = sharding
+        if sharding:
+            self.shape = (*node.shape[: sharding.axis], sharding.layout.size, *node.shape[sharding.axis + 1 :])
+        self.partial, self.settled = (node, None) if partial else (None, node)
+
+    @property
+    def node(self) -> Node:
+        """Each device's part of the value."""
+        if self.partial:
+            total = emit("all-reduce", (self.partial,), self.partial.spec)
+            self.settled = emit("add", (self.settled, total), total.spec) if self.settled else total
+            self.partial = None
+        assert self.settled
+        return self.settled
+
+    @property
+    def local(self) -> Tensor:
+        """Each device's part as a plain tensor, padding included."""
+        return Tensor(self.node) if self.sharding else self
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return shapes.transpose(self)
+
+    def __repr__(self) -> str:
+        placement = self.sharding or ("partial sum" if self.partial else "replicated")
+        return f"Tensor({Spec(self.shape, self.dtype)}{f', {placement}' if self.trace.tp > 1 else ''})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise Error(f"{self} has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise Error(f"{self} has no value while tracing, so Python's `if` cannot test it: use nx.where")
+
+    def _no_value(self, *_: object, **__: object) -> NoReturn:
+        raise Error(f"{self} has no value while tracing: use nx's operations on it, or nx.tap to read it")
+
+    __array__ = __int__ = __float__ = __index__ = _no_value
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.getitem(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise Error(f"{self} is immutable: build a new tensor with nx.where, nx.scatter or nx.concatenate")
+
+    def astype(self, dtype: npt.DTypeLike) -> Tensor:
+        return elementwise.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def flatten(self, start: int = 0) -> Tensor:
+        """Merge the axes from `start` on."""
+        return shapes.reshape(self, (*self.shape[:start], math.prod(self.shape[start:])))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return shapes.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def swapaxes(self, a: int, b: int) -> Tensor:
+        return shapes.swapaxes(self, a, b)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return shapes.squeeze(self, axis)
+
+    def __neg__(self) -> Tensor:
+        return elementwise.negative(self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return elementwise.invert(self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    sum, mean, var, prod = _reduction("sum"), _reduction("mean"), _reduction("var"), _reduction("prod")
+    max, min, any, all = _reduction("max"), _reduction("min"), _reduction("any"), _reduction("all")
+    argmax, argmin = _reduction("argmax"), _reduction("argmin")
+
+
+Operand: TypeAlias = Tensor | Array | float
+
+
+def tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    """`value` if it is a tensor of this trace; otherwise a constant, of `dtype` where given."""
+    if not isinstance(value, Tensor):
+        array = np.array(dtypes.as_array(value, dtype))
+        return Tensor(emit("constant", (), Spec(array.shape, array.dtype), value=array))
+    if value.trace is not tracing():
+        raise Error(f"{value} escaped from another trace: pass it as an argument, or return it")
+    return value
+
+
+def placeholder(spec: Spec) -> Tensor:
+    """An input of the program."""
+    return Tensor(emit("input", (), spec))
+
+
+def axis_of(x: Tensor, axis: int, extra: int = 0) -> int:
+    """`axis` counted from the front, in a tensor of `extra` more axes than `x`."""
+    rank = x.ndim + extra
+    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+        raise Error(f"{x} has no axis {axis!r}")
+    return int(axis) % rank
+
+
+def axes_of(x: Tensor, axes: Axes) -> list[int]:
+    if axes is None:
+        return list(range(x.ndim))
+    found = [axis_of(x, axis) for axis in (axes if isinstance(axes, Sequence) else [axes])]
+    if len(set(found)) < len(found):
+        raise Error(f"axes {axes} of {x} repeat")
+    return found
+
+
+@op
+def tap(name: str, x: Tensor) -> Tensor:
+    """Name a tensor, so that `model.taps` and `nx.check` can read it. It costs nothing otherwise."""
+    if name in current().taps:
+        raise Error(f"two tensors are tapped as {name!r}: put the layer's number in the name")
+    current().taps[name] = tensor(x)
+    return x
+
+
+# The operations are written in terms of Tensor, and its methods in terms of them.
+from nxgraph.graph import contraction, elementwise, indexing, reduction, shapes  # noqa: E402

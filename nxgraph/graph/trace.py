@@ -1,0 +1,94 @@
+"""The trace that operations join, and the decorator that makes a function an operation."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
+
+from nxgraph.errors import Error
+from nxgraph.graph.node import Body, Location, Node, Spec
+
+if TYPE_CHECKING:
+    from nxgraph.graph.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = _PACKAGE + "models" + os.sep
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class Trace:
+    """One run of a function on tensors, for `tp` devices. Use it in a `with` block."""
+
+    # nxgraph.jit fills this in: the graph itself knows no backend.
+    run_at_once: ClassVar[Callable[..., Any]]
+
+    def __init__(self, tp: int = 1) -> None:
+        self.tp = tp
+        self.location: Location | None = None
+        self.taps: dict[str, Tensor] = {}
+        self.bodies: dict[Hashable, Body] = {}
+
+    def __enter__(self) -> Trace:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+
+def tracing() -> Trace | None:
+    return _current.get()
+
+
+def current() -> Trace:
+    trace = _current.get()
+    if trace is None:
+        raise Error("tensors exist only inside a function that nx.jit or a model is tracing")
+    return trace
+
+
+def emit(op: str, operands: tuple[Node, ...], type: Spec | list[Spec], **attrs: Any) -> Node:
+    """A node that remembers the user's line."""
+    trace = _current.get()
+    return Node(op, operands, type, attrs, trace.location if trace else None)
+
+
+def _users_line() -> Location | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE) or file.startswith(_MODELS):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def op(function: Callable[P, R]) -> Callable[P, R]:
+    """Make `function` an operation: traced inside a trace, computed at once outside."""
+
+    @functools.wraps(function)
+    def operation(*args: P.args, **kwargs: P.kwargs) -> R:
+        trace = _current.get()
+        if trace is None:
+            return cast(R, Trace.run_at_once(operation, args, kwargs))
+        if trace.location:
+            return function(*args, **kwargs)
+        location = trace.location = _users_line()
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            where = f" ({os.path.basename(location[0])}:{location[1]})" if location else ""
+            # A new error, so that the traceback ends at the user's line and not deep in here.
+            raise Error(f"{error}{where}") from None
+        finally:
+            trace.location = None
+
+    return operation

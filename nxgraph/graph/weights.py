@@ -1,0 +1,116 @@
+"""Declaring weights where they are used. Tracing collects the manifest that loading follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.dtypes import Array, DType
+from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.sharding import Sharding, Split
+from nxgraph.graph.sources import Derived, Init, Shard, Source, Stored, weight
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.trace import current, op
+
+Size: TypeAlias = int | Split
+
+
+class Index(Protocol):
+    """What tracing may ask of a checkpoint."""
+
+    def spec(self, name: str) -> Spec | None:
+        """The shape and type of a tensor, or None if there is none of that name."""
+
+    def same(self, a: str, b: str) -> bool:
+        """Whether two tensors hold the same values."""
+
+
+@dataclass
+class Manifest:
+    """The weights that a model declares, and how they are to be kept."""
+
+    dtype: DType  # the compute type
+    index: Index | None = None
+    narrow_matrices: bool = False  # matrices keep a 16-bit checkpoint type under float32 compute
+    quantize: str | None = None
+    declared: dict[str, Stored] = field(default_factory=dict)
+    ignored: set[str] = field(default_factory=set)
+
+
+def sizes_and_sharding(shape: Sequence[Size]) -> tuple[Shape, Sharding | None]:
+    splits = [(axis, size) for axis, size in enumerate(shape) if isinstance(size, Split)]
+    sizes = tuple(size.size if isinstance(size, Split) else size for size in shape)
+    if len(splits) > 1 or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+        raise Error(f"a weight's shape is positive integers, at most one of them split, not {list(shape)}")
+    tp = current().tp
+    return sizes, Sharding(splits[0][0], splits[0][1].layout(tp)) if splits and tp > 1 else None
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    return array.astype(dtype, copy=False)
+
+
+def placed(source: Source, shape: Shape, sharding: Sharding | None, dtype: DType) -> Tensor:
+    """The tensor that loading makes from `source`."""
+    if sharding:
+        source, shape = Shard(source, sharding), sharding.local_shape(shape)
+    return Tensor(weight(Derived(cast, (source,), (dtype,)), Spec(shape, dtype)), sharding)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The checkpoint's tensors under one name: `w["layers"][0]["mlp"]`, or `w["layers.0.mlp"]`."""
+
+    manifest: Manifest
+    path: str = ""
+
+    def __getitem__(self, name: str | int) -> Weights:
+        return Weights(self.manifest, f"{self.path}.{name}" if self.path else str(name))
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor. With random weights it has none."""
+        return bool(self.manifest.index and self.manifest.index.spec(self[name].path))
+
+    @op
+    def tensor(
+        self, name: str, shape: Sequence[Size], *, init: Init = "normal", dtype: npt.DTypeLike | None = None
+    ) -> Tensor:
+        """Declare a weight, in the compute type unless `dtype` is given. One size may be an `nx.split`."""
+        sizes, sharding = sizes_and_sharding(shape)
+        dtype = self.manifest.dtype if dtype is None else dtypes.canonical(dtype)
+        return placed(self.declare(name, sizes, init), sizes, sharding, dtype)
+
+    def declare(self, name: str, shape: Shape, init: Init = "normal") -> Stored:
+        path = self[name].path
+        stored = self.manifest.declared.setdefault(path, Stored(path, shape, init))
+        if stored.shape != shape:
+            raise Error(f"{path} is declared as both {list(stored.shape)} and {list(shape)}")
+        return stored
+
+    def matrix_dtype(self, stored: Stored) -> DType:
+        """The type that a matrix has on the devices."""
+        manifest = self.manifest
+        spec = manifest.index.spec(stored.name) if manifest.index and manifest.narrow_matrices else None
+        narrow = spec and manifest.dtype == dtypes.float32 and spec.dtype in dtypes.FLOATS
+        return spec.dtype if spec and narrow else manifest.dtype
+
+    def tied(self, embedding: str, head: str, tie: bool) -> tuple[Weights, Weights]:
+        """The embedding's and the head's weights. If `tie`, both are whichever one the checkpoint holds."""
+        names, index = (f"{embedding}.weight", f"{head}.weight"), self.manifest.index
+        both = names[0] in self and names[1] in self
+        # transformers, too, leaves two tensors that differ untied.
+        if not tie or (both and index and not index.same(self[names[0]].path, self[names[1]].path)):
+            return self[embedding], self[head]
+        self.ignore(*names)
+        kept = self[head] if names[1] in self and not both else self[embedding]
+        return kept, kept
+
+    def ignore(self, *names: str) -> None:
+        """Let the checkpoint hold tensors at or under these names that the model does not use."""
+        self.manifest.ignored.update(self[name].path for name in names)

@@ -1,0 +1,76 @@
+"""A lowered program, and what lowering needs to know of the place where it will run."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nxgraph.graph.node import Location, Node, Spec, ordered
+from nxgraph.graph.sources import Source
+
+
+def _unchanged(outputs: list[Node], tp: int) -> list[Node]:
+    return outputs
+
+
+@dataclass(frozen=True)
+class Target:
+    """`rewrite` puts a target's own operations in a graph. Composites that it leaves are inlined."""
+
+    name: str = "portable"
+    tp: int = 1
+    rewrite: Callable[[list[Node], int], list[Node]] = _unchanged
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Module:
+    """One program, the same for every device. Its parameters are `inputs`, then `weights`."""
+
+    name: str
+    tp: int
+    proto: bytes  # holds no source locations, so moving a file or a line changes no cache key
+    inputs: list[Spec]
+    weights: dict[Source, Spec]
+    outputs: list[Spec]
+    aliases: Mapping[int, int]  # output -> the input whose buffer it takes over
+    locations: Mapping[int, Location]  # instruction id -> the user's line
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.proto + f"tp={self.tp}".encode()).hexdigest()
+
+    def parsed(self) -> Any:
+        """The proto as a message, with each instruction's source line."""
+        from nxgraph.hlo.schema import ModuleProto
+
+        module = ModuleProto.FromString(self.proto)
+        for instruction in module.computations[-1].instructions:
+            if location := self.locations.get(instruction.id):
+                instruction.metadata.source_file, instruction.metadata.source_line = location
+        return module
+
+
+def lower(
+    name: str,
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    target: Target,
+    aliases: Mapping[int, int] | None = None,
+) -> Module:
+    from nxgraph.hlo.writer import Writer  # protobuf is slow to import
+
+    outputs = target.rewrite(list(outputs), target.tp)
+    writer = Writer(name, target.tp)
+    ids = {node: writer.parameter(node.spec) for node in inputs}
+    writer.write(ordered(outputs), ids)
+    return Module(
+        name=name,
+        tp=target.tp,
+        proto=writer.finish([(ids[node], node.spec) for node in outputs], aliases or {}),
+        inputs=[node.spec for node in inputs],
+        weights={source: spec for source, (_, spec) in writer.weights.items()},
+        outputs=[node.spec for node in outputs],
+        aliases=aliases or {},
+        locations=writer.locations,
+    )

@@ -1,0 +1,166 @@
+"""A loaded model: what `nx.load` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Literal, TypeVar, Unpack
+
+import numpy as np
+
+from nxgraph import settings, text
+from nxgraph.completion import Generation
+from nxgraph.engine.kv_cache import Usage
+from nxgraph.engine.request import Request
+from nxgraph.engine.worker import Engine
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
+from nxgraph.progress import progress_bar
+from nxgraph.settings import Options
+
+R = TypeVar("R")
+
+
+class Model:
+    """Safe to call from several threads, whose requests then share batches.
+
+    A prompt is a string, a list of token ids or a list of chat messages. Where a method takes `prompts`,
+    a list of prompts gives a list of results in the same order.
+    """
+
+    def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]) -> None:
+        self.name, self.engine, self.tokenizer = name, engine, tokenizer
+        self.generation_config = dict(generation_config)
+        self.programs = programs = engine.scheduler.runner.programs
+        self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
+        self.max_length, self.max_batch = programs.limits.max_length, programs.limits.max_batch
+        self.backend, self.tp = programs.platform.target.name, programs.definition.tp
+        self.dtype = programs.definition.manifest.dtype.name
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r} on {self.backend}, tp={self.tp}, {self.dtype}, up to {self.max_length} tokens>"
+
+    def generate(self, prompts: Any, *, return_errors: bool = False, **options: Unpack[Options]) -> Any:
+        """A `Completion` for each prompt.
+
+        With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
+        """
+        batch, is_batch = text.split_batch(prompts)
+        generations = self._prepare(batch, options, live=False, return_errors=return_errors)
+        sound = [generation for generation in generations if isinstance(generation, Generation)]
+        outcomes = iter(self._run([g.request for g in sound], lambda n: sound[n].result(), return_errors))
+        results = [next(outcomes) if isinstance(generation, Generation) else generation for generation in generations]
+        return results if is_batch else results[0]
+
+    def submit(self, prompt: Any, **options: Unpack[Options]) -> Generation:
+        """Start generating, and return at once."""
+        generation = self._prepare_one(prompt, options)
+        self.engine.submit([generation.request])
+        return generation
+
+    def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
+        """Pieces of text that join to the completion's."""
+        if self.tokenizer is None:
+            raise Error("this model has no tokenizer, so it has no text to stream")
+        generation = self._prepare_one(prompt, options)
+
+        def pieces() -> Generator[str, None, None]:  # submits on first use, so a stream that nobody reads costs nothing
+            self.engine.submit([generation.request])
+            yield from generation
+
+        return pieces()
+
+    def logits(self, prompts: Any) -> Any:
+        """float32 `[tokens, vocabulary]`."""
+        return self._read(prompts, "logits")
+
+    def hidden_states(self, prompts: Any) -> Any:
+        """float32 `[tokens, hidden]`, after the last norm."""
+        return self._read(prompts, "hidden")
+
+    def score(self, prompts: Any) -> Any:
+        """float32 `[tokens - 1]`: the log-probability of each token after the first."""
+        return self._read(prompts, "score")
+
+    def taps(self, prompt: Any, names: str | Sequence[str] | None = None) -> dict[str, Array]:
+        """The tensors that the model names with `nx.tap`, and "logits", from one pass with no cache."""
+        names = self.programs.definition.taps if names is None else [names] if isinstance(names, str) else names
+        tokens, names = self.encode(prompt), [name for name in names if name != "logits"]
+        logits, *tapped = self.engine.call(lambda: self.engine.scheduler.runner.whole(tokens, names)).result()
+        return dict(zip(names, tapped, strict=True)) | {"logits": logits}
+
+    def encode(self, prompt: Any) -> list[int]:
+        """The token ids that the model sees for a prompt."""
+        return text.encode(prompt, self.tokenizer, self.vocab_size, self.max_length)
+
+    def cache_usage(self) -> list[Usage]:
+        """The state of the KV cache: one entry for each window size."""
+        return self.engine.call(lambda: self.engine.scheduler.cache.usage()).result()
+
+    def close(self) -> None:
+        """End all requests and free the devices."""
+        self.engine.close()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode_all(self, batch: Sequence[Any], return_errors: bool = False) -> list[Any]:
+        encoded: list[list[int] | Error] = []
+        for n, prompt in enumerate(batch):
+            try:
+                encoded.append(self.encode(prompt))
+            except Error as error:
+                if not return_errors:
+                    raise Error(f"prompt {n}: {error}" if batch[1:] else str(error)) from None
+                encoded.append(error)
+        return encoded
+
+    def _prepare(
+        self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
+    ) -> list[Any]:
+        encoded, stops = self._encode_all(batch, return_errors), settings.stop_strings(options.get("stop"))
+        if stops and self.tokenizer is None:
+            raise Error("this model has no tokenizer, so it cannot stop at a string")
+        rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
+        return [
+            tokens if isinstance(tokens, Error) else Generation(self.engine, Request(tokens, own), self.tokenizer, stops, live=live)
+            for tokens, own in zip(encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True)
+        ]
+
+    def _prepare_one(self, prompt: Any, options: Mapping[str, Any]) -> Generation:
+        batch, is_batch = text.split_batch(prompt)
+        if is_batch:
+            raise Error("submit and stream take one prompt: call submit for each, or pass the list to generate")
+        generation: Generation = self._prepare(batch, options, live=True)[0]
+        return generation
+
+    def _read(self, prompts: Any, what: Literal["hidden", "logits", "score"]) -> Any:
+        batch, is_batch = text.split_batch(prompts)
+        requests = [Request(tokens, reads=what) for tokens in self._encode_all(batch)]
+
+        def joined(n: int) -> Array:
+            requests[n].done.result()
+            parts, requests[n].results = requests[n].results, []
+            return np.concatenate(parts)
+
+        results = self._run(requests, joined)
+        return results if is_batch else results[0]
+
+    def _run(self, requests: Sequence[Request], result: Callable[[int], R], return_errors: bool = False) -> list[R | Error]:
+        results: list[R | Error] = []
+        try:
+            self.engine.submit(requests)
+            with progress_bar("Generating", len(requests), "prompt", delay=2, show=len(requests) > 1) as bar:
+                for n in range(len(requests)):
+                    try:
+                        results.append(result(n))
+                    except Error as error:
+                        if not return_errors:
+                            raise Error(f"prompt {n}: {error}" if requests[1:] else str(error)) from error
+                        results.append(error)
+                    bar.update()
+        finally:
+            self.engine.cancel(requests)
+        return results

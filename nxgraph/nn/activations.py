@@ -1,0 +1,95 @@
+"""Activations under transformers' names, each computed as itself, and softmax."""
+
+import math
+from collections.abc import Callable
+
+from nxgraph.errors import Error
+from nxgraph.graph.composite import composite
+from nxgraph.graph.dtypes import FLOATS, float32
+from nxgraph.graph.elementwise import clip, erf, exp, log, maximum, sigmoid, tanh
+from nxgraph.graph.tensor import Operand, Tensor, tensor
+from nxgraph.graph.trace import op
+
+
+def _gelu_erf(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": _gelu_erf,
+    "gelu_python": _gelu_erf,
+    "gelu_10": lambda x: clip(_gelu_erf(x), -10, 10),
+    "gelu_new": _gelu_tanh,
+    "gelu_accurate": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+    "gelu_python_tanh": _gelu_tanh,
+    "gelu_fast": lambda x: 0.5 * x * (1 + tanh(0.7978845608 * x * (1 + 0.044715 * x * x))),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "relu": lambda x: maximum(x, 0),
+    "relu2": lambda x: maximum(x, 0) ** 2,
+    "silu": lambda x: x * sigmoid(x),
+    "swish": lambda x: x * sigmoid(x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+}
+
+
+def floats(x: Operand) -> Tensor:
+    x = tensor(x)
+    return x if x.dtype in FLOATS else x.astype(float32)
+
+
+@composite
+def _activation(x: Tensor, name: str) -> Tensor:
+    return ACTIVATIONS[name](x.astype(float32)).astype(x.dtype)
+
+
+@op
+def activation(name: str, x: Operand) -> Tensor:
+    """The activation that a transformers config calls `name`."""
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
+    x = floats(x)
+    return Tensor(_activation(x.local, name).node, x.sharding)
+
+
+def gelu(x: Operand) -> Tensor:
+    """The exact GELU. `activation` has the approximations."""
+    return activation("gelu", x)
+
+
+def silu(x: Operand) -> Tensor:
+    return activation("silu", x)
+
+
+def relu(x: Operand) -> Tensor:
+    return activation("relu", x)
+
+
+@op
+def soft_cap(x: Operand, cap: float | None) -> Tensor:
+    """`x` squeezed smoothly into (-cap, cap). No cap leaves it as it is."""
+    return tensor(x) if cap is None else cap * tanh(tensor(x) / cap)
+
+
+def _below_peak(x: Tensor, axis: int) -> Tensor:
+    wide = x.astype(float32)
+    return wide - wide.max(axis, keepdims=True)
+
+
+@op
+def softmax(x: Operand, axis: int = -1) -> Tensor:
+    x = floats(x)
+    mass = exp(_below_peak(x, axis))
+    return (mass / mass.sum(axis, keepdims=True)).astype(x.dtype)
+
+
+@op
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    x = floats(x)
+    shifted = _below_peak(x, axis)
+    return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(x.dtype)

@@ -1,0 +1,91 @@
+"""Mixtures of experts, routed for real: a token reads only the weights of the experts that it chose."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nxgraph.errors import Error
+from nxgraph.graph import devices, indexing
+from nxgraph.graph.composite import composite
+from nxgraph.graph.contraction import einsum
+from nxgraph.graph.dtypes import Array, float32
+from nxgraph.graph.elementwise import clip, where
+from nxgraph.graph.reduction import top_k
+from nxgraph.graph.shapes import arange
+from nxgraph.graph.sources import Derived, Source
+from nxgraph.graph.tensor import Operand, Tensor
+from nxgraph.graph.trace import op
+from nxgraph.graph.weights import Size, Weights, placed
+from nxgraph.nn import quantize
+from nxgraph.nn.activations import floats, softmax
+from nxgraph.nn.parameters import window
+from nxgraph.nn.projections import Output, split_columns
+
+
+@op
+def route(logits: Operand, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """Each token's `k` experts, as (float32 shares, indices), both `[tokens, k]`."""
+    shares, chosen = top_k(softmax(floats(logits).astype(float32)), k)
+    return shares / shares.sum(-1, keepdims=True) if renormalize else shares, chosen
+
+
+@composite
+def _expert_linear(x: Tensor, weight: Tensor, scales: Tensor | None, chosen: Tensor) -> Tensor:
+    """`x` is [tokens, k, in], or [tokens, 1, in] where a token gives all its experts the same input."""
+    experts, columns = len(weight), x.shape[-1]
+    if chosen.size < experts:
+        own_scales = None if scales is None else indexing.gather(scales, chosen, 0)
+        own = quantize.widened(indexing.gather(weight, chosen, 0), own_scales, columns, x.dtype)
+        return einsum("...i,...ni->...n", x, own)
+    # With this many tokens every expert is read anyway, and one product for each is far quicker.
+    uses = (chosen[..., None] == arange(experts))[..., None]
+    inputs = where(uses, x[:, :, None], 0).sum(1)
+    outputs = einsum("tei,eni->ten", inputs, quantize.widened(weight, scales, columns, x.dtype))
+    return where(uses, outputs[:, None], 0).sum(2)
+
+
+def _stack(*matrices: Array) -> Array:
+    return np.stack(matrices)
+
+
+@op
+def expert_linear(
+    w: Weights | Sequence[Weights],
+    x: Tensor,
+    chosen: Tensor,
+    out: Size,
+    *,
+    experts: int | None = None,
+    part: tuple[int, int] = (0, 1),
+    shares: Tensor | None = None,
+) -> Tensor:
+    """Apply each token's `chosen` experts to `x`, which is [tokens, in] or [tokens, k, in].
+
+    `w` lists each expert's linear layer, or names one tensor of `experts` stacked matrices. `part=(i, n)`
+    reads the i-th of n fused parts. The result is [tokens, k, out], or its sum weighted by `shares`.
+    """
+    x, output, count = x[:, None] if x.ndim == 2 else x, Output.of(out), experts if isinstance(w, Weights) else len(w)
+    if not count:
+        raise Error("expert_linear needs a list of each expert's weights, or one stacked tensor and `experts`")
+    if x.ndim != 3 or chosen.ndim != 2 or x.shape[:2] not in (chosen.shape, (len(chosen), 1)):
+        raise Error(f"the experts' input {x} does not fit the choice {chosen}")
+    devices.require_whole(x, [0, 1], "route")
+    shape = (output.size * part[1], x.shape[-1])
+    source: Source
+    if isinstance(w, Weights):
+        root = Weights(w.manifest)
+        source = first = root.declare(w.path, (count, *shape))
+    else:
+        root, first = w[0], w[0].declare("weight", shape)
+        source = Derived(_stack, tuple(expert.declare("weight", shape) for expert in w))
+    source = window(source, 1, range(output.size * part[0], output.size * (part[0] + 1)), shape[0])
+    columns = split_columns(x, output)
+    sharding = columns or output.rows
+    matrices = placed(
+        source, (count, output.size, shape[1]), sharding and sharding.at(sharding.axis + 1), root.matrix_dtype(first)
+    )
+    weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
+    y = _expert_linear(devices.masked(x, 0), weight, scales, clip(devices.replicate(chosen), 0, count - 1))
+    if shares is not None:
+        y = (y * shares[..., None]).sum(1).astype(x.dtype)
+    return devices.summed(y) if columns else output.unflatten(y, y.shape[:-1])

@@ -1,0 +1,54 @@
+"""Norms over the last axis, computed in float32."""
+
+from nxgraph.graph.composite import composite
+from nxgraph.graph.dtypes import float32
+from nxgraph.graph.elementwise import rsqrt
+from nxgraph.graph.sources import Init
+from nxgraph.graph.tensor import Operand, Tensor, axis_of
+from nxgraph.graph.trace import op
+from nxgraph.nn.activations import floats
+from nxgraph.nn.parameters import Parameters, vector
+
+
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    y = x.astype(float32)
+    y = y * rsqrt((y * y).mean(-1, keepdims=True) + eps)
+    return (y if weight is None else y * (weight + offset if offset else weight)).astype(x.dtype)
+
+
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = x.astype(float32)
+    y = _rms_norm(y - y.mean(-1, keepdims=True), weight, eps, 0)
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+_local_rms_norm, _local_layer_norm = composite(_rms_norm), composite(_layer_norm)
+
+
+def _spans_devices(x: Tensor) -> bool:
+    return x.sharding is not None and x.sharding.axis == x.ndim - 1
+
+
+def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor | None:
+    size = x.shape[axis_of(x, -1)]
+    return None if w is None else vector(w, name, size, x.sharding if _spans_devices(x) else None, float32, init)
+
+
+@op
+def rms_norm(w: Parameters | None, x: Operand, eps: float = 1e-6, *, offset: float = 0) -> Tensor:
+    """RMSNorm with the gain `offset + w["weight"]`, or with none if `w` is None."""
+    x = floats(x)
+    weight = _parameter(w, "weight", x, "zeros" if offset else "ones")
+    if _spans_devices(x):
+        return _rms_norm(x, weight, eps, offset)
+    return Tensor(_local_rms_norm(x.local, weight, eps, offset).node, x.sharding)
+
+
+@op
+def layer_norm(w: Parameters | None, x: Operand, eps: float = 1e-5, *, bias: bool = True) -> Tensor:
+    """LayerNorm with `w["weight"]` and `w["bias"]`, or with neither if `w` is None."""
+    x = floats(x)
+    weight, shift = _parameter(w, "weight", x, "ones"), _parameter(w if bias else None, "bias", x, "zeros")
+    if _spans_devices(x):
+        return _layer_norm(x, weight, shift, eps)
+    return Tensor(_local_layer_norm(x.local, weight, shift, eps).node, x.sharding)

@@ -1,0 +1,46 @@
+"""A layer takes its parameters from a checkpoint's `Weights`, or from a plain dict of arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from nxgraph.errors import Error
+from nxgraph.graph import devices, sources
+from nxgraph.graph.dtypes import DType
+from nxgraph.graph.node import Shape
+from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.sources import Init
+from nxgraph.graph.tensor import Tensor, tensor
+from nxgraph.graph.weights import Weights, placed
+
+Parameters: TypeAlias = Weights | Mapping[str, Any]
+
+
+def given(w: Mapping[str, Any], name: str, shape: Shape) -> Tensor:
+    if not isinstance(w, Mapping) or name not in w:
+        raise Error(f"a layer's first argument is the model's weights, or a dict with {name!r}")
+    if (value := tensor(w[name])).shape != shape:
+        raise Error(f"{name!r} is {value}, but the layer needs the shape {list(shape)}")
+    return value
+
+
+def vector(
+    w: Parameters, name: str, size: int, sharding: Sharding | None, dtype: DType, init: Init
+) -> Tensor:
+    sharding = sharding and sharding.at(0)
+    if isinstance(w, Weights):
+        return placed(w.declare(name, (size,), init), (size,), sharding, dtype)
+    value = given(w, name, (size,)).astype(dtype)
+    return devices.resharded(value, sharding) if sharding else value
+
+
+def window(source: sources.Source, axis: int, span: range, whole: int) -> sources.Source:
+    """One part of a fused tensor."""
+    return source if len(span) == whole else sources.Derived(_cut, (source,), (axis, span.start, span.stop))
+
+
+def _cut(array: Any, axis: int, start: int, stop: int) -> Any:
+    return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def spans(sizes: Sequence[int]) -> list[range]:
+    return [range(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]

@@ -1,0 +1,59 @@
+"""Which function is the model for each `model_type`."""
+
+import importlib
+import importlib.metadata
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from nxgraph.errors import Error
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.weights import Weights
+from nxgraph.nn import Cache
+
+Config: TypeAlias = Any  # a transformers config
+# The hidden states after the last norm; the function that turns some of them into logits; the cache.
+Forward: TypeAlias = tuple[Tensor, Callable[[Tensor], Tensor], Cache]
+Architecture: TypeAlias = Callable[[Config, Weights, Tensor, Cache], Forward]
+A = TypeVar("A", bound=Architecture)
+
+ENTRY_POINTS = "nxgraph.architectures"
+_BUILT_IN = "nxgraph.models"
+_built_in: dict[str, Architecture] = {}
+_users: dict[str, Architecture] = {}  # apart, so that a built-in file imported later replaces none of these
+
+
+def architecture(*model_types: str) -> Callable[[A], A]:
+    """Register `function(cfg, w, ids, cache) -> (hidden, head, cache)` for these values of `model_type`."""
+    if not model_types or not all(isinstance(name, str) for name in model_types):
+        raise Error('name the model type: write @nx.architecture("name")')
+
+    def register(function: A) -> A:
+        table = _built_in if function.__module__.startswith(f"{_BUILT_IN}.") else _users
+        table.update(dict.fromkeys(model_types, function))
+        return function
+
+    return register
+
+
+def _import_built_in() -> None:
+    for module in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__):
+        importlib.import_module(f"{_BUILT_IN}.{module.name}")
+
+
+def registered() -> list[str]:
+    _import_built_in()
+    return sorted({*_built_in, *_users, *importlib.metadata.entry_points(group=ENTRY_POINTS).names})
+
+
+def lookup(model_type: str) -> Architecture:
+    _import_built_in()
+    if model_type not in _users:
+        for entry_point in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model_type):
+            entry_point.load()
+    if function := _users.get(model_type) or _built_in.get(model_type):
+        return function
+    raise Error(
+        f"unknown model type {model_type!r}: nxgraph has {', '.join(registered())}. To add it, register a "
+        f"function with @nx.architecture({model_type!r}), as docs/writing-a-model.md shows"
+    )

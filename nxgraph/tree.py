@@ -1,0 +1,28 @@
+"""Nested tuples, lists and dicts."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def signature(describe: Callable[[Any], Hashable], tree: Any) -> Hashable:
+    """A key that is equal for trees of one structure whose leaves are described alike."""
+    if isinstance(tree, Mapping):
+        return dict, tuple((key, signature(describe, value)) for key, value in tree.items())
+    if isinstance(tree, tuple | list):
+        return type(tree), tuple(signature(describe, item) for item in tree)
+    return describe(tree)

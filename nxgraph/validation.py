@@ -1,0 +1,24 @@
+"""Checks on the numbers that users pass."""
+
+import math
+import numbers
+from typing import Any
+
+from nxgraph.errors import Error
+
+
+def _span(least: float, most: float) -> str:
+    return f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
+
+def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise Error(f"{name} must be a whole number {_span(least, most)}, not {value!r}")
+    return int(value)
+
+
+def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not real or not least <= value <= most:
+        raise Error(f"{name} must be a number {_span(least, most)}, not {value!r}")
+    return float(value)

@@ -1,0 +1,1 @@
+"""From checkpoint files to device shards, one tensor at a time."""
