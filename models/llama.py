@@ -20,7 +20,9 @@ def attention(
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     gate = nn.linear(w["gate_proj"], x, nx.split(cfg.intermediate_size), bias=cfg.mlp_bias)
     up = nn.linear(w["up_proj"], x, nx.split(cfg.intermediate_size), bias=cfg.mlp_bias)
-    return nn.linear(w["down_proj"], nn.activation(cfg.hidden_act, gate) * up, cfg.hidden_size, bias=cfg.mlp_bias)
+    return nn.linear(
+        w["down_proj"], nn.activation(cfg.hidden_act, gate) * up, cfg.hidden_size, bias=cfg.mlp_bias
+    )
 
 
 @nx.architecture("llama")

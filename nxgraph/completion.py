@@ -40,7 +40,9 @@ class Generation:
     Leaving a loop over it early, or interrupting a wait, cancels it.
     """
 
-    def __init__(self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool) -> None:
+    def __init__(
+        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool
+    ) -> None:
         self.request, self._engine, self._tokenizer = request, engine, tokenizer
         self._transcript = Transcript(tokenizer, request.tokens, stops)
         self._pieces: list[str] = []
@@ -94,7 +96,9 @@ class Generation:
         assert request.finish_reason
         scores = () if request.settings.logprobs is None else (request.logprobs, request.top_logprobs)
         reason = "stop" if self._transcript.stopped else request.finish_reason
-        return Completion(request.new_tokens, "".join(self._pieces), reason, *scores, tokenizer=self._tokenizer)
+        return Completion(
+            request.new_tokens, "".join(self._pieces), reason, *scores, tokenizer=self._tokenizer
+        )
 
     def __iter__(self) -> Generator[str, None, None]:
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()

@@ -60,7 +60,9 @@ def _describe(leaf: Any) -> Hashable:
         return leaf.shape, leaf.dtype
     if isinstance(leaf, Hashable):
         return type(leaf), leaf
-    raise Error(f"a jitted function takes arrays, hashable values, and tuples, lists and dicts of them, not {leaf!r}")
+    raise Error(
+        f"a jitted function takes arrays, hashable values, and tuples, lists and dicts of them, not {leaf!r}"
+    )
 
 
 def _no_checkpoint(stored: Stored) -> dtypes.Array:
@@ -114,7 +116,9 @@ class Jitted:
         backend = _backend(*self._options)
         module, arrange = self._trace(arguments)
         key = (self._options, module.fingerprint)
-        executable = _executables.get(key) or backend.compile([module], keep=backend.platform.ahead_of_time)[0]
+        executable = (
+            _executables.get(key) or backend.compile([module], keep=backend.platform.ahead_of_time)[0]
+        )
         _remember(_executables, key, executable)
         ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
         return lambda arrays: arrange([np.array(backend.get(out)) for out in executable(arrays + ranks)])
@@ -131,7 +135,11 @@ def _remember(recent: dict[Hashable, Any], key: Hashable, value: Any) -> None:
 
 
 def _arrays(arguments: Any) -> list[dtypes.Array]:
-    return [np.array(leaf, order="C", copy=None) for leaf in tree.leaves(arguments) if isinstance(leaf, np.ndarray)]
+    return [
+        np.array(leaf, order="C", copy=None)
+        for leaf in tree.leaves(arguments)
+        if isinstance(leaf, np.ndarray)
+    ]
 
 
 def _arrange(result: Any, arrays: list[Any]) -> Any:
@@ -152,7 +160,9 @@ def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     indexes = operation.__name__ in ("take", "take_along_axis", "scatter", "embedding") and len(args) > 1
     if indexes:
         constant, args = args[1], (args[0], *args[2:])
-        return _run_at_once(lambda x, *rest, **options: operation(x, constant, *rest, **options), args, kwargs)
+        return _run_at_once(
+            lambda x, *rest, **options: operation(x, constant, *rest, **options), args, kwargs
+        )
     arguments = tree.map_leaves(_to_numpy, (args, kwargs))
     return Jitted(operation, "cpu", 1, kernels=False)._build(arguments)(_arrays(arguments))
 

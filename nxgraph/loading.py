@@ -74,7 +74,9 @@ def from_config(config: Any, *, seed: int = 0, **options: Any) -> Model:
     """
     config = read_config(config, options.pop("revision", None))
     engine = _start(config, seed, **options)
-    return Model(f"random {config.model_type}", engine, None, {"eos_token_id": getattr(config, "eos_token_id", None)})
+    return Model(
+        f"random {config.model_type}", engine, None, {"eos_token_id": getattr(config, "eos_token_id", None)}
+    )
 
 
 def read_config(source: Any, revision: str | None = None) -> Any:
@@ -116,10 +118,14 @@ def _runner(
     **options: Any,
 ) -> Runner:
     """`weights` is a checkpoint, or the seed of random ones."""
-    device = backends.create(backend, tp, kernels=kernels, compiled=None if compiled is None else Path(compiled))
+    device = backends.create(
+        backend, tp, kernels=kernels, compiled=None if compiled is None else Path(compiled)
+    )
     try:
         if isinstance(weights, int):
-            return Runner(plan(config, device.platform, **options), device, functools.partial(random_tensor, weights))
+            return Runner(
+                plan(config, device.platform, **options), device, functools.partial(random_tensor, weights)
+            )
         programs = plan(config, device.platform, index=weights, **options)
         audit(programs.definition.manifest, weights)
         return Runner(programs, device, weights.read)
@@ -129,7 +135,12 @@ def _runner(
 
 
 def _start(
-    config: Any, weights: Checkpoint | int, *, draft: Source | None = None, prefix_reuse: bool = True, **options: Any
+    config: Any,
+    weights: Checkpoint | int,
+    *,
+    draft: Source | None = None,
+    prefix_reuse: bool = True,
+    **options: Any,
 ) -> Engine:
     runner = _runner(config, weights, **options)
     try:
@@ -143,11 +154,19 @@ def _drafter(draft: Source | None, target: Programs, options: Mapping[str, Any])
     if draft is None or draft == "lookup":
         return Lookup() if draft else None
     folder = files.locate(draft, None)
-    shared = {name: options[name] for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch") if name in options}
+    shared = {
+        name: options[name]
+        for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch")
+        if name in options
+    }
     config = read_config(folder)
-    length = min(target.limits.max_length, getattr(config, "max_position_embeddings", None) or target.limits.max_length)
+    length = min(
+        target.limits.max_length, getattr(config, "max_position_embeddings", None) or target.limits.max_length
+    )
     runner = _runner(config, Checkpoint(folder), max_length=length, **shared)
     if (own := runner.programs.definition.vocabulary) != target.definition.vocabulary:
         runner.close()
-        raise Error(f"the draft model has {own} token ids and the model {target.definition.vocabulary}: they must agree")
+        raise Error(
+            f"the draft model has {own} token ids and the model {target.definition.vocabulary}: they must agree"
+        )
     return DraftModel(Scheduler(runner))

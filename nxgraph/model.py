@@ -27,7 +27,9 @@ class Model:
     a list of prompts gives a list of results in the same order.
     """
 
-    def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]
+    ) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
         self.generation_config = dict(generation_config)
         self.programs = programs = engine.scheduler.runner.programs
@@ -48,7 +50,9 @@ class Model:
         generations = self._prepare(batch, options, live=False, return_errors=return_errors)
         sound = [generation for generation in generations if isinstance(generation, Generation)]
         outcomes = iter(self._run([g.request for g in sound], lambda n: sound[n].result(), return_errors))
-        results = [next(outcomes) if isinstance(generation, Generation) else generation for generation in generations]
+        results = [
+            next(outcomes) if isinstance(generation, Generation) else generation for generation in generations
+        ]
         return results if is_batch else results[0]
 
     def submit(self, prompt: Any, **options: Unpack[Options]) -> Generation:
@@ -63,7 +67,9 @@ class Model:
             raise Error("this model has no tokenizer, so it has no text to stream")
         generation = self._prepare_one(prompt, options)
 
-        def pieces() -> Generator[str, None, None]:  # submits on first use, so a stream that nobody reads costs nothing
+        def pieces() -> Generator[
+            str, None, None
+        ]:  # submits on first use, so a stream that nobody reads costs nothing
             self.engine.submit([generation.request])
             yield from generation
 
@@ -83,7 +89,9 @@ class Model:
 
     def taps(self, prompt: Any, names: str | Sequence[str] | None = None) -> dict[str, Array]:
         """The tensors that the model names with `nx.tap`, and "logits", from one pass with no cache."""
-        names = self.programs.definition.taps if names is None else [names] if isinstance(names, str) else names
+        names = (
+            self.programs.definition.taps if names is None else [names] if isinstance(names, str) else names
+        )
         tokens, names = self.encode(prompt), [name for name in names if name != "logits"]
         logits, *tapped = self.engine.call(lambda: self.engine.scheduler.runner.whole(tokens, names)).result()
         return dict(zip(names, tapped, strict=True)) | {"logits": logits}
@@ -125,14 +133,20 @@ class Model:
             raise Error("this model has no tokenizer, so it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
         return [
-            tokens if isinstance(tokens, Error) else Generation(self.engine, Request(tokens, own), self.tokenizer, stops, live=live)
-            for tokens, own in zip(encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True)
+            tokens
+            if isinstance(tokens, Error)
+            else Generation(self.engine, Request(tokens, own), self.tokenizer, stops, live=live)
+            for tokens, own in zip(
+                encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True
+            )
         ]
 
     def _prepare_one(self, prompt: Any, options: Mapping[str, Any]) -> Generation:
         batch, is_batch = text.split_batch(prompt)
         if is_batch:
-            raise Error("submit and stream take one prompt: call submit for each, or pass the list to generate")
+            raise Error(
+                "submit and stream take one prompt: call submit for each, or pass the list to generate"
+            )
         generation: Generation = self._prepare(batch, options, live=True)[0]
         return generation
 
@@ -148,7 +162,9 @@ class Model:
         results = self._run(requests, joined)
         return results if is_batch else results[0]
 
-    def _run(self, requests: Sequence[Request], result: Callable[[int], R], return_errors: bool = False) -> list[R | Error]:
+    def _run(
+        self, requests: Sequence[Request], result: Callable[[int], R], return_errors: bool = False
+    ) -> list[R | Error]:
         results: list[R | Error] = []
         try:
             self.engine.submit(requests)

@@ -40,19 +40,25 @@ def token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(whole_number(name, token, 0) for token in ids if token != -1)  # old configs say -1 for none
 
 
-def for_prompts(options: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int]) -> list[Settings]:
+def for_prompts(
+    options: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int]
+) -> list[Settings]:
     """`rooms` are the tokens that each prompt may add before it meets the length limit."""
     for name in options.keys() - Options.__annotations__.keys():
         close = difflib.get_close_matches(name, Options.__annotations__, 1)
         known = f"did you mean {close[0]}?" if close else f"there are {', '.join(Options.__annotations__)}"
         raise Error(f"unknown setting {name!r}: {known}")
-    values = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in options.items() if name != "stop"}
+    values = {
+        name: v.tolist() if hasattr(v, "tolist") else v for name, v in options.items() if name != "stop"
+    }
     lists = {name: value for name, value in values.items() if isinstance(value, list | tuple | range)}
     for name, value in lists.items():
         if len(value) != len(rooms):
             raise Error(f"{name} has {len(value)} values for {len(rooms)} prompts")
     return [
-        _settle(values | {name: v[n] for name, v in lists.items()}, defaults, room, 0 if "seed" in lists else n)
+        _settle(
+            values | {name: v[n] for name, v in lists.items()}, defaults, room, 0 if "seed" in lists else n
+        )
         for n, room in enumerate(rooms)
     ]
 
@@ -73,7 +79,9 @@ def _settle(given: Mapping[str, Any], defaults: Mapping[str, Any], room: int, st
     return Settings(
         max_new_tokens=min(most, room),
         min_new_tokens=least,
-        temperature=real_number("temperature", value("temperature", 1), 0, 1e30) if samples or defaults.get("do_sample") else 0,
+        temperature=real_number("temperature", value("temperature", 1), 0, 1e30)
+        if samples or defaults.get("do_sample")
+        else 0,
         top_k=whole_number("top_k", value("top_k", 0), 0),
         top_p=real_number("top_p", value("top_p", 1), 0, 1),
         min_p=real_number("min_p", value("min_p", 0), 0, 1),

@@ -25,7 +25,9 @@ def split_batch(prompts: Any) -> tuple[list[Any], bool]:
 def encode(prompt: Any, tokenizer: Any, vocabulary: int, limit: int) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(prompt, str | list | tuple):
-        raise Error(f"a prompt is a string, a list of token ids or a list of chat messages, not {prompt!r:.80}")
+        raise Error(
+            f"a prompt is a string, a list of token ids or a list of chat messages, not {prompt!r:.80}"
+        )
     if not prompt:
         raise Error("the prompt is empty")
     is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
@@ -51,14 +53,18 @@ def _tokenize(prompt: Any, tokenizer: Any, limit: int) -> list[int]:
     except UnicodeEncodeError as error:
         raise Error(f"the prompt is not valid text: {error}") from None
     # A template writes its own special tokens, and so may the author of a string.
-    has_bos = not isinstance(prompt, str) or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    has_bos = not isinstance(prompt, str) or bool(
+        tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+    )
     return list(tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False))
 
 
 def _templated(messages: Sequence[Any], tokenizer: Any) -> str:
     from jinja2 import TemplateError
 
-    if not all(isinstance(message, Mapping) and "role" in message and "content" in message for message in messages):
+    if not all(
+        isinstance(message, Mapping) and "role" in message and "content" in message for message in messages
+    ):
         raise Error('each chat message is a dict with a "role" and a "content"')
     if not tokenizer.chat_template:
         raise Error("this model has no chat template: pass the prompt as a string")
@@ -78,7 +84,9 @@ class Transcript:
         self.stopped = False
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def _read(self, *, final: bool) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._unread)
@@ -102,6 +110,8 @@ class Transcript:
             self.stopped = True
             return text[: min(found)]
         starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), 0 if final else len(text))
-        safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        safe = next(
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
         self._held = text[safe:]
         return text[:safe]

@@ -10,8 +10,8 @@ import numpy as np
 from jaxlib import _jax, xla_client
 
 from nxgraph.errors import Error
-from nxgraph.graph.dtypes import Array, DType
-from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
 
 _private: Any = _jax
 _client: Any = xla_client
@@ -33,15 +33,17 @@ def devices(kind: str, count: int) -> "Devices":
     try:
         found = jax.devices("gpu")
     except RuntimeError:
-        raise Error("backend 'gpu' needs an NVIDIA GPU and JAX's CUDA plugin: install nxgraph's `gpu` extra") from None
+        raise Error(
+            "backend 'gpu' needs an NVIDIA GPU and JAX's CUDA plugin: install nxgraph's `gpu` extra"
+        ) from None
     if len(found) < count:
         raise Error(f"tp={count} needs {count} GPUs, and this machine has {len(found)}")
     return Devices(found[0].client, count)
 
 
 @functools.cache
-def _abstract(shape: Shape, dtype: DType) -> Any:
-    return jax.core.ShapedArray(shape, dtype)
+def _abstract(spec: Spec) -> Any:
+    return jax.core.ShapedArray(*spec)
 
 
 class Devices:
@@ -52,9 +54,12 @@ class Devices:
         self._list = _private.DeviceList(tuple(self._devices))
         mesh = jax.sharding.Mesh(np.array(self._devices), ("tp",))
         self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._alone = [jax.sharding.SingleDeviceSharding(device) for device in self._devices]
         self._options = _private.CompileOptions()
         self._options.num_replicas = count
-        self._options.device_assignment = _private.DeviceAssignment.create(np.array([[d.id] for d in self._devices]))
+        self._options.device_assignment = _private.DeviceAssignment.create(
+            np.array([[d.id] for d in self._devices])
+        )
         self.version = f"jaxlib {jaxlib.__version__} {client.platform_version} {self._devices[0].device_kind}"
 
     def compile(self, proto: bytes) -> Any:
@@ -67,9 +72,20 @@ class Devices:
         return self._client.deserialize_executable(serialized, self._list, self._options)
 
     def put(self, shards: Sequence[Array]) -> Any:
-        abstract = _abstract(shards[0].shape, shards[0].dtype)
-        copy = _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
-        return _private.batched_device_put(abstract, self._sharding, shards, self._devices, True, True, copy)
+        spec, copy = (
+            Spec(shards[0].shape, shards[0].dtype),
+            _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+        )
+        parts = [
+            _private.batched_device_put(_abstract(spec), sharding, [shard], [device], True, True, copy)
+            for shard, device, sharding in zip(shards, self._devices, self._alone, strict=True)
+        ]
+        return self._joined(spec, parts)
+
+    def _joined(self, spec: Spec, parts: list[Any]) -> Any:
+        if len(parts) == 1:
+            return parts[0]
+        return _private.ArrayImpl(_abstract(spec), self._sharding, parts, committed=True, _skip_checks=True)
 
     def get(self, buffer: Any, rank: int) -> Array:
         return np.asarray(buffer._arrays[rank] if rank else buffer)
@@ -78,9 +94,4 @@ class Devices:
         count = len(self._devices)
         buffers = [self.put([x] * count) if type(x) is np.ndarray else x for x in arguments]
         results = executable.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        if count == 1:
-            return [shards[0] for shards in results]
-        return [
-            _private.ArrayImpl(_abstract(*spec), self._sharding, shards, committed=True, _skip_checks=True)
-            for spec, shards in zip(outputs, results, strict=True)
-        ]
+        return [self._joined(spec, parts) for spec, parts in zip(outputs, results, strict=True)]

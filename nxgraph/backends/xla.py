@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nxgraph.backends import disk_cache, pjrt
+from nxgraph.backends import cpu, disk_cache, pjrt
 from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
@@ -17,12 +17,8 @@ from nxgraph.progress import progress_bar
 
 
 @functools.cache
-def _cpu_kernels() -> Any:
-    try:
-        from nxgraph.backends.cpu import kernels
-    except ImportError:
-        return None
-    found = kernels()
+def _cpu_kernels() -> cpu.Kernels | None:
+    found = cpu.kernels()
     for name, handler in found.handlers.items() if found else ():
         pjrt.register_kernel(name, handler)
     return found
@@ -37,11 +33,11 @@ def _machine() -> str:
 class XlaBackend:
     def __init__(self, kind: str, tp: int, *, kernels: bool = True) -> None:
         self._devices = pjrt.devices(kind, tp)
-        cpu = kind == "cpu"
-        self._kernels = _cpu_kernels() if cpu and kernels else None
+        on_cpu = kind == "cpu"
+        self._kernels = _cpu_kernels() if on_cpu and kernels else None
         tuned = self._kernels is not None
         target = Target(kind, tp, self._kernels.rewrite) if self._kernels else Target(kind, tp)
-        self.platform = Platform(target, float32=cpu, host_memory=cpu, ragged=tuned, lazy_memory=tuned)
+        self.platform = Platform(target, float32=on_cpu, host_memory=on_cpu, ragged=tuned, lazy_memory=tuned)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}
 

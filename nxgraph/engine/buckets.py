@@ -43,7 +43,9 @@ class Buckets:
     hidden_rows: int = 1  # steps pad their output to this, so that one head program serves them all
 
     @staticmethod
-    def plan(platform: Platform, ragged: bool, max_length: int, max_batch: int, lengths: Sequence[int] | None) -> Buckets:
+    def plan(
+        platform: Platform, ragged: bool, max_length: int, max_batch: int, lengths: Sequence[int] | None
+    ) -> Buckets:
         given = lengths and (*sorted({length for length in lengths if length < max_length}), max_length)
         if platform.ahead_of_time:
             chunk = min(256, max_length)
@@ -51,7 +53,9 @@ class Buckets:
             return Buckets(given or few, (max_batch,), (chunk,), (max_batch,), max(chunk, max_batch))
         if ragged:
             steps = (*_FINE, max_batch) if max_batch > _FINE[-1] else _FINE
-            return Buckets(given or _ladder(4096, 4, max_length), steps, (), _FINE[: _FINE.index(_HEAD_ROWS) + 1])
+            return Buckets(
+                given or _ladder(4096, 4, max_length), steps, (), _FINE[: _FINE.index(_HEAD_ROWS) + 1]
+            )
         steps, chunks = _ladder(1, 2, max(max_batch, 8)), _ladder(16, 4, min(256, max_length))
         return Buckets(given or _ladder(128, 2, max_length), steps, chunks, _ladder(1, 4, _HEAD_ROWS))
 

@@ -40,7 +40,12 @@ def controls(choices: Sequence[Choice], picks: Sequence[int], head: Head, vocabu
         row[PENALTY] = s.repetition_penalty
         if s.temperature:
             # The floors keep float32 from flushing these to 0, which would mean something else.
-            row[SETTINGS:DRAWS] = max(s.temperature, 1e-30), min(s.top_k, vocabulary), max(s.top_p, 1e-30), s.min_p
+            row[SETTINGS:DRAWS] = (
+                max(s.temperature, 1e-30),
+                min(s.top_k, vocabulary),
+                max(s.top_p, 1e-30),
+                s.min_p,
+            )
             bits = np.random.Philox(key=s.key, counter=choice.position << 64).random_raw(draws)
             row[DRAWS:] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
     return table

@@ -56,10 +56,14 @@ class DraftModel:
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
         guesses = {}
         for request, most in room.items():
-            count = min(most, _MODEL_DRAFTS, self.scheduler.runner.programs.limits.max_length - len(request.tokens))
+            count = min(
+                most, _MODEL_DRAFTS, self.scheduler.runner.programs.limits.max_length - len(request.tokens)
+            )
             if count > 0:
                 settings = replace(request.settings, max_new_tokens=count, min_new_tokens=0, logprobs=None)
-                guesses[request] = Request(request.tokens, settings, parent=self._latest.get(request), keep=True)
+                guesses[request] = Request(
+                    request.tokens, settings, parent=self._latest.get(request), keep=True
+                )
                 self.scheduler.add(guesses[request])
         while self.scheduler.busy:
             self.scheduler.step()

@@ -66,7 +66,9 @@ class KVCache:
         if row.tokens[:shared] != parent.tokens[:shared]:
             shared = next(n for n in range(shared) if row.tokens[n] != parent.tokens[n])
         pages = -(-shared // self.page_size)
-        if not shared or any(SCRATCH in table[self._first_page(w, shared) : pages] for w, table in parent.tables.items()):
+        if not shared or any(
+            SCRATCH in table[self._first_page(w, shared) : pages] for w, table in parent.tables.items()
+        ):
             return False
         row.prefixes = parent.prefixes[: shared // self.page_size]
         self._adopt(row, parent.tables, shared)
@@ -79,7 +81,10 @@ class KVCache:
     def _longest_hit(self, found: dict[Window, list[int]], pages: int) -> int:
         """The most pages that can be skipped: each table must have those that the next token sees."""
         while True:
-            spans = [(table, range(self._first_page(w, pages * self.page_size), pages)) for w, table in found.items()]
+            spans = [
+                (table, range(self._first_page(w, pages * self.page_size), pages))
+                for w, table in found.items()
+            ]
             gaps = [n for table, span in spans for n in span if table[n] == SCRATCH]
             if not gaps:
                 return pages

@@ -45,10 +45,14 @@ class Programs:
         # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
         self.cache_dtype = float32 if platform.float32 else definition.manifest.dtype
         self.token_bytes = sum(layer.heads * layer.width for layer in layers) * self.cache_dtype.itemsize
-        context = max(getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context)
+        context = max(
+            getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context
+        )
         self.limits = Limits.settle(context or None, self.token_bytes, platform.ahead_of_time, **limits)
         ragged = platform.ragged and not any(layer.custom for layer in layers)
-        self.buckets = Buckets.plan(platform, ragged, self.limits.max_length, self.limits.max_batch, self.limits.buckets)
+        self.buckets = Buckets.plan(
+            platform, ragged, self.limits.max_length, self.limits.max_batch, self.limits.buckets
+        )
         self.pool_sizes = {window: 1 + self._pages_needed(window) for window in self.windows}
 
     def pages(self, tokens: int) -> int:
@@ -58,7 +62,9 @@ class Programs:
         pages = self.pages(self.limits.kv_tokens)
         if window is None:
             return pages
-        return min(pages, self.limits.max_batch * (self.pages(window) + 3) + self.pages(self.buckets.most_tokens))
+        return min(
+            pages, self.limits.max_batch * (self.pages(window) + 3) + self.pages(self.buckets.most_tokens)
+        )
 
     def pools(self, sizes: PoolSizes) -> list[Spec]:
         """Each layer's pool, on one device."""
@@ -67,7 +73,9 @@ class Programs:
             for layer in self.layers
         ]
 
-    def _lower(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], aliases: Mapping[int, int]) -> Module:
+    def _lower(
+        self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], aliases: Mapping[int, int]
+    ) -> Module:
         return lower(name, [x.node for x in inputs], [x.node for x in outputs], self.platform.target, aliases)
 
     def step(self, bucket: Bucket, sizes: PoolSizes) -> Module:
@@ -82,8 +90,13 @@ class Programs:
             ids, positions, lengths = (integers[n * tokens : (n + 1) * tokens] for n in range(3))
             starts = {window: 3 * tokens + n * (tokens + table) for n, window in enumerate(self.windows)}
             slots = {window: integers[at : at + tokens] for window, at in starts.items()}
-            tables = {w: integers[at + tokens : at + tokens + table].reshape(bucket.rows, -1) for w, at in starts.items()}
-            hidden, _, cache = self.definition.forward(ids, Cache(positions, lengths, Pages(pools, slots, tables)))
+            tables = {
+                w: integers[at + tokens : at + tokens + table].reshape(bucket.rows, -1)
+                for w, at in starts.items()
+            }
+            hidden, _, cache = self.definition.forward(
+                ids, Cache(positions, lengths, Pages(pools, slots, tables))
+            )
             hidden = pad(hidden, [(0, max(0, self.buckets.hidden_rows - tokens)), (0, 0)])
             aliases = {n + 1: n + 1 for n in range(len(pools))}
             return self._lower(bucket.name, [integers, *pools], [hidden, *cache.written], aliases)
@@ -97,7 +110,11 @@ class Programs:
             marks = placeholder(Spec((head.rows, definition.vocabulary), uint8))
             logits = definition.logits(indexing.gather(hidden, controls[:, PICK].astype(int32), 0))
             adjusted = sampling.penalize(logits, marks, controls[:, PENALTY])
-            randomness = (controls[:, SETTINGS:DRAWS], controls[:, DRAWS:].reshape(-1, 2, side)) if head.samples else ()
+            randomness = (
+                (controls[:, SETTINGS:DRAWS], controls[:, DRAWS:].reshape(-1, 2, side))
+                if head.samples
+                else ()
+            )
             tokens = sampling.choose(logits, adjusted, *randomness)
             return self._lower(head.name, [hidden, controls, marks], [tokens, logits], {})
 
@@ -107,14 +124,18 @@ class Programs:
             pair = placeholder(Spec((2,), int32))
             specs = zip(self.pools(sizes), self.layers, strict=True)
             pools = [placeholder(spec) for spec, layer in specs if layer.window == window]
-            copied = [indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools]
+            copied = [
+                indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools
+            ]
             return self._lower("copy_page", [pair, *pools], copied, {n: n + 1 for n in range(len(pools))})
 
     def grow(self, old: Spec, new: Spec) -> Module:
         """A pool -> a larger one."""
         with Trace(self.definition.tp):
             pool = placeholder(old)
-            return self._lower("grow", [pool], [pad(pool, [(0, new.shape[0] - old.shape[0]), *[(0, 0)] * 3])], {})
+            return self._lower(
+                "grow", [pool], [pad(pool, [(0, new.shape[0] - old.shape[0]), *[(0, 0)] * 3])], {}
+            )
 
     def whole(self, tokens: int, taps: Sequence[str]) -> Module:
         """One sequence's ids -> (logits, *taps), with no cache."""
@@ -130,6 +151,10 @@ class Programs:
     def for_generation(self) -> dict[Bucket | Head, Module]:
         """All that generating can need, where programs are built ahead of time."""
         buckets = self.buckets
-        heads = [Head(buckets.hidden_rows, rows, samples) for rows in buckets.heads for samples in (False, True)]
-        modules: dict[Bucket | Head, Module] = {bucket: self.step(bucket, self.pool_sizes) for bucket in buckets.all()}
+        heads = [
+            Head(buckets.hidden_rows, rows, samples) for rows in buckets.heads for samples in (False, True)
+        ]
+        modules: dict[Bucket | Head, Module] = {
+            bucket: self.step(bucket, self.pool_sizes) for bucket in buckets.all()
+        }
         return modules | {head: self.head(head) for head in heads}

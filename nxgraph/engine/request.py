@@ -86,7 +86,9 @@ class Request:
             logprobs, count = log_softmax(logits), min(self.settings.logprobs or 0, len(logits))
             best = np.argpartition(-logprobs, count - 1)[:count] if count else ()
             self.logprobs.append(float(logprobs[token]))
-            self.top_logprobs.append({int(n): float(logprobs[n]) for n in sorted(best, key=lambda n: -logprobs[n])})
+            self.top_logprobs.append(
+                {int(n): float(logprobs[n]) for n in sorted(best, key=lambda n: -logprobs[n])}
+            )
         if (self.watch and self.watch(token)) or token in self.settings.eos:
             self.finish_reason = "stop"
         elif not self.budget:

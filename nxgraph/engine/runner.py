@@ -80,19 +80,25 @@ class Runner:
         if self.pools and sizes == self._sizes:
             return
         if self._sizes and sizes != self._sizes:
-            self._compiled = {key: program for key, program in self._compiled.items() if isinstance(key, Head)}
+            self._compiled = {
+                key: program for key, program in self._compiled.items() if isinstance(key, Head)
+            }
         if not self.pools:
             self.pools = [self.backend.allocate(spec) for spec in programs.pools(sizes)]
         else:
             changes = list(zip(programs.pools(self._sizes), programs.pools(sizes), strict=True))
-            growers = {change: self._build([programs.grow(*change)], keep=False)[0] for change in set(changes)}
+            growers = {
+                change: self._build([programs.grow(*change)], keep=False)[0] for change in set(changes)
+            }
             for layer, change in enumerate(changes):
                 (self.pools[layer],) = growers[change](self.pools[layer])
         self._sizes = sizes
 
     def copy_page(self, copy: Copy) -> None:
         layers = [n for n, layer in enumerate(self.programs.layers) if layer.window == copy.window]
-        program = self._program(("copy", copy.window), lambda: self.programs.copy_page(copy.window, self._sizes))
+        program = self._program(
+            ("copy", copy.window), lambda: self.programs.copy_page(copy.window, self._sizes)
+        )
         pair = np.array([copy.source, copy.destination], np.int32)
         for layer, pool in zip(layers, program(pair, *(self.pools[layer] for layer in layers)), strict=True):
             self.pools[layer] = pool
@@ -127,7 +133,9 @@ class Runner:
             parts += [np.array(slots + padding, np.int32), tables.ravel()]
         return np.concatenate(parts)
 
-    def choose(self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool) -> tuple[list[int], Array | None]:
+    def choose(
+        self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool
+    ) -> tuple[list[int], Array | None]:
         """A token for each choice, and the raw logits if they are asked for."""
         definition, rows = self.programs.definition, self.programs.buckets.head(len(choices))
         picks: Sequence[int] = [choice.pick for choice in choices]
@@ -147,14 +155,18 @@ class Runner:
     def _blank_marks(self, rows: int) -> Buffer:
         if rows not in self._no_marks:
             definition = self.programs.definition
-            self._no_marks[rows] = self.backend.put([np.zeros((rows, definition.vocabulary), np.uint8)] * definition.tp)
+            self._no_marks[rows] = self.backend.put(
+                [np.zeros((rows, definition.vocabulary), np.uint8)] * definition.tp
+            )
         return self._no_marks[rows]
 
     def _logits(self, buffer: Buffer) -> Array:
         definition = self.programs.definition
         if not definition.logits_sharding:
             return self.backend.get(buffer)
-        return assemble([self.backend.get(buffer, rank) for rank in range(definition.tp)], definition.logits_sharding)
+        return assemble(
+            [self.backend.get(buffer, rank) for rank in range(definition.tp)], definition.logits_sharding
+        )
 
     def whole(self, tokens: Sequence[int], taps: Sequence[str]) -> list[Array]:
         """One sequence's logits and taps, computed with no cache."""

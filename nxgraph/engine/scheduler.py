@@ -134,9 +134,13 @@ class Scheduler:
                 plan.append(_Work(request, request.row, 1, []))
         room = min(self._buckets.steps[-1], _DRAFTING_TOKENS) - len(plan)
         if self.drafter and plan and (each := min(room // len(plan), MOST_DRAFTS)) > 0:
-            drafts = self.drafter.propose({work.request: self._room_to_draft(work.request, each) for work in plan})
+            drafts = self.drafter.propose(
+                {work.request: self._room_to_draft(work.request, each) for work in plan}
+            )
             for request, row, _, guesses in plan:
-                if drafts.get(request) and self.cache.reserve(row, len(request.tokens) + len(drafts[request])):
+                if drafts.get(request) and self.cache.reserve(
+                    row, len(request.tokens) + len(drafts[request])
+                ):
                     guesses += drafts[request]
         return plan
 
@@ -176,9 +180,15 @@ class Scheduler:
         regime = [request.horizon > limit for limit in sorted(self._needs.restarts)]
         drift = [max(request.horizon, limit) for limit in sorted(self._needs.drifts)]
         reusable = request.read_from if request.reads else len(request.tokens) - 1
-        row = self.cache.open(request.tokens, repr((regime, drift)).encode(), reusable, request.parent and request.parent.row)
+        row = self.cache.open(
+            request.tokens, repr((regime, drift)).encode(), reusable, request.parent and request.parent.row
+        )
         # Starting a prompt that cannot finish would only have it preempted. Windows free pages on the way.
-        end = len(request.tokens) if self.runner.programs.windows == [None] else min(len(request.tokens), row.computed + room)
+        end = (
+            len(request.tokens)
+            if self.runner.programs.windows == [None]
+            else min(len(request.tokens), row.computed + room)
+        )
         if self.running and not self.kept and not self.cache.fits(row, end):
             self.cache.release(row)
             return None
@@ -272,5 +282,7 @@ class Scheduler:
 
     def _not_finite(self, what: str) -> Error:
         dtype = self.runner.programs.definition.manifest.dtype
-        advice = "check its weights" if dtype == np.float32 else f'it may overflow {dtype}: try dtype="float32"'
+        advice = (
+            "check its weights" if dtype == np.float32 else f'it may overflow {dtype}: try dtype="float32"'
+        )
         return Error(f"the model's {what} are not finite for this prompt: {advice}")

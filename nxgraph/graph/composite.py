@@ -38,7 +38,9 @@ def composite(definition: Callable[P, R]) -> Callable[P, R]:
             )
         body = trace.bodies[key]
         specs = [output.spec for output in body.outputs]
-        node = Node(name, tuple(operands.values()), specs if specs[1:] else specs[0], attrs, trace.location, body)
+        node = Node(
+            name, tuple(operands.values()), specs if specs[1:] else specs[0], attrs, trace.location, body
+        )
         results = tuple(Tensor(result) for result in node.results())
         return cast(R, results if specs[1:] else results[0])
 

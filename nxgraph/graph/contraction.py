@@ -17,7 +17,9 @@ def _parse(equation: str, operands: list[Tensor]) -> tuple[list[str], str]:
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     mismatch = Error(f"einsum {equation!r} does not fit {operands}")
-    if len(terms) != len(operands) or set((left + result).replace("...", "")) - set(string.ascii_letters + ","):
+    if len(terms) != len(operands) or set((left + result).replace("...", "")) - set(
+        string.ascii_letters + ","
+    ):
         raise mismatch
     spare = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
     dots = string.digits[: max(0, *spare)]
@@ -58,7 +60,9 @@ def _dot(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tens
 
     a, b = local(a, left), local(b, right)
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
-    spec = Spec(tuple(sizes[label] for label in labels), dtypes.float32 if a.dtype in dtypes.FLOATS else a.dtype)
+    spec = Spec(
+        tuple(sizes[label] for label in labels), dtypes.float32 if a.dtype in dtypes.FLOATS else a.dtype
+    )
     numbers = [[own.index(label) for label in group] for group in (summed, batch) for own in (left, right)]
     node = emit("dot", (a.node, b.node), spec, contracting=numbers[:2], batch=numbers[2:])
     if split_label in summed:
@@ -78,9 +82,13 @@ def einsum(equation: str, *operands: Operand, dtype: npt.DTypeLike | None = None
         for label, size in zip(term, x.shape, strict=True):
             known = sizes.setdefault(label, size)
             if size != known and not (label.isdigit() and 1 in (size, known)):
-                raise Error(f"cannot multiply {' and '.join(map(str, tensors))}: sizes {known} and {size} meet")
+                raise Error(
+                    f"cannot multiply {' and '.join(map(str, tensors))}: sizes {known} and {size} meet"
+                )
             sizes[label] = known if size == 1 else size
-    tensors = [shapes.broadcast_to(x, [sizes[i] for i in term]) for term, x in zip(terms, tensors, strict=True)]
+    tensors = [
+        shapes.broadcast_to(x, [sizes[i] for i in term]) for term, x in zip(terms, tensors, strict=True)
+    ]
     total, labels = _summed_down(tensors[0], terms[0], "".join(terms[1:]) + result)
     for n in range(1, len(terms)):
         later = "".join(terms[n + 1 :]) + result

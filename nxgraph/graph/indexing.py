@@ -59,7 +59,9 @@ def local_places(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     """For indices into the split axis of `x`: where each is on this device, and whether it is here at all."""
     assert x.sharding
     layout = x.sharding.layout
-    place = (index if layout.in_order else gather(tensor(layout.owners), index, 0)) - devices.first_index(layout)
+    place = (index if layout.in_order else gather(tensor(layout.owners), index, 0)) - devices.first_index(
+        layout
+    )
     return elementwise.clip(place, 0, layout.local - 1), (place >= 0) & (place < layout.local)
 
 
@@ -128,7 +130,9 @@ def _slice(x: Tensor, items: list[Any]) -> Tensor:
                 raise Error(f"index {item} is outside axis {axis} of {x}")
             span = range(span[item], span[item] + 1)
         elif isinstance(item, slice):
-            if item.step == 0 or not all(n is None or _is_integer(n) for n in (item.start, item.stop, item.step)):
+            if item.step == 0 or not all(
+                n is None or _is_integer(n) for n in (item.start, item.stop, item.step)
+            ):
                 raise Error(f"a slice of {x} needs Python integers and a step other than 0, not {item}")
             span = span[item]
         if span.step < 0:

@@ -142,7 +142,10 @@ def sliced(x: Tensor, bounds: Sequence[tuple[int, int, int]]) -> Tensor:
     if shape == x.shape:
         return x
     devices.require_whole(x, [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]], "slice")
-    local = [(0, n, 1) if new == old else bound for bound, new, old, n in zip(bounds, shape, x.shape, x.node.shape, strict=True)]
+    local = [
+        (0, n, 1) if new == old else bound
+        for bound, new, old, n in zip(bounds, shape, x.shape, x.node.shape, strict=True)
+    ]
     return _moved("slice", x, shape, x.sharding, bounds=local)
 
 
@@ -192,7 +195,9 @@ def pad(x: Operand, widths: Sequence[tuple[int, int]], value: float = 0) -> Tens
     """Add `(before, after)` entries to each axis."""
     x = tensor(x)
     if np.shape(widths) != (x.ndim, 2) or np.min(widths) < 0:
-        raise Error(f"padding {x} needs a (before, after) pair, neither negative, for each axis, not {widths}")
+        raise Error(
+            f"padding {x} needs a (before, after) pair, neither negative, for each axis, not {widths}"
+        )
     devices.require_whole(x, [axis for axis, width in enumerate(widths) if any(width)], "pad")
     if not np.any(widths):
         return x

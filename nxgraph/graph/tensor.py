@@ -51,7 +51,11 @@ class Tensor:
         self.shape: Shape = node.shape
         self.sharding = sharding
         if sharding:
-            self.shape = (*node.shape[: sharding.axis], sharding.layout.size, *node.shape[sharding.axis + 1 :])
+            self.shape = (
+                *node.shape[: sharding.axis],
+                sharding.layout.size,
+                *node.shape[sharding.axis + 1 :],
+            )
         self.partial, self.settled = (node, None) if partial else (None, node)
 
     @property

@@ -33,7 +33,9 @@ def instruction_fields(node: Node, tp: int) -> dict[str, Any]:
         case "get-tuple-element":
             return {"tuple_index": attrs["index"]}
         case "slice":
-            return {"slice_dimensions": [{"start": a, "limit": b, "stride": c} for a, b, c in attrs["bounds"]]}
+            return {
+                "slice_dimensions": [{"start": a, "limit": b, "stride": c} for a, b, c in attrs["bounds"]]
+            }
         case "pad":
             edges = [{"edge_padding_low": low, "edge_padding_high": high} for low, high in attrs["widths"]]
             return {"padding_config": {"dimensions": edges}}

@@ -31,7 +31,9 @@ class Writer:
 
     def _add(self, computation: Any, opcode: str, type: Spec | list[Spec], **fields: Any) -> int:
         id = next(self._ids)
-        computation.instructions.add(name=f"{opcode}.{id}", opcode=opcode, id=id, shape=shape_fields(type), **fields)
+        computation.instructions.add(
+            name=f"{opcode}.{id}", opcode=opcode, id=id, shape=shape_fields(type), **fields
+        )
         return id
 
     def parameter(self, spec: Spec) -> int:
@@ -85,7 +87,9 @@ class Writer:
             elif node.op == "get-tuple-element" and node.operands[0] in inlined:
                 ids[node] = inlined[node.operands[0]][node.attrs["index"]]
             elif body := node.body:
-                inner = {input: ids[operand] for input, operand in zip(body.inputs, node.operands, strict=True)}
+                inner = {
+                    input: ids[operand] for input, operand in zip(body.inputs, node.operands, strict=True)
+                }
                 if body not in self._orders:
                     self._orders[body] = ordered(body.outputs)
                 self.write(self._orders[body], inner, where)
@@ -102,7 +106,9 @@ class Writer:
             needs_buffer = id in ids or (id in self._parameters and n not in aliases)
             ids.append(self._add(entry, "copy", spec, operand_ids=[id]) if needs_buffer else id)
         names = {"key": "neff_output_names", "value": ",".join(f"output{n}" for n in range(len(ids)))}
-        entry.root_id = self._add(entry, "tuple", specs, operand_ids=ids, frontend_attributes={"map": [names]})
+        entry.root_id = self._add(
+            entry, "tuple", specs, operand_ids=ids, frontend_attributes={"map": [names]}
+        )
         entry.program_shape.result.CopyFrom(entry.instructions[-1].shape)
         entry.id = self.proto.entry_computation_id = next(self._ids)
         entry.name = self.proto.entry_computation_name = f"{self.proto.name}.{entry.id}"

@@ -68,7 +68,11 @@ def local_heads(
                 f"the sharding is ambiguous, as {q} and {k} do not keep each query head with its key-value "
                 "head: take both splits from nx.heads(query_heads, kv_heads), or write nx.replicate(x)"
             )
-        q, k, v = devices.resharded(q, sharding), devices.resharded(k, kv_sharding), devices.resharded(v, kv_sharding)
+        q, k, v = (
+            devices.resharded(q, sharding),
+            devices.resharded(k, kv_sharding),
+            devices.resharded(v, kv_sharding),
+        )
         head = devices.local_indices(sharding.layout)
     if slopes is not None:
         if tensor(slopes).shape != q.shape[1:2]:
@@ -112,7 +116,9 @@ def _attend(
     visible = k_pos <= (q_pos if causal else q_pos + keys)
     if window:
         visible = visible & (k_pos > q_pos - window)
-    shares = softmax(where(visible, scores, MASKED)).astype(v.dtype).reshape(rows, kv_heads, group, queries, keys)
+    shares = (
+        softmax(where(visible, scores, MASKED)).astype(v.dtype).reshape(rows, kv_heads, group, queries, keys)
+    )
     v = where(visible.any((1, 2))[..., None, None], v, 0)  # a stale NaN would survive its zero share
     return einsum("rhgqk,rkhd->rqhgd", shares, v).reshape(tokens, q_heads, -1)
 
@@ -124,12 +130,21 @@ def attention(q: Operand, k: Operand, v: Operand, *, causal: bool = True, **opti
     if causal and len(local.q) > len(local.k):
         raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
     positions = arange(len(local.k) - len(local.q), len(local.k))
-    out = _attend(local.q, local.k[None], local.v[None], positions, custom=local.custom, causal=causal, **local.options)
+    out = _attend(
+        local.q, local.k[None], local.v[None], positions, custom=local.custom, causal=causal, **local.options
+    )
     return Tensor(out.node, local.sharding)
 
 
 def _paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, pool: Tensor, positions: Tensor, slots: Tensor, tables: Tensor, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pool: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    tables: Tensor,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Write each token at its slot of `pool`, [pages, page, heads, K and V], then attend through `tables`.
 
@@ -145,7 +160,9 @@ def _paged_attention(
 _replaceable_paged_attention = composite(_paged_attention)
 
 
-def paged_attention(local: Heads, pool: Tensor, positions: Tensor, slots: Tensor, tables: Tensor) -> tuple[Tensor, Tensor]:
+def paged_attention(
+    local: Heads, pool: Tensor, positions: Tensor, slots: Tensor, tables: Tensor
+) -> tuple[Tensor, Tensor]:
     operands = (local.q, local.k, local.v, pool, positions, slots, tables)
     if local.custom:
         out, pool = _paged_attention(*operands, custom=local.custom, **local.options)

@@ -69,7 +69,9 @@ class Cache:
         `slopes`, changed by `score(scores, head, q_pos, k_pos)`, and masked to the last `window` tokens.
         """
         self.require_latest()
-        options: dict[str, Any] = dict(scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
+        options: dict[str, Any] = dict(
+            scale=scale, window=window, softcap=softcap, slopes=slopes, score=score
+        )
         local = local_heads(q, k, v, **options)
         if not len(q) == len(k) == len(self.positions):
             raise Error(f"the step has {len(self.positions)} tokens, but q and k are {q} and {k}")
@@ -94,4 +96,6 @@ class Cache:
 
     def require_latest(self) -> None:
         if self.layer != len(self.needs.layers):
-            raise Error("this cache is out of date: write `out, cache = cache.attend(...)` and pass the new one on")
+            raise Error(
+                "this cache is out of date: write `out, cache = cache.attend(...)` and pass the new one on"
+            )

@@ -64,9 +64,15 @@ def expert_linear(
     `w` lists each expert's linear layer, or names one tensor of `experts` stacked matrices. `part=(i, n)`
     reads the i-th of n fused parts. The result is [tokens, k, out], or its sum weighted by `shares`.
     """
-    x, output, count = x[:, None] if x.ndim == 2 else x, Output.of(out), experts if isinstance(w, Weights) else len(w)
+    x, output, count = (
+        x[:, None] if x.ndim == 2 else x,
+        Output.of(out),
+        experts if isinstance(w, Weights) else len(w),
+    )
     if not count:
-        raise Error("expert_linear needs a list of each expert's weights, or one stacked tensor and `experts`")
+        raise Error(
+            "expert_linear needs a list of each expert's weights, or one stacked tensor and `experts`"
+        )
     if x.ndim != 3 or chosen.ndim != 2 or x.shape[:2] not in (chosen.shape, (len(chosen), 1)):
         raise Error(f"the experts' input {x} does not fit the choice {chosen}")
     devices.require_whole(x, [0, 1], "route")
@@ -82,7 +88,10 @@ def expert_linear(
     columns = split_columns(x, output)
     sharding = columns or output.rows
     matrices = placed(
-        source, (count, output.size, shape[1]), sharding and sharding.at(sharding.axis + 1), root.matrix_dtype(first)
+        source,
+        (count, output.size, shape[1]),
+        sharding and sharding.at(sharding.axis + 1),
+        root.matrix_dtype(first),
     )
     weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
     y = _expert_linear(devices.masked(x, 0), weight, scales, clip(devices.replicate(chosen), 0, count - 1))

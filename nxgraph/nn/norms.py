@@ -31,7 +31,9 @@ def _spans_devices(x: Tensor) -> bool:
 
 def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor | None:
     size = x.shape[axis_of(x, -1)]
-    return None if w is None else vector(w, name, size, x.sharding if _spans_devices(x) else None, float32, init)
+    return (
+        None if w is None else vector(w, name, size, x.sharding if _spans_devices(x) else None, float32, init)
+    )
 
 
 @op

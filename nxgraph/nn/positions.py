@@ -59,7 +59,9 @@ def _longrope(frequencies: Array, p: _Settings, lengths: Tensor) -> tuple[Tensor
     original = p["original_max_position_embeddings"]
     short, long = np.asarray(p["short_factor"]), np.asarray(p["long_factor"])
     if not short.shape == long.shape == frequencies.shape:
-        raise Error(f"longrope needs {len(frequencies)} short and long factors, not {short.size} and {long.size}")
+        raise Error(
+            f"longrope needs {len(frequencies)} short and long factors, not {short.size} and {long.size}"
+        )
     scale = p.get("attention_factor") or math.sqrt(1 + math.log(max(_stretch(p), 1)) / math.log(original))
     return elementwise.where(lengths[..., None] > original, frequencies / long, frequencies / short), scale
 
@@ -112,7 +114,9 @@ def rotary_angles(
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs, wide = cos.shape[-1], x.astype(float32)
     cos, sin, turned = cos[:, None], sin[:, None], wide[..., : 2 * pairs]
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])
+    a, b = (
+        (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])
+    )
     parts = [a * cos - b * sin, b * cos + a * sin]
     if interleaved:
         parts = [stack(parts, -1).flatten(2)]
@@ -129,12 +133,19 @@ def rotate(x: Operand, cos: Operand, sin: Operand, *, interleaved: bool = False)
     if not fits or len(cos) != len(x) or 2 * cos.shape[1] > x.shape[2]:
         raise Error(f"cannot rotate {x}, which should be [tokens, heads, head_dim], by {cos} and {sin}")
     devices.require_whole(x, [0, 2], "rotate")
-    return Tensor(_rotate(x.local, devices.replicate(cos), devices.replicate(sin), interleaved).node, x.sharding)
+    return Tensor(
+        _rotate(x.local, devices.replicate(cos), devices.replicate(sin), interleaved).node, x.sharding
+    )
 
 
 @op
 def rotary(
-    cfg: Any, cache: Cache, head_dim: int, parameters: Mapping[str, Any] | None = None, *, interleaved: bool = False
+    cfg: Any,
+    cache: Cache,
+    head_dim: int,
+    parameters: Mapping[str, Any] | None = None,
+    *,
+    interleaved: bool = False,
 ) -> Callable[[Tensor], Tensor]:
     """The function that rotates this step's queries and keys, by `parameters` or `cfg.rope_parameters`."""
     p = _Settings(cfg.rope_parameters if parameters is None else parameters)

@@ -55,7 +55,9 @@ class Output(NamedTuple):
 def split_columns(x: Tensor, output: Output) -> Sharding | None:
     """How the columns of the matrix are split, if `x` is split along the axis that is summed over."""
     if x.sharding and output.sharding:
-        raise Error(f"the sharding is ambiguous, as both {x} and the layer's output are split: write nx.replicate(x)")
+        raise Error(
+            f"the sharding is ambiguous, as both {x} and the layer's output are split: write nx.replicate(x)"
+        )
     return x.sharding.at(1) if x.sharding and x.sharding.axis == x.ndim - 1 else None
 
 
@@ -70,7 +72,9 @@ def _embedding(table: Tensor, ids: Tensor, dtype: DType) -> Tensor:
     return indexing.gather(table, ids, 0).astype(dtype)
 
 
-def _rows(w: Parameters, name: str, shape: Shape, span: range, sharding: Sharding | None, transposed: bool) -> Tensor:
+def _rows(
+    w: Parameters, name: str, shape: Shape, span: range, sharding: Sharding | None, transposed: bool
+) -> Tensor:
     """The rows `span` of the matrix or the bias."""
     stored_shape = shape[::-1] if transposed else shape
     if not isinstance(w, Weights):
@@ -84,7 +88,9 @@ def _rows(w: Parameters, name: str, shape: Shape, span: range, sharding: Shardin
     return placed(window(source, 0, span, shape[0]), (len(span), *shape[1:]), sharding, dtype)
 
 
-def _project(x: Tensor, matrix: Tensor, bias: Tensor | None, output: Output, dtype: DType, int8: bool) -> Tensor:
+def _project(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, output: Output, dtype: DType, int8: bool
+) -> Tensor:
     weight, scales = quantize.quantized(matrix) if int8 else (matrix.local, None)
     across_devices = split_columns(x, output) is not None
     local = devices.masked(x, 0) if across_devices else x.local
@@ -92,14 +98,20 @@ def _project(x: Tensor, matrix: Tensor, bias: Tensor | None, output: Output, dty
     if across_devices:
         y = devices.summed(output.unflatten(_linear(flat, weight, scales, None, dtype), local.shape[:-1]))
         return y if bias is None else y + bias.reshape(output.shape).astype(dtype)
-    y = output.unflatten(_linear(flat, weight, scales, None if bias is None else bias.local, dtype), local.shape[:-1])
+    y = output.unflatten(
+        _linear(flat, weight, scales, None if bias is None else bias.local, dtype), local.shape[:-1]
+    )
     return Tensor(y.node, y.sharding or x.sharding)
 
 
 @overload
-def linear(w: Parameters, x: Operand, out: Features, *, bias: bool = ..., transposed: bool = ...) -> Tensor: ...
+def linear(
+    w: Parameters, x: Operand, out: Features, *, bias: bool = ..., transposed: bool = ...
+) -> Tensor: ...
 @overload
-def linear(w: Parameters, x: Operand, out: list[Any], *, bias: bool = ..., transposed: bool = ...) -> list[Tensor]: ...
+def linear(
+    w: Parameters, x: Operand, out: list[Any], *, bias: bool = ..., transposed: bool = ...
+) -> list[Tensor]: ...
 @op
 def linear(
     w: Parameters, x: Operand, out: Features | list[Features], *, bias: bool = False, transposed: bool = False
@@ -122,7 +134,9 @@ def linear(
 
 
 @op
-def head(w: Parameters, x: Operand, vocabulary: int, *, bias: bool = False, cap: float | None = None) -> Tensor:
+def head(
+    w: Parameters, x: Operand, vocabulary: int, *, bias: bool = False, cap: float | None = None
+) -> Tensor:
     """Logits: a linear layer that gives float32, is split over the vocabulary and is never quantised."""
     x, output = floats(x), Output.of(split(vocabulary))
     shape, span = (vocabulary, x.shape[axis_of(x, -1)]), range(vocabulary)

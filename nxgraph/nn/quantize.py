@@ -29,7 +29,9 @@ def int8_values(matrix: Array) -> Array:
     groups = _groups(matrix)
     scales = _scales_of(groups).astype(float32)[..., None]
     groups /= np.where(scales == 0, 1, scales)
-    return np.rint(groups, out=groups).clip(-127, 127, out=groups).astype(int8).reshape(*matrix.shape[:-1], -1)
+    return (
+        np.rint(groups, out=groups).clip(-127, 127, out=groups).astype(int8).reshape(*matrix.shape[:-1], -1)
+    )
 
 
 def quantized(matrix: Tensor) -> tuple[Tensor, Tensor]:

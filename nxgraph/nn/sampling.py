@@ -66,7 +66,9 @@ def _sample(logits: Tensor, settings: Tensor, waits: Tensor) -> Tensor:
     return where(temperature[:, 0] > 0, block * size + within, _first_max(logits))
 
 
-def choose(logits: Tensor, adjusted: Tensor, settings: Tensor | None = None, waits: Tensor | None = None) -> Tensor:
+def choose(
+    logits: Tensor, adjusted: Tensor, settings: Tensor | None = None, waits: Tensor | None = None
+) -> Tensor:
     """A token for each row of `adjusted`, greedy without settings, or NOT_FINITE if `logits` are not."""
     if settings is None or waits is None:
         tokens = _first_max(adjusted)  # the devices exchange their best, not their logits

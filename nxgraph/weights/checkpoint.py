@@ -18,7 +18,11 @@ _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_d
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        names = (
+            set(json.loads(index.read_bytes())["weight_map"].values())
+            if index.exists()
+            else {"model.safetensors"}
+        )
         self.specs: dict[str, Spec] = {}
         self._files: dict[str, Path] = {}
         for file in (folder / name for name in sorted(names)):
@@ -27,7 +31,9 @@ class Checkpoint:
             with safe_open(file, "numpy") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (not a dict)
                     header = tensors.get_slice(key)
-                    self.specs[key] = Spec(tuple(header.get_shape()), np.dtype(_DTYPES.get(header.get_dtype(), np.uint8)))
+                    self.specs[key] = Spec(
+                        tuple(header.get_shape()), np.dtype(_DTYPES.get(header.get_dtype(), np.uint8))
+                    )
                     self._files[key] = file
 
     def key(self, name: str) -> str | None:

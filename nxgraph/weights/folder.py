@@ -17,7 +17,9 @@ def locate(source: str | os.PathLike[str], revision: str | None, *, weights: boo
 
     patterns = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", *["model*.safetensors"] * weights]
     try:
-        return Path(snapshot_download(str(source), revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(str(source), revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
     except (OSError, ValueError) as error:
         raise Error(f"{source} is neither a folder nor a model on the Hub: {error}") from None
 
@@ -41,7 +43,9 @@ def parse_config(values: Mapping[str, Any]) -> Any:
 
 def generation_config(folder: Path, config: Any) -> dict[str, Any]:
     file = folder / "generation_config.json"
-    return {"eos_token_id": getattr(config, "eos_token_id", None)} | (read_json(file) if file.exists() else {})
+    return {"eos_token_id": getattr(config, "eos_token_id", None)} | (
+        read_json(file) if file.exists() else {}
+    )
 
 
 def tokenizer(folder: Path) -> Any:
