@@ -1,0 +1,25 @@
+"""Phi-3 and Phi-4: Llama with fused projections."""
+
+import nxgraph as nx
+from nxgraph import Config, Tensor, Weights, nn
+
+from .llama import Attended, Rotate, head_dim, llama
+
+
+def attention(
+    cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, rotate: Rotate, window: int | None
+) -> Attended:
+    heads, kv_heads = nx.heads(cfg.num_attention_heads, cfg.num_key_value_heads)
+    q, k, v = nn.linear(w["qkv_proj"], x, [(count, head_dim(cfg)) for count in (heads, kv_heads, kv_heads)])
+    out, cache = cache.attend(rotate(q), rotate(k), v, window=window)
+    return nn.linear(w["o_proj"], out.flatten(1), cfg.hidden_size), cache
+
+
+def mlp(cfg: Config, layer: Weights, x: Tensor) -> Tensor:
+    gate, up = nn.linear(layer["mlp.gate_up_proj"], x, [nx.split(cfg.intermediate_size)] * 2)
+    return nn.linear(layer["mlp.down_proj"], nn.activation(cfg.hidden_act, gate) * up, cfg.hidden_size)
+
+
+@nx.architecture("phi3")
+def phi3(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
+    return llama(cfg, w, ids, cache, attention, mlp, [cfg.sliding_window] * cfg.num_hidden_layers)
