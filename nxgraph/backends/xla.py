@@ -1,9 +1,13 @@
 """The CPU and GPU backends: XLA through jaxlib."""
 
+import contextlib
 import functools
 import os
 import platform
+import re
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,15 +23,27 @@ from nxgraph.progress import progress_bar
 @functools.cache
 def _cpu_kernels() -> cpu.Kernels | None:
     found = cpu.kernels()
-    for name, handler in found.handlers.items() if found else ():
+    if found is None:
+        warnings.warn(
+            "nxgraph was installed without its CPU kernels, so it runs the portable path, which is several "
+            "times slower. Install GCC or Clang, then reinstall nxgraph with pip's --no-cache-dir.",
+            stacklevel=1,
+        )
+        return None
+    for name, handler in found.handlers.items():
         pjrt.register_kernel(name, handler)
     return found
 
 
+@functools.cache
 def _machine() -> str:
     """XLA compiles for this very CPU, so its programs may not run on another."""
     features = getattr(np._core._multiarray_umath, "__cpu_features__")  # noqa: B009 (private, and untyped)
-    return " ".join([platform.machine(), *sorted(name for name, present in features.items() if present)])
+    facts = {platform.system(), platform.machine(), *(name for name, present in features.items() if present)}
+    with contextlib.suppress(OSError):  # Linux lists more of the features that LLVM uses than numpy knows
+        described = Path("/proc/cpuinfo").read_text()
+        facts.update(re.findall(r"^(?:flags|model name|Features|CPU part)\s*:.*", described, re.MULTILINE))
+    return " ".join(sorted(facts))
 
 
 class XlaBackend:
@@ -54,11 +70,12 @@ class XlaBackend:
     def _find_or_compile(self, module: Module) -> Any:
         key = disk_cache.key(module.fingerprint, os.environ.get("XLA_FLAGS", ""), *self._version)
         if serialized := disk_cache.load(key):
-            return self._devices.deserialize(serialized)
+            with contextlib.suppress(RuntimeError):  # XLA has checks of its own, which an entry may fail
+                return self._devices.deserialize(serialized)
         with progress_bar(f"Compiling {module.name}", 1, "program") as bar:
             executable = self._devices.compile(module.proto)
             bar.update()
-        disk_cache.store(key, self._devices.serialize(executable))
+        disk_cache.store(key, self._devices.serialize(executable), module.name)
         return executable
 
     def put(self, shards: Sequence[Array]) -> Buffer:
