@@ -4,7 +4,7 @@
 namespace nxgraph::NX_ISA {
 namespace {
 
-float from_bfloat16(uint16_t bits) { return __builtin_bit_cast(float, uint32_t{bits} << 16); }
+float from_bfloat16(uint16_t bits) { return Vec(Words{bits} << 16)[0]; }
 
 float from_float16(uint16_t bits) {
   const uint16_t lanes[kLanes] = {bits};
@@ -22,6 +22,9 @@ void read_row(const Matrix& table, Index depth, Index id, float* out) {
   if (table.type == Type::kFloat32) {
     const float* row = packed_row<float>(table.panels, depth, id);
     for (Index k = 0; k < depth; ++k) out[k] = row[k * kPanel];
+  } else if (table.type == Type::kInt8) {  // the values alone: their scales are a table of their own
+    const auto* row = reinterpret_cast<const int8_t*>(packed_row<uint16_t>(table.panels, depth / 2, id));
+    for (Index k = 0; k < depth; ++k) out[k] = row[k / 2 * 2 * kPanel + k % 2];
   } else {
     const bool bfloat16 = table.type == Type::kBFloat16;
     const uint16_t* row = packed_row<uint16_t>(table.panels, depth, id, bfloat16);
