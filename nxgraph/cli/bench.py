@@ -1,0 +1,30 @@
+"""`nxgraph bench`."""
+
+import json
+from typing import Any
+
+import click
+
+from nxgraph.bench import WORKLOADS, measure
+from nxgraph.cli.options import load_options
+from nxgraph.loading import from_config, load
+
+
+@click.command()
+@click.argument("source")
+@click.option(
+    "--workload", "names", type=click.Choice(WORKLOADS), multiple=True, help="Only this. May be repeated."
+)
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Timed rounds to take the median of.")
+@click.option("--random-weights", is_flag=True, help="Read only the config.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each workload.")
+@load_options
+def bench(
+    source: str, names: tuple[str, ...], rounds: int, random_weights: bool, as_json: bool, **options: Any
+) -> None:
+    """Measure how many tokens a second SOURCE prefills and decodes."""
+    with from_config(source, **options) if random_weights else load(source, **options) as model:
+        for result in measure(model, names or tuple(WORKLOADS), rounds=rounds):
+            speed = result.tokens_per_second
+            figure = "beyond the model's limits" if speed is None else f"{speed:9.1f} tokens/s"
+            click.echo(json.dumps(result._asdict()) if as_json else f"{result.title:<36}{figure}")

@@ -1,0 +1,92 @@
+"""Reading prompts from files."""
+
+import contextlib
+import io
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from nxgraph.errors import Error
+
+_ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+
+
+@contextlib.contextmanager
+def opened(path: str, encoding: str | None) -> Iterator[TextIO]:
+    """A dash is standard input. Bytes that do not decode become surrogates, so that only their line fails."""
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        encoding = encoding or json.detect_encoding(file.peek(4))
+        try:
+            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+        except LookupError:
+            raise Error(f"unknown encoding {encoding!r}") from None
+        try:
+            yield text
+        except UnicodeError as error:
+            raise Error(f"{path}: {error}: {_ENCODING_ADVICE}") from None
+
+
+def _decoded(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Error(f"some bytes are not text: {_ENCODING_ADVICE}") from None
+    return text.removeprefix("\ufeff")  # joining files leaves their byte order marks inside
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise Error(f"the key {key!r:.80} appears twice")
+        fields[key] = value
+    return fields
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(_decoded(text), object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise Error(f"not JSON: {error.msg} ({line}column {error.colno})") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"cannot read this JSON: {error}") from None
+
+
+def _messages(value: Any) -> list[Any]:
+    if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
+        raise Error('messages are a list of objects, each with a "role" and a "content"')
+    return value
+
+
+def read_text(path: str, encoding: str | None) -> str:
+    """Without the line break that editors put at the end."""
+    with opened(path, encoding) as file:
+        return _decoded(file.read()).removesuffix("\n")
+
+
+def read_messages(path: str, encoding: str | None) -> list[Any]:
+    text = read_text(path, encoding)
+    try:
+        return _messages(_parse(text))
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
+
+
+def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    return ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+
+
+def parse_line(line: str) -> dict[str, Any]:
+    value = _parse(line)
+    if not isinstance(value, dict):
+        raise Error('each line is one JSON object, as in {"prompt": "Hello"}')
+    return value
+
+
+def prompt_and_settings(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A null is the same as leaving its key out."""
+    settings = {name: value for name, value in fields.items() if value is not None and name != "id"}
+    if ("prompt" in settings) == ("messages" in settings):
+        raise Error('each line has either a "prompt" or "messages"')
+    return settings.pop("prompt") if "prompt" in settings else _messages(settings.pop("messages")), settings
