@@ -30,6 +30,11 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
     tokenizer: Any = field(default=None, repr=False, compare=False)
 
+    def _repr_html_(self) -> str:
+        from nxgraph.display.completion import html
+
+        return html(self)
+
     def __str__(self) -> str:
         return self.text
 

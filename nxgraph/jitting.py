@@ -39,6 +39,11 @@ class Lowered:
 
         return hlo_text(self.module.parsed().SerializeToString())
 
+    def _repr_html_(self) -> str:
+        from nxgraph.display.lowered import html
+
+        return html(self.module)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.module.inputs, self.module.outputs))
         return f"<Lowered {self.module.name}({inputs}) -> ({outputs})>"
@@ -53,6 +58,10 @@ def _to_numpy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         tensor(leaf)  # raises, as no trace is under way
     return dtypes.as_array(leaf) if _is_array(leaf) else leaf
+
+
+def _traced(leaf: Any) -> Any:
+    return placeholder(Spec(leaf.shape, leaf.dtype)) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _describe(leaf: Any) -> Hashable:
@@ -85,6 +94,12 @@ class Jitted:
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         return Lowered(self._trace(tree.map_leaves(_to_numpy, (args, kwargs)))[0])
 
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """The result as tensors, which show their shape, type and sharding. Nothing is compiled."""
+        with Trace(_backend(*self._options).platform.target.tp):
+            args, kwargs = tree.map_leaves(_traced, tree.map_leaves(_to_numpy, (args, kwargs)))
+            return self._function(*args, **kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing():
             return self._function(*args, **kwargs)
@@ -105,9 +120,7 @@ class Jitted:
             return _Output(len(outputs) - 1)
 
         with Trace(target.tp):
-            args, kwargs = traced = tree.map_leaves(
-                lambda x: placeholder(Spec(x.shape, x.dtype)) if isinstance(x, np.ndarray) else x, arguments
-            )
+            args, kwargs = traced = tree.map_leaves(_traced, arguments)
             inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
             result = tree.map_leaves(set_aside, self._function(*args, **kwargs))
         return lower("main", inputs, outputs, target), functools.partial(_arrange, result)

@@ -17,6 +17,7 @@ from nxgraph.engine.worker import Engine
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
 from nxgraph.graph.weights import Index, Manifest
+from nxgraph.interactive import release_leftovers
 from nxgraph.model import Model
 from nxgraph.weights import folder as files
 from nxgraph.weights.audit import audit
@@ -142,6 +143,7 @@ def _start(
     prefix_reuse: bool = True,
     **options: Any,
 ) -> Engine:
+    release_leftovers()
     runner = _runner(config, weights, **options)
     try:
         return Engine(Scheduler(runner, _drafter(draft, runner.programs, options), reuse=prefix_reuse))

@@ -9,11 +9,12 @@ import numpy as np
 
 from nxgraph import settings, text
 from nxgraph.completion import Generation
-from nxgraph.engine.kv_cache import Usage
+from nxgraph.engine.kv_cache import CacheUsage
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
+from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
 from nxgraph.settings import Options
 
@@ -40,6 +41,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {self.backend}, tp={self.tp}, {self.dtype}, up to {self.max_length} tokens>"
+
+    def _repr_html_(self) -> str:
+        from nxgraph.display.model import html
+
+        return html(self)
 
     def generate(self, prompts: Any, *, return_errors: bool = False, **options: Unpack[Options]) -> Any:
         """A `Completion` for each prompt.
@@ -100,9 +106,17 @@ class Model:
         """The token ids that the model sees for a prompt."""
         return text.encode(prompt, self.tokenizer, self.vocab_size, self.max_length)
 
-    def cache_usage(self) -> list[Usage]:
+    def cache_usage(self) -> CacheUsage:
         """The state of the KV cache: one entry for each window size."""
-        return self.engine.call(lambda: self.engine.scheduler.cache.usage()).result()
+        return CacheUsage(self.engine.call(lambda: self.engine.scheduler.cache.usage()).result())
+
+    def lower(self, bucket: str | None = None) -> Lowered:
+        """The program of a bucket, such as "step_1x4096". By default, that of the smallest decode step."""
+        buckets = {each.name: each for each in self.programs.buckets.all()}
+        name = self.programs.buckets.step(1, 1).name if bucket is None else str(bucket)
+        if name not in buckets:
+            raise Error(f"the model has no bucket {bucket!r}: it has {', '.join(buckets)}")
+        return Lowered(self.programs.step(buckets[name], self.programs.pool_sizes))
 
     def close(self) -> None:
         """End all requests and free the devices."""

@@ -40,6 +40,15 @@ class Usage:
     capacity: int
 
 
+class CacheUsage(list[Usage]):
+    """The pools at one moment."""
+
+    def _repr_html_(self) -> str:
+        from nxgraph.display.cache import html
+
+        return html(self)
+
+
 class KVCache:
     def __init__(self, page_size: int, sizes: PoolSizes, limits: PoolSizes, *, reuse: bool = True) -> None:
         self.page_size, self.reuse = page_size, reuse

@@ -89,6 +89,11 @@ class Tensor:
         placement = self.sharding or ("partial sum" if self.partial else "replicated")
         return f"Tensor({Spec(self.shape, self.dtype)}{f', {placement}' if self.trace.tp > 1 else ''})"
 
+    def _repr_html_(self) -> str:
+        from nxgraph.display.tensor import html
+
+        return html(self)
+
     def __len__(self) -> int:
         if not self.shape:
             raise Error(f"{self} has no length")

@@ -35,6 +35,7 @@ class Module:
     outputs: list[Spec]
     aliases: Mapping[int, int]  # output -> the input whose buffer it takes over
     locations: Mapping[int, Location]  # instruction id -> the user's line
+    graph: Sequence[Node] = ()  # the outputs as traced, before the target rewrote them
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -60,7 +61,7 @@ def lower(
 ) -> Module:
     from nxgraph.hlo.writer import Writer  # protobuf is slow to import
 
-    outputs = target.rewrite(list(outputs), target.tp)
+    graph, outputs = outputs, target.rewrite(list(outputs), target.tp)
     writer = Writer(name, target.tp)
     ids = {node: writer.parameter(node.spec) for node in inputs}
     writer.write(ordered(outputs), ids)
@@ -73,4 +74,5 @@ def lower(
         outputs=[node.spec for node in outputs],
         aliases=aliases or {},
         locations=writer.locations,
+        graph=graph,
     )

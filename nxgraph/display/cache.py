@@ -1,0 +1,35 @@
+"""The KV cache: how many pages of each pool are in use."""
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from nxgraph.display.markup import BLUE, GREEN, GREY, card, counted, legend, svg, tag
+from nxgraph.engine.kv_cache import Usage
+
+MOST_CELLS, _COLUMNS, _PITCH = 256, 64, 11
+_FREE = GREY + "40"
+
+
+def html(pools: Sequence[Usage]) -> str:
+    return card("KV cache", f"in pages of {pools[0].page_size} tokens" if pools else "", *map(_pool, pools))
+
+
+def _pool(usage: Usage) -> Markup:
+    free, each = usage.capacity - usage.held - usage.idle, max(1, -(-usage.capacity // MOST_CELLS))
+    held, idle, cells = (-(-pages // each) for pages in (usage.held, usage.idle, usage.capacity))
+    colours = ([BLUE] * held + [GREEN] * idle + [_FREE] * cells)[:cells]
+    squares = (
+        tag("rect", x=n % _COLUMNS * _PITCH, y=n // _COLUMNS * _PITCH, width=9, height=9, rx=2, fill=colour)
+        for n, colour in enumerate(colours)
+    )
+    layers = "Full attention" if usage.window is None else f"Window of {usage.window:,} tokens"
+    scale = f", {each:,} to a square" if each > 1 else ""
+    counts = {BLUE: f"{usage.held:,} held by requests", GREEN: f"{usage.idle:,} idle, kept for reuse"}
+    return tag(
+        "div",
+        tag("div", f"{layers}: {counted(usage.capacity, 'page')}{scale}", style="margin-bottom:4px"),
+        svg(_COLUMNS * _PITCH, -(-cells // _COLUMNS) * _PITCH, "Pages in use", *squares),
+        legend([*counts.items(), (_FREE, f"{free:,} free")]),
+        style="margin-bottom:8px",
+    )

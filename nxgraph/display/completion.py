@@ -1,0 +1,72 @@
+"""A completion: its tokens, coloured by probability."""
+
+import math
+from collections.abc import Iterator
+
+from markupsafe import Markup
+
+from nxgraph.completion import Completion
+from nxgraph.display.markup import BLUE, ORANGE, card, code, counted, legend, note, shortened, tag
+
+MOST_TOKENS, _MOST_LETTERS, _MOST_ALTERNATIVES = 2000, 50_000, 5
+_CONTEXT = 4  # tokens; a tokenizer drops the space before the first that it decodes
+
+
+def html(completion: Completion) -> str:
+    tokens, logprobs = completion.tokens, completion.logprobs
+    ending = "stopped" if completion.finish_reason == "stop" else "cut off at its length limit"
+    summary = f"{counted(len(tokens), 'token')}, {ending}"
+    if not logprobs:
+        text = completion.text if completion.tokenizer else " ".join(map(str, tokens))
+        return card("Completion", summary, tag("div", shortened(text, _MOST_LETTERS), class_="nx-text"))
+    spans = [_span(completion, group, text) for group, text in _pieces(completion)]
+    scale = legend((_colour(p), f"{p:.0%}") for p in (1, 0.75, 0.5, 0.25, 0.01))
+    rest = len(tokens) - MOST_TOKENS
+    return card(
+        "Completion",
+        f"{summary}, mean log-probability {sum(logprobs) / len(logprobs):.2f}",
+        tag("div", *spans, class_="nx-text"),
+        note(f"{rest:,} more are in ", code(".tokens"), ".") if rest > 0 else "",
+        scale,
+        note("The model's probability for each token. Point at one for the figure and its rivals."),
+    )
+
+
+def _pieces(completion: Completion) -> Iterator[tuple[range, str]]:
+    """Each token's place and text. Tokens that share a character come together."""
+    tokens, start = completion.tokens[:MOST_TOKENS], 0
+    for end in range(1, len(tokens) + 1):
+        context = max(0, start - _CONTEXT)
+        while context < start and _decoded(completion, tokens[context:start]).startswith("\ufffd"):
+            context += 1
+        before, after = (_decoded(completion, tokens[context:stop]) for stop in (start, end))
+        if not after.endswith("\ufffd") or end == len(tokens) or end - start >= 2 * _CONTEXT:
+            text = (
+                after[len(before) :] if after.startswith(before) else _decoded(completion, tokens[start:end])
+            )
+            yield range(start, end), text
+            start = end
+
+
+def _decoded(completion: Completion, tokens: list[int]) -> str:
+    if not completion.tokenizer:
+        return "".join(f"{token} " for token in tokens)
+    return str(completion.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _span(completion: Completion, group: range, text: str) -> Markup:
+    assert completion.logprobs
+    probability = math.exp(sum(completion.logprobs[n] for n in group))
+    rivals = completion.top_logprobs[group.start] if completion.top_logprobs else {}
+    lines = [f"{probability:.1%}  {text!r}"] + [
+        f"{math.exp(logprob):.1%}  {_decoded(completion, [token])!r}"
+        for token, logprob in list(rivals.items())[:_MOST_ALTERNATIVES]
+        if token != completion.tokens[group.start]
+    ]
+    return tag("span", text, title="\n".join(lines), style=f"background:{_colour(probability)}")
+
+
+def _colour(probability: float) -> str:
+    """Blue for sure and orange for surprising, which colour-blind readers can tell apart too."""
+    strength = min(1.0, abs(2 * probability - 1))
+    return f"{BLUE if probability >= 0.5 else ORANGE}{round(20 + 110 * strength):02x}"

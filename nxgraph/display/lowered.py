@@ -1,0 +1,56 @@
+"""A lowered function: its cost, its graph, and its HLO beside the lines that wrote it."""
+
+import re
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from nxgraph.backends.pjrt import hlo_text
+from nxgraph.display import graph, source
+from nxgraph.display.costs import cost, size
+from nxgraph.display.markup import BLUE, amount, card, code, counted, folded, note, shortened, table, tag
+from nxgraph.graph.node import Spec
+from nxgraph.hlo import Module
+
+MOST_INSTRUCTIONS = 300
+_ID = re.compile(r"\.(\d+) = ")
+_CLUTTER = re.compile(r"(?<=\])\{[\d,]*\}|, frontend_attributes=\{.*?\}|/\*index=\d+\*/")
+
+
+def html(module: Module) -> str:
+    total = cost(module.graph)
+    signature = f"({_listed(module.inputs)}) → {_listed(module.outputs)}"
+    sizes = [sum(map(size, specs)) for specs in (module.inputs, module.weights.values(), module.outputs)]
+    figures = [amount(total.flops, "FLOP"), *(amount(n, "B") for n in sizes), total.traffic]
+    return card(
+        code(module.name),
+        f"on each of {module.tp} devices" if module.tp > 1 else "on one device",
+        code(signature),
+        table(["Matrix products", "Inputs", "Weights", "Outputs", "Collectives"], [figures]),
+        folded("Graph", graph.picture(module.graph), open=True),
+        _listing(module),
+    )
+
+
+def _listed(specs: Sequence[Spec]) -> str:
+    return ", ".join([*map(str, specs[:4]), *[f"and {len(specs) - 4} more"] * (len(specs) > 4)])
+
+
+def _listing(module: Module) -> Markup:
+    instructions = hlo_text(module.proto).partition("\nENTRY ")[2].strip().splitlines()[1:-1]
+    lines, last = [], None
+    for instruction in instructions[:MOST_INSTRUCTIONS]:
+        id = _ID.search(instruction)
+        location = module.locations.get(int(id[1])) if id else None
+        if location != last:
+            heading = source.quoted(location) if location else "(no source line)"
+            lines.append(tag("div", heading, style=f"background:{BLUE}26;margin-top:4px"))
+        lines.append(tag("div", shortened(_CLUTTER.sub("", instruction), 200)))
+        last = location
+    rest = len(instructions) - MOST_INSTRUCTIONS
+    return folded(
+        f"HLO, {counted(len(instructions), 'instruction')}, by source line",
+        tag("div", *lines, class_="nx-scroll nx-code", style="white-space:pre"),
+        note(f"{rest:,} more are in ", code(".text()"), ".") if rest > 0 else "",
+        open=len(instructions) <= 30,
+    )

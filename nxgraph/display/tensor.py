@@ -1,0 +1,70 @@
+"""A traced tensor: its type, and what each device holds of it."""
+
+import itertools
+
+from markupsafe import Markup
+
+from nxgraph.display.costs import size
+from nxgraph.display.markup import BLUE, GREY, ORANGE, amount, card, code, note, svg, tag
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
+from nxgraph.graph.sharding import PADDING
+from nxgraph.graph.tensor import Tensor
+
+_WIDTH, _ROW, _MARGIN = 320, 20, 66
+_MOST_DEVICES, _MOST_RUNS, _NAMED_RUNS = 16, 48, 4
+
+
+def html(x: Tensor) -> str:
+    # Reading `x.node` would add a pending all-reduce to the graph.
+    local = Spec(x.sharding.local_shape(x.shape) if x.sharding else x.shape, x.dtype)
+    tp, title = x.trace.tp, code(Spec(x.shape, x.dtype))
+    if tp == 1:
+        return card(title, f"a traced tensor of {amount(size(local), 'B')}")
+    each = f"each holds {local}, {amount(size(local), 'B')}"
+    if x.sharding:
+        axis, layout = x.sharding
+        runs = [_runs(entries) for entries in layout.index[:_MOST_DEVICES]]
+        rows = [(own, _named(own, int((layout.index[n] == PADDING).sum()))) for n, own in enumerate(runs)]
+        return card(
+            title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, layout.size, tp, BLUE)
+        )
+    if x.partial:
+        rows = [([range(1)], "one term of the sum")] * min(tp, _MOST_DEVICES)
+        explanation = note("An all-reduce adds the terms up once the value is needed.")
+        return card(
+            title, f"a partial sum over {tp} devices; {each}", _bars(rows, 1, tp, ORANGE), explanation
+        )
+    rows = [([range(1)], "all of it")] * min(tp, _MOST_DEVICES)
+    return card(title, f"replicated on {tp} devices; {each}", _bars(rows, 1, tp, BLUE))
+
+
+def _runs(entries: Array) -> list[range]:
+    """The stretches of consecutive indices among one device's entries."""
+    real = enumerate(entries[entries != PADDING].tolist())
+    groups = ([index for _, index in run] for _, run in itertools.groupby(real, lambda at: at[1] - at[0]))
+    return [range(run[0], run[-1] + 1) for run in groups]
+
+
+def _named(runs: list[range], padding: int) -> str:
+    names = [f"{run.start}:{run.stop}" for run in runs[:_NAMED_RUNS]] + ["…"] * (len(runs) > _NAMED_RUNS)
+    return ", ".join(names + [f"{padding} of padding"] * (padding > 0))
+
+
+def _bars(rows: list[tuple[list[range], str]], length: int, tp: int, colour: str) -> Markup:
+    shapes, scale = [], _WIDTH / max(length, 1)
+    for rank, (runs, label) in enumerate(rows):
+        bar = {"y": rank * _ROW + 2, "height": _ROW - 4}
+        if len(runs) > _MOST_RUNS:  # too fine to tell apart
+            runs = [range(runs[0].start, runs[-1].stop)]
+        shapes += [
+            tag("text", f"device {rank}", x=0, y=rank * _ROW + 14),
+            tag("rect", x=_MARGIN, width=_WIDTH, fill=GREY + "30", **bar),
+            *(
+                tag("rect", x=_MARGIN + r.start * scale, width=len(r) * scale, fill=colour, **bar)
+                for r in runs
+            ),
+            tag("text", label, x=_MARGIN + _WIDTH + 10, y=rank * _ROW + 14),
+        ]
+    picture = svg(_MARGIN + _WIDTH + 380, len(rows) * _ROW, "What each device holds", *shapes)
+    return picture + (note(f"and {tp - len(rows)} more devices") if tp > len(rows) else "")

@@ -1,0 +1,43 @@
+"""tqdm's bars, drawn so that they leave no trace and need no widgets. Use them through `progress_bar`."""
+
+import html
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+class TerminalBar(tqdm):  # type: ignore[type-arg]
+    """Drawn after the cursor, which stays put: a carriage return would wipe out streamed text."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        text = f" {self}" if msg is None else msg
+        # Save the cursor, stop wrapping, write, clear the rest of the line, and undo the first two.
+        sys.stderr.write(f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8")
+        sys.stderr.flush()
+
+
+class NotebookBar(tqdm):  # type: ignore[type-arg]
+    """One output of the running cell, which any thread may update. It ends up empty."""
+
+    _output: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import DisplayHandle
+
+        content = {}
+        if msg is None:
+            # With no value, a bar shows that work goes on, which is all there is to say of a single step.
+            position = f' value="{self.n}" max="{self.total}"' if self.total > 1 else ""
+            label = self.format_meter(
+                **self.format_dict | {"bar_format": self.bar_format.replace("{bar:20}", "")}
+            )
+            content = {
+                "text/html": f"<progress{position}></progress> {html.escape(label)}",
+                "text/plain": label,
+            }
+        if self._output:
+            self._output.update(content, raw=True)
+        else:
+            self._output = DisplayHandle()  # type: ignore[no-untyped-call]
+            self._output.display(content, raw=True)
