@@ -15,4 +15,8 @@ def create(name: str = "auto", tp: int = 1, *, kernels: bool = True, compiled: P
         from nxgraph.backends.xla import XlaBackend
 
         return XlaBackend("gpu" if name == "gpu" else "cpu", tp, kernels=kernels)
-    raise Error(f"unknown backend {name!r}: choose from auto, cpu, gpu")
+    if name == "torch-xla":
+        from nxgraph.backends.torch_xla import TorchXlaBackend
+
+        return TorchXlaBackend(tp)
+    raise Error(f"unknown backend {name!r}: choose from auto, cpu, gpu, torch-xla")

@@ -1,0 +1,116 @@
+"""The torch-xla backend: our modules as user computations, on the one device that PJRT_DEVICE chooses.
+
+It compiles and runs a graph as torch.compile's own bridge does. Nothing is traced per call, and tensors
+that the user has pending are left alone.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nxgraph.backends.protocol import Buffer, Executable, Platform
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
+from nxgraph.hlo import Module, Target
+from nxgraph.progress import progress_bar
+
+_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_compiling = threading.Lock()  # whether to honour donations is one switch for the whole process
+
+
+def _import_torch_xla() -> Any:
+    if not importlib.util.find_spec("torch_xla"):
+        raise Error(
+            "backend 'torch-xla' needs torch-xla 2.9: on Neuron, install torch-neuronx from AWS's package "
+            "index; elsewhere, `pip install torch==2.9.0 torch-xla==2.9.0`"
+        )
+    if not os.environ.get("PJRT_DEVICE"):  # importing torch-xla would settle for the CPU
+        raise Error("backend 'torch-xla' needs a device: set PJRT_DEVICE to NEURON, or to CPU to try it out")
+    for name in _NARROWING:
+        if os.environ.get(name, "0") not in ("", "0", "false"):
+            raise Error(
+                f'{name} changes the types of tensors behind our back: unset it, and pass dtype="bfloat16"'
+            )
+    try:
+        return importlib.import_module("torch_xla")
+    except ImportError as error:
+        raise Error(
+            f"torch-xla does not load ({error}): it needs the torch of its own version, and libpython's "
+            "folder in LD_LIBRARY_PATH"
+        ) from error
+
+
+def _platform(device_type: str) -> Platform:
+    on_cpu = device_type == "CPU"
+    return Platform(Target("torch-xla"), float32=on_cpu, host_memory=on_cpu)
+
+
+class TorchXlaBackend:
+    def __init__(self, tp: int) -> None:
+        if tp > 1:
+            raise Error(f"backend 'torch-xla' runs on one device: for tp={tp}, use backend=\"neuron\"")
+        torch_xla = _import_torch_xla()
+        self._xlac, self._torch = torch_xla._XLAC, importlib.import_module("torch")
+        self._builder = importlib.import_module("torch_xla.core.xla_builder")
+        self._donations = importlib.import_module("torch_xla.utils.buffer_donor_context")
+        self.platform = _platform(os.environ["PJRT_DEVICE"])
+        try:
+            self._device = str(torch_xla.device())
+        except RuntimeError as error:
+            raise Error(f"torch-xla cannot open PJRT_DEVICE={os.environ['PJRT_DEVICE']}: {error}") from error
+
+    def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
+        """Keeping programs on disk is the business of torch-xla and of the device's plugin."""
+        executables: list[Executable] = []
+        name = modules[0].name if len(modules) == 1 else "programs"
+        with progress_bar(f"Compiling {name}", len(modules), "program", show=keep) as bar:
+            for module in modules:
+                executables.append(functools.partial(self._run, self._compile(module)))
+                bar.update()
+        return executables
+
+    def _compile(self, module: Module) -> bytes:
+        """The hash under which torch-xla keeps the compiled program."""
+        parameters = [
+            self._builder.create_placeholder_tensor(shape, getattr(self._torch, dtype.name))
+            for shape, dtype in [*module.inputs, *module.weights.values()]
+        ]
+        computation = self._builder.computation_from_module_proto(module.name, module.proto)
+        outputs = self._xlac._xla_user_computation(f"xla::{module.name}", parameters, computation)
+        # Our module becomes a callee, whose own aliases count for nothing.
+        for number in module.aliases.values():
+            self._xlac._set_buffer_donation(parameters[number], True)
+        with _compiling, self._donations.alias_with_buffer_donor_config():
+            graph: bytes = self._xlac._get_graph_hash(outputs)
+            self._xlac._xla_warm_up_cache(outputs, [])
+        return graph
+
+    def _run(self, graph: bytes, arguments: Sequence[Buffer | Array]) -> list[Buffer]:
+        tensors = [self.put([x]) if isinstance(x, np.ndarray) else x for x in arguments]
+        return list(self._xlac._run_cached_graph(graph, tensors))
+
+    def put(self, shards: Sequence[Array]) -> Buffer:
+        (array,) = shards
+        # As bytes, since torch does not take numpy's bfloat16; and writable, or it warns.
+        data = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+        tensor = self._torch.from_numpy(data).view(getattr(self._torch, array.dtype.name))
+        return self._xlac._xla_tensors_from_aten([tensor.reshape(array.shape)], [self._device])[0]
+
+    def allocate(self, spec: Spec) -> Buffer:
+        return self.put([np.zeros(*spec)])
+
+    def get(self, buffer: Buffer, rank: int = 0) -> Array:
+        tensor = buffer.cpu()
+        data: Array = tensor.reshape(-1).view(self._torch.uint8).numpy()
+        return data.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+
+    def close(self) -> None:
+        """A tensor frees its memory with its last reference, which a running program still holds."""
+        self._xlac._xla_wait_device_ops([])
