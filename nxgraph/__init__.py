@@ -1,8 +1,9 @@
 """Language models as pure functions over XLA HLO."""
 
 from nxgraph import nn
+from nxgraph.checking import check
 from nxgraph.completion import Completion, Generation
-from nxgraph.errors import Error
+from nxgraph.errors import BatchError, Error
 from nxgraph.graph.contraction import einsum, matmul
 from nxgraph.graph.devices import replicate, shard
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
@@ -75,15 +76,17 @@ from nxgraph.jitting import jit
 from nxgraph.loading import from_config, load
 from nxgraph.model import Model
 from nxgraph.registry import Config, Forward, architecture
+from nxgraph.report import Report
 
 # fmt: off
 __all__ = [
-    "Completion",
+    "BatchError", "Completion",
     "Config",
     "Error",
     "Forward",
     "Generation",
     "Model",
+    "Report",
     "Tensor",
     "Weights",
     "abs",
@@ -102,6 +105,7 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "ceil",
+    "check",
     "chunk",
     "clip",
     "concatenate",

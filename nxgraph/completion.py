@@ -55,8 +55,7 @@ class Generation:
         self._lock = threading.Lock()
         self._fed, self._ended = 0, False
         if live or stops:
-            request.watch = self._on_token
-            request.done.add_done_callback(lambda _: self._end())
+            request.watch, request.on_end = self._on_token, self._end
 
     def _publish(self, piece: str) -> None:
         if piece:

@@ -1,5 +1,16 @@
-"""The one exception that users catch."""
+"""The exceptions that users catch."""
+
+from collections.abc import Sequence
+from typing import Any
 
 
 class Error(Exception):
     """A mistake in the caller's input, or a missing part. The message names the cause."""
+
+
+class BatchError(Error):
+    """A prompt of a batch failed while running. `results` holds each prompt's result, or its error."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, Unpack
 
 import numpy as np
 
-from nxgraph import settings, text
+from nxgraph import saving, settings, text
 from nxgraph.completion import Generation
 from nxgraph.engine.kv_cache import CacheUsage
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
-from nxgraph.errors import Error
+from nxgraph.errors import BatchError, Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
@@ -118,6 +119,11 @@ class Model:
             raise Error(f"the model has no bucket {bucket!r}: it has {', '.join(buckets)}")
         return Lowered(self.programs.step(buckets[name], self.programs.pool_sizes))
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a standard checkpoint to a new or empty folder. Weights keep their stored type."""
+        read = self.engine.scheduler.runner.read
+        saving.save(folder, self.programs.definition, read, self.tokenizer, self.generation_config)
+
     def close(self) -> None:
         """End all requests and free the devices."""
         self.engine.close()
@@ -187,10 +193,11 @@ class Model:
                     try:
                         results.append(result(n))
                     except Error as error:
-                        if not return_errors:
-                            raise Error(f"prompt {n}: {error}" if requests[1:] else str(error)) from error
                         results.append(error)
                     bar.update()
         finally:
             self.engine.cancel(requests)
+        for n, outcome in enumerate(results):
+            if isinstance(outcome, Error) and not return_errors:
+                raise BatchError(f"prompt {n}: {outcome}", results) if requests[1:] else outcome
         return results

@@ -7,7 +7,7 @@ import numpy as np
 
 from nxgraph.errors import Error
 
-_CONTEXT = 4  # tokens; how one is spelt may depend on those before it
+_CONTEXT = 8  # tokens; how one is spelt may depend on those before it
 _MOST_CHARACTERS_A_TOKEN = 256
 
 

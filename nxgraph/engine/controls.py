@@ -12,15 +12,12 @@ from nxgraph.nn.sampling import BANNED, SEEN, side
 
 
 class Choice(NamedTuple):
-    """The token to follow the request's own and then `drafts`, from row `pick` of the hidden states."""
+    """The token at `position`, which comes after `drafts`, from row `pick` of the hidden states."""
 
     request: Request
     pick: int
+    position: int
     drafts: Sequence[int] = ()
-
-    @property
-    def position(self) -> int:
-        return len(self.request.tokens) + len(self.drafts)
 
     @property
     def banned(self) -> tuple[int, ...]:

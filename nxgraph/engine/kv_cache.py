@@ -20,6 +20,7 @@ class Row:
     regime: bytes  # rows share pages only within a regime, as rotary angles may depend on length
     tables: dict[Window, list[int]]
     computed: int = 0
+    borrowed: bool = False  # whether it started from pages that another row wrote
     prefixes: list[bytes] = field(default_factory=list)  # for each full page, a hash of all up to its end
 
 
@@ -100,7 +101,7 @@ class KVCache:
             pages = min(gaps)
 
     def _adopt(self, row: Row, tables: dict[Window, list[int]], computed: int) -> None:
-        row.computed = computed
+        row.computed, row.borrowed = computed, computed > 0
         for window, pool in self.pools.items():
             first = self._first_page(window, computed)
             row.tables[window] = [SCRATCH] * first + tables[window][first : -(-computed // self.page_size)]
@@ -155,6 +156,12 @@ class KVCache:
             while behind >= 0 and table[behind] != SCRATCH:
                 pool.drop(table[behind])
                 table[behind], behind = SCRATCH, behind - 1
+
+    def withdraw(self, row: Row) -> None:
+        """Offer the row's pages to no other."""
+        for window, pool in self.pools.items():
+            for page in row.tables[window]:
+                pool.unpublish(page)
 
     def release(self, row: Row) -> None:
         for window, pool in self.pools.items():

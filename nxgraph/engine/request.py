@@ -52,6 +52,7 @@ class Request:
     keep: bool = False
     # Sees each new token on the engine's thread, and returns True to stop.
     watch: Callable[[int], bool] | None = None
+    on_end: Callable[[], None] | None = None
 
     done: Future[None] = field(default_factory=Future, init=False)
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
@@ -59,6 +60,7 @@ class Request:
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
     results: list[Array] = field(default_factory=list, init=False)
     row: Row | None = field(default=None, init=False)
+    may_borrow: bool = field(default=True, init=False)  # whether it may start from others' pages
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -79,6 +81,25 @@ class Request:
     def pending(self) -> int:
         """Tokens that are not in the cache yet."""
         return len(self.tokens) - (self.row.computed if self.row else 0)
+
+    @property
+    def skippable(self) -> int:
+        """The leading tokens that need not be computed if the cache has them."""
+        return (self.read_from if self.reads else len(self.tokens) - 1) if self.may_borrow else 0
+
+    @property
+    def wants_logits(self) -> bool:
+        return bool(self.reads) or self.settings.logprobs is not None
+
+    def end(self, error: BaseException | None) -> None:
+        if error:
+            self.done.set_exception(error)
+        else:
+            self.done.set_result(None)
+        if self.on_end:
+            self.on_end()
+        # These lead back to the model, whose devices would then wait for the garbage collector.
+        self.parent = self.watch = self.on_end = None
 
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)

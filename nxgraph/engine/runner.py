@@ -42,7 +42,7 @@ class _Program(NamedTuple):
 
 class Runner:
     def __init__(self, programs: Programs, backend: Backend, read: Reader) -> None:
-        self.programs, self.backend, self._read = programs, backend, read
+        self.programs, self.backend, self.read = programs, backend, read
         self.weights: dict[Source, Buffer] = {}
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
@@ -59,7 +59,7 @@ class Runner:
         # Largest first: its temporary copies then come while the devices are still empty.
         for source, spec in sorted(module.weights.items(), key=lambda item: -np.prod(item[1].shape)):
             if source not in self.weights:
-                arrays = shards(source, self._read, module.tp)
+                arrays = shards(source, self.read, module.tp)
                 assert (arrays[0].shape, arrays[0].dtype) == spec, f"{source} is not {spec}"
                 self.weights[source] = self.backend.put(arrays)
         return [self.weights[source] for source in module.weights]
@@ -127,7 +127,7 @@ class Runner:
         for window in self.programs.windows:
             tables, slots = np.zeros((bucket.rows, width), np.int32), list[int]()
             for row, new, _ in pieces:
-                table, at = row.tables[window], len(slots)
+                table, at = row.tables[window][:width], len(slots)
                 tables[at : at + len(new), : len(table)] = table
                 slots += [table[n // page] * page + n % page for n in positions[at : at + len(new)]]
             parts += [np.array(slots + padding, np.int32), tables.ravel()]

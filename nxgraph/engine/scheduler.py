@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
-
-from nxgraph.engine.controls import Choice
 from nxgraph.engine.kv_cache import KVCache, Row
 from nxgraph.engine.request import Request
-from nxgraph.engine.runner import Hidden, Piece, Runner
+from nxgraph.engine.runner import Runner
+from nxgraph.engine.stepping import NotFinite, Work, run_step
 from nxgraph.errors import Error
-from nxgraph.nn.sampling import NOT_FINITE
 
 MOST_DRAFTS = 7
 _DRAFTING_TOKENS = 32  # a step this large is bound by arithmetic, so wrong drafts would only cost
@@ -28,15 +25,6 @@ class Drafter(Protocol):
     def forget(self, request: Request) -> None: ...
 
     def close(self) -> None: ...
-
-
-class _Work(NamedTuple):
-    """A request's part in a step: `count` of its own tokens, then the guesses."""
-
-    request: Request
-    row: Row
-    count: int  # type: ignore[assignment]
-    drafts: list[int]
 
 
 class Scheduler:
@@ -104,11 +92,7 @@ class Scheduler:
             self._evict(request)
         if self.drafter:
             self.drafter.forget(request)
-        request.parent = request.watch = None
-        if error:
-            request.done.set_exception(error)
-        else:
-            request.done.set_result(None)
+        request.end(error)
 
     def step(self) -> None:
         """Give each decoding request a token, and prefill a chunk of the others."""
@@ -125,13 +109,13 @@ class Scheduler:
                 self.cancel(request, error)
             self.cache, self.runner.pools = self._empty_cache(), []
 
-    def _plan_decoding(self) -> list[_Work]:
+    def _plan_decoding(self) -> list[Work]:
         for request in [request for request in self.running if self._outgrew_regime(request)]:
             self._preempt(request)
-        plan: list[_Work] = []
+        plan: list[Work] = []
         for request in [request for request in self.running if request.pending == 1]:
             if request.row and self._reserve(request, request.row, 1, plan):
-                plan.append(_Work(request, request.row, 1, []))
+                plan.append(Work(request, request.row, 1, []))
         room = min(self._buckets.steps[-1], _DRAFTING_TOKENS) - len(plan)
         if self.drafter and plan and (each := min(room // len(plan), MOST_DRAFTS)) > 0:
             drafts = self.drafter.propose(
@@ -149,9 +133,9 @@ class Scheduler:
         before_restart = [limit - length for limit in self._needs.restarts if limit >= length]
         return 0 if request.reads else min(most, request.budget - 1, *before_restart)
 
-    def _plan_prefill(self, plan: list[_Work], size: int, most: int) -> list[_Work]:
+    def _plan_prefill(self, plan: list[Work], size: int, most: int) -> list[Work]:
         """Add up to `most` requests' prompts to `plan`, until it has `size` tokens."""
-        used, decoding = sum(work.count + len(work.drafts) for work in plan), len(plan)
+        used, decoding = sum(work.own + len(work.drafts) for work in plan), len(plan)
         unfinished = [request for request in self.running if request.pending > 1]
         while used < size and len(plan) < most:
             request = unfinished.pop(0) if unfinished else self._admit(size - used)
@@ -160,12 +144,12 @@ class Scheduler:
             count = min(request.pending, size - used)
             if not self._reserve(request, request.row, count, plan):
                 break
-            plan.append(_Work(request, request.row, count, []))
+            plan.append(Work(request, request.row, count, []))
             used += count
         if len(plan) > decoding and not self._buckets.chunks:
             last = plan[-1]
-            if (count := last.count - used + self._buckets.trimmed(used)) > 0:
-                plan[-1] = last._replace(count=count)
+            if (count := last.own - used + self._buckets.trimmed(used)) > 0:
+                plan[-1] = last._replace(own=count)
         return plan
 
     def _outgrew_regime(self, request: Request) -> bool:
@@ -179,16 +163,10 @@ class Scheduler:
             request.horizon = len(request.tokens)
         regime = [request.horizon > limit for limit in sorted(self._needs.restarts)]
         drift = [max(request.horizon, limit) for limit in sorted(self._needs.drifts)]
-        reusable = request.read_from if request.reads else len(request.tokens) - 1
-        row = self.cache.open(
-            request.tokens, repr((regime, drift)).encode(), reusable, request.parent and request.parent.row
-        )
+        parent = request.parent and request.parent.row
+        row = self.cache.open(request.tokens, repr((regime, drift)).encode(), request.skippable, parent)
         # Starting a prompt that cannot finish would only have it preempted. Windows free pages on the way.
-        end = (
-            len(request.tokens)
-            if self.runner.programs.windows == [None]
-            else min(len(request.tokens), row.computed + room)
-        )
+        end = min(len(request.tokens), row.computed + room) if any(self.cache.pools) else len(request.tokens)
         if self.running and not self.kept and not self.cache.fits(row, end):
             self.cache.release(row)
             return None
@@ -197,7 +175,7 @@ class Scheduler:
         request.row, request.parent = row, None
         return request
 
-    def _reserve(self, request: Request, row: Row, count: int, plan: Sequence[_Work]) -> bool:
+    def _reserve(self, request: Request, row: Row, count: int, plan: Sequence[Work]) -> bool:
         """Find pages, at the cost of kept requests and then of the youngest, which may be this one."""
         while not self.cache.reserve(row, row.computed + count):
             if self.kept:
@@ -215,74 +193,30 @@ class Scheduler:
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
 
-    def _run(self, plan: Sequence[_Work], *, chunk: bool = False) -> None:
+    def _run(self, plan: Sequence[Work], *, chunk: bool = False) -> None:
         if not plan:
             return
         self._resize()
         while self.cache.copies:
             self.runner.copy_page(self.cache.copies.pop(0))
-        pieces = [
-            Piece(row, request.tokens[row.computed : row.computed + count] + drafts, request.horizon)
-            for request, row, count, drafts in plan
-        ]
-        tokens = sum(len(piece.ids) for piece in pieces)
-        length = max(piece.row.computed + len(piece.ids) for piece in pieces)
-        bucket = (self._buckets.chunk if chunk and tokens > 1 else self._buckets.step)(tokens, length)
-        self._deliver(plan, self.runner.step(bucket, pieces))
+        lengths = [len(work.request.tokens) for work in plan]
+        failures = run_step(self.runner, plan, chunk=chunk)
+        for (request, row, own, _), length in zip(plan, lengths, strict=True):
+            if request in failures:
+                self._fail(request, row, failures[request])
+                continue
+            accepted_drafts = max(0, len(request.tokens) - length - 1)
+            self.cache.commit(
+                row, row.computed + own + accepted_drafts, slack=(MOST_DRAFTS + 1) * request.keep
+            )
+            if request.finish_reason:
+                self._finish(request)
 
-    def _deliver(self, plan: Sequence[_Work], hidden: Hidden) -> None:
-        choices, at, ends = list[Choice](), 0, [work.row.computed + work.count for work in plan]
-        for (request, row, count, drafts), end in zip(plan, ends, strict=True):
-            unread = range(at + max(0, request.read_from - row.computed), at + count)
-            if request.reads == "hidden":
-                self._collect_hidden(request, hidden, unread)
-            elif request.reads:
-                choices += [Choice(request, pick) for pick in unread]
-            elif end == len(request.tokens):
-                choices += [Choice(request, at + count - 1 + n, drafts[:n]) for n in range(len(drafts) + 1)]
-            at += count + len(drafts)
-        before = [len(work.request.tokens) for work in plan]
-        self._choose(hidden, choices)
-        for (request, row, _, _), end, length in zip(plan, ends, before, strict=True):
-            if request.row:
-                accepted_drafts = max(0, len(request.tokens) - length - 1)
-                self.cache.commit(row, end + accepted_drafts, slack=MOST_DRAFTS + 1 if request.keep else 0)
-                if request.finish_reason:
-                    self._finish(request)
-
-    def _collect_hidden(self, request: Request, hidden: Hidden, rows: range) -> None:
-        states = self.runner.backend.get(hidden.buffer)[rows.start : rows.stop]
-        if np.isfinite(states).all():
-            request.collect(states)
-        else:
-            self._finish(request, self._not_finite("hidden states"))
-
-    def _choose(self, hidden: Hidden, choices: Sequence[Choice]) -> None:
-        most, outcomes = self._buckets.heads[-1], []
-        for start in range(0, len(choices), most):
-            batch = choices[start : start + most]
-            wanted = [bool(c.request.reads) or c.request.settings.logprobs is not None for c in batch]
-            tokens, logits = self.runner.choose(hidden, batch, logits=any(wanted))
-            for n, (choice, token) in enumerate(zip(batch, tokens, strict=True)):
-                own = logits[n] if logits is not None and wanted[n] else None
-                if own is not None and choice.request.reads and token != NOT_FINITE:
-                    choice.request.collect(own[None])
-                else:
-                    outcomes.append((choice, choice.position, token, own))
-        # Only now may requests grow, as a choice's draws and marks follow from its request's tokens.
-        for (request, _, drafts), position, token, own in outcomes:
-            on_track = len(request.tokens) == position and (not drafts or request.tokens[-1] == drafts[-1])
-            if request.row and on_track and not request.finish_reason:
-                try:
-                    if token == NOT_FINITE:
-                        raise self._not_finite("logits")
-                    request.accept(token, own)
-                except Exception as error:
-                    self._finish(request, error)
-
-    def _not_finite(self, what: str) -> Error:
-        dtype = self.runner.programs.definition.manifest.dtype
-        advice = (
-            "check its weights" if dtype == np.float32 else f'it may overflow {dtype}: try dtype="float32"'
-        )
-        return Error(f"the model's {what} are not finite for this prompt: {advice}")
+    def _fail(self, request: Request, row: Row, error: Exception) -> None:
+        if isinstance(error, NotFinite):
+            # Within a chunk, a NaN can spread to earlier tokens, and so to pages that others share.
+            self.cache.withdraw(row)
+            if row.borrowed:
+                request.may_borrow = False
+                return self._preempt(request)
+        self._finish(request, error)

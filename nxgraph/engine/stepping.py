@@ -1,0 +1,87 @@
+"""Running one planned step, and handing each request its results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nxgraph.engine.controls import Choice
+from nxgraph.engine.kv_cache import Row
+from nxgraph.engine.request import Request
+from nxgraph.engine.runner import Hidden, Piece, Runner
+from nxgraph.errors import Error
+from nxgraph.nn.sampling import NOT_FINITE
+
+
+class Work(NamedTuple):
+    """A request's part in a step: `own` tokens of its own, then guesses at the next ones."""
+
+    request: Request
+    row: Row
+    own: int
+    drafts: list[int]
+
+
+class NotFinite(Error):
+    @staticmethod
+    def of(runner: Runner) -> "NotFinite":
+        dtype = runner.programs.definition.manifest.dtype
+        advice = (
+            "check its weights" if dtype == np.float32 else f'it may overflow {dtype}: try dtype="float32"'
+        )
+        return NotFinite(f"the model's output is not finite for this prompt: {advice}")
+
+
+def run_step(runner: Runner, plan: Sequence[Work], *, chunk: bool) -> dict[Request, Exception]:
+    """Returns the requests that failed, each with its error."""
+    pieces = [
+        Piece(row, request.tokens[row.computed : row.computed + own] + drafts, request.horizon)
+        for request, row, own, drafts in plan
+    ]
+    tokens = sum(len(piece.ids) for piece in pieces)
+    length = max(piece.row.computed + len(piece.ids) for piece in pieces)
+    buckets = runner.programs.buckets
+    hidden = runner.step((buckets.chunk if chunk and tokens > 1 else buckets.step)(tokens, length), pieces)
+
+    failures: dict[Request, Exception] = {}
+    choices, at = list[Choice](), 0
+    for request, row, own, drafts in plan:
+        unread, end = range(at + max(0, request.read_from - row.computed), at + own), row.computed + own
+        if request.reads == "hidden":
+            states = runner.backend.get(hidden.buffer)[unread.start : unread.stop]
+            if np.isfinite(states).all():
+                request.collect(states)
+            else:
+                failures[request] = NotFinite.of(runner)
+        elif request.reads:
+            choices += [Choice(request, pick, end) for pick in unread]
+        elif end == len(request.tokens):
+            choices += [
+                Choice(request, at + own - 1 + n, end + n, drafts[:n]) for n in range(len(drafts) + 1)
+            ]
+        at += own + len(drafts)
+    for start in range(0, len(choices), buckets.heads[-1]):
+        _choose(runner, hidden, choices[start : start + buckets.heads[-1]], failures)
+    return failures
+
+
+def _choose(
+    runner: Runner, hidden: Hidden, choices: Sequence[Choice], failures: dict[Request, Exception]
+) -> None:
+    tokens, logits = runner.choose(
+        hidden, choices, logits=any(choice.request.wants_logits for choice in choices)
+    )
+    for n, ((request, _, position, drafts), token) in enumerate(zip(choices, tokens, strict=True)):
+        guessed_right = not drafts or request.tokens[position - 1 :] == drafts[-1:]
+        if request in failures or request.finish_reason or not guessed_right:
+            continue
+        own = logits[n] if logits is not None and request.wants_logits else None
+        try:
+            if token == NOT_FINITE:
+                failures[request] = NotFinite.of(runner)
+            elif request.reads and own is not None:
+                request.collect(own[None])
+            else:
+                request.accept(token, own)
+        except Exception as error:
+            failures[request] = error
