@@ -22,7 +22,8 @@ def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
 
 @nx.architecture("gpt_neox")
 def gpt_neox(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    table, head = w.tied("gpt_neox.embed_in", "embed_out", cfg.tie_word_embeddings)
+    output = "lm_head" if "lm_head.weight" in w else "embed_out"  # transformers' own name, or the published
+    table, head = w.tied("gpt_neox.embed_in", output, cfg.tie_word_embeddings)
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
     rotate = nn.rotary(cfg, cache, cfg.hidden_size // cfg.num_attention_heads)
     for n in range(cfg.num_hidden_layers):

@@ -1,10 +1,10 @@
 """Language models as pure functions over XLA HLO."""
 
-from nxgraph import nn
+from nxgraph import neuron, nn
 from nxgraph.checking import check
 from nxgraph.completion import Completion, Generation
 from nxgraph.errors import BatchError, Error
-from nxgraph.graph.contraction import einsum, matmul
+from nxgraph.graph.contraction import einsum, matmul, outer
 from nxgraph.graph.devices import replicate, shard
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
 from nxgraph.graph.elementwise import (
@@ -21,6 +21,7 @@ from nxgraph.graph.elementwise import (
     equal,
     erf,
     exp,
+    expm1,
     floor,
     floor_divide,
     greater,
@@ -31,6 +32,10 @@ from nxgraph.graph.elementwise import (
     less,
     less_equal,
     log,
+    log1p,
+    logical_and,
+    logical_not,
+    logical_or,
     maximum,
     minimum,
     multiply,
@@ -49,7 +54,21 @@ from nxgraph.graph.elementwise import (
     where,
 )
 from nxgraph.graph.indexing import scatter, take, take_along_axis
-from nxgraph.graph.reduction import all, any, argmax, argmin, cumsum, max, mean, min, prod, sum, top_k, var
+from nxgraph.graph.reduction import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    top_k,
+    var,
+)
 from nxgraph.graph.shapes import (
     arange,
     asarray,
@@ -59,7 +78,10 @@ from nxgraph.graph.shapes import (
     expand_dims,
     flip,
     full,
+    full_like,
+    moveaxis,
     ones,
+    ones_like,
     pad,
     repeat,
     reshape,
@@ -67,7 +89,10 @@ from nxgraph.graph.shapes import (
     stack,
     swapaxes,
     transpose,
+    tril,
+    triu,
     zeros,
+    zeros_like,
 )
 from nxgraph.graph.sharding import heads, split
 from nxgraph.graph.tensor import Tensor, tap
@@ -80,7 +105,8 @@ from nxgraph.report import Report
 
 # fmt: off
 __all__ = [
-    "BatchError", "Completion",
+    "BatchError",
+    "Completion",
     "Config",
     "Error",
     "Forward",
@@ -117,6 +143,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "expm1",
     "flip",
     "float16",
     "float32",
@@ -124,6 +151,7 @@ __all__ = [
     "floor_divide",
     "from_config",
     "full",
+    "full_like",
     "greater",
     "greater_equal",
     "heads",
@@ -136,17 +164,25 @@ __all__ = [
     "less_equal",
     "load",
     "log",
+    "log1p",
+    "logical_and",
+    "logical_not",
+    "logical_or",
     "matmul",
     "max",
     "maximum",
     "mean",
     "min",
     "minimum",
+    "moveaxis",
     "multiply",
     "negative",
+    "neuron",
     "nn",
     "not_equal",
     "ones",
+    "ones_like",
+    "outer",
     "pad",
     "power",
     "prod",
@@ -165,6 +201,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "std",
     "subtract",
     "sum",
     "swapaxes",
@@ -174,8 +211,11 @@ __all__ = [
     "tap",
     "top_k",
     "transpose",
+    "tril",
+    "triu",
     "var",
     "where",
     "zeros",
+    "zeros_like",
 ]
 # fmt: on

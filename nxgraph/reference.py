@@ -1,0 +1,94 @@
+"""Running the torch model that `nx.check` compares with. Only this check imports it, as it needs torch."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch.overrides import TorchFunctionMode
+
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
+
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_PRODUCTS |= {"scaled_dot_product_attention"}
+_ANGLES = {"cos", "sin"}
+
+
+class _Jitter(TorchFunctionMode):
+    """Disturbs the inputs of products and of rotations about as much as rounding does."""
+
+    def __init__(self, rounding: float, seed: int) -> None:
+        super().__init__()
+        self._sizes = dict.fromkeys(_PRODUCTS, rounding) | dict.fromkeys(
+            _ANGLES, torch.finfo(torch.float32).eps
+        )
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if size := self._sizes.get(name := getattr(func, "__name__", "")):
+            at = int(name in ("addmm", "baddbmm", "einsum"))  # after the bias or the equation
+            if args[at:] and isinstance(x := args[at], torch.Tensor) and x.is_floating_point():
+                noise = torch.randn(x.shape, generator=self._generator).to(x)
+                args = (*args[:at], x + x * noise * max(size, torch.finfo(x.dtype).eps), *args[at + 1 :])
+        return func(*args, **(kwargs or {}))
+
+
+def require_module(module: Any) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"reference is a torch module that turns [1, tokens] ids into logits, not {module!r}")
+
+
+def from_folder(folder: Path) -> Any:
+    """transformers' plainest float32 model of a checkpoint. Its faster attention leaves out soft caps."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=False,
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Error(f"transformers cannot load these weights as the reference: {error}") from error
+
+
+def write_weights(folder: Path, module: Any) -> None:
+    copies = {name: x.cpu().contiguous().clone() for name, x in module.state_dict().items()}  # ties undone
+    save_file(copies, folder / "model.safetensors")
+
+
+def _array(output: Any) -> Array:
+    output = output["logits"] if isinstance(output, Mapping) and "logits" in output else output
+    while isinstance(output, tuple | list | Mapping) and output:
+        output = next(iter(output.values() if isinstance(output, Mapping) else output))
+    if not isinstance(output, torch.Tensor):
+        raise Error(f"the reference must give tensors, not {type(output).__name__}")
+    array: Array = output.to("cpu", torch.float32, copy=True).numpy()  # a later layer may change it in place
+    return array
+
+
+def run(
+    module: Any, tokens: Sequence[int], names: Sequence[str], rounding: float = 0, seed: int = 0
+) -> dict[str, Array]:
+    """The logits, and the outputs of the submodules of these names, jittered if `rounding` is given."""
+    results: dict[str, Array] = {}
+
+    def record(name: str, _module: Any, _inputs: Any, output: Any) -> None:
+        results[name] = _array(output)
+
+    device = next((parameter.device for parameter in module.parameters()), None)
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        for name, part in module.named_modules():
+            stack.callback(setattr, part, "training", part.training)
+            part.training = False
+            if name in names:
+                stack.enter_context(part.register_forward_hook(functools.partial(record, name)))
+        with _Jitter(rounding, seed) if rounding else contextlib.nullcontext():
+            output = module(torch.tensor([list(tokens)], device=device))
+    return results | {"logits": _array(output)}
