@@ -1,12 +1,18 @@
 """`nx.load` and `nx.from_config`: from files, or from a config alone, to a model on its devices."""
 
+import difflib
 import functools
+import inspect
+import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from nxgraph import backends, registry
+from nxgraph import backends, planner, registry
+from nxgraph.backends.neuron.backend import NeuronBackend
+from nxgraph.backends.neuron.bundle import Bundle
 from nxgraph.backends.protocol import Platform
 from nxgraph.engine.definition import Definition
 from nxgraph.engine.drafts import DraftModel, Lookup
@@ -19,19 +25,28 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.weights import Index, Manifest
 from nxgraph.interactive import release_leftovers
 from nxgraph.model import Model
-from nxgraph.weights import folder as files
+from nxgraph.validation import whole_number
+from nxgraph.weights import memory
 from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
+from nxgraph.weights.config import end_of_text, generation_config, parse_config
+from nxgraph.weights.folder import Folder, read_json
 from nxgraph.weights.random import random_tensor
+from nxgraph.weights.tokenizer import load_tokenizer, require_same_tokens
 
 Source: TypeAlias = str | os.PathLike[str]
+
+
+class _Draft(NamedTuple):
+    folder: Folder
+    config: Any
 
 
 def load(
     source: Source,
     *,
     backend: str = "auto",
-    tp: int = 1,
+    tp: int | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     draft: Source | None = None,
@@ -45,18 +60,17 @@ def load(
     prefix_reuse: bool = True,
 ) -> Model:
     """Load a Hub id or a folder. docs/generation.md explains the options."""
-    folder = files.locate(source, revision)
-    config = files.parse_config(files.read_json(folder / "config.json"))
-    registry.lookup(config.model_type)
-    tokenizer, defaults = files.tokenizer(folder), files.generation_config(folder, config)
+    folder = Folder.find(source, revision)
+    config = parse_config(folder.config())
+    tokenizer, defaults = load_tokenizer(folder, config), generation_config(folder, config)
     engine = _start(
         config,
-        Checkpoint(folder),
+        folder,
         backend=backend,
         tp=tp,
         dtype=dtype,
         quantize=quantize,
-        draft=draft,
+        draft=_find_draft(draft, tokenizer),
         compiled=compiled,
         kernels=kernels,
         prefix_reuse=prefix_reuse,
@@ -73,17 +87,27 @@ def from_config(config: Any, *, seed: int = 0, **options: Any) -> Model:
 
     The options are those of `load`.
     """
+    known = list(inspect.signature(load).parameters)[1:]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else "settings of the model itself belong in its config"
+        raise Error(f"from_config has no option {name!r}: {hint}")
     config = read_config(config, options.pop("revision", None))
-    engine = _start(config, seed, **options)
-    return Model(
-        f"random {config.model_type}", engine, None, {"eos_token_id": getattr(config, "eos_token_id", None)}
-    )
+    draft = _find_draft(options.pop("draft", None), None)
+    engine = _start(config, whole_number("seed", seed, 0), draft=draft, **options)
+    return Model(f"random {config.model_type}", engine, None, end_of_text(config))
 
 
 def read_config(source: Any, revision: str | None = None) -> Any:
+    """`source` is a dict, a transformers config, a JSON file, a folder or a Hub id."""
     if isinstance(source, str | os.PathLike):
-        source = files.read_json(files.locate(source, revision, weights=False) / "config.json")
-    return files.parse_config(source if isinstance(source, Mapping) else source.to_dict())
+        file = os.path.expanduser(source)
+        source = read_json(Path(file)) if os.path.isfile(file) else Folder.find(source, revision).config()
+    elif hasattr(source, "to_dict"):  # which leaves out a model type that transformers does not know
+        source = source.to_dict() | {"model_type": getattr(source, "model_type", None)}
+    if not isinstance(source, Mapping):
+        raise Error(f"a config is a dict, a transformers config, a folder or a Hub id, not {source!r:.80}")
+    return parse_config(source)
 
 
 def plan(
@@ -110,40 +134,67 @@ def plan(
 
 def _runner(
     config: Any,
-    weights: Checkpoint | int,
+    weights: Folder | int,
     *,
     backend: str = "auto",
-    tp: int = 1,
+    tp: int | None = None,
     kernels: bool = True,
-    compiled: Source | None = None,
+    compiled: Path | None = None,
     **options: Any,
 ) -> Runner:
-    """`weights` is a checkpoint, or the seed of random ones."""
-    device = backends.create(
-        backend, tp, kernels=kernels, compiled=None if compiled is None else Path(compiled)
-    )
+    """`weights` is their folder, or the seed of random ones."""
+    device = backends.create(backend, 1 if tp is None else tp, kernels=kernels, compiled=compiled)
+
+    def replan(tp: int = device.platform.target.tp, **changes: Any) -> Programs:
+        platform = replace(device.platform, target=replace(device.platform.target, tp=tp))
+        return plan(config, platform, **options | changes)
+
+    def planned(checkpoint: Checkpoint | None, *, narrowest: bool = False) -> Programs:
+        programs = plan(config, device.platform, index=checkpoint, **options)
+        if checkpoint:
+            audit(programs.definition.manifest, checkpoint)
+        if device.platform.host_memory:
+            _require_memory(programs, options.get("kv_tokens"), narrowest)
+        if narrowest and isinstance(device, NeuronBackend):  # which itself checks only before compiling
+            planner.require_fit(programs, device.instance)
+        return programs
+
     try:
-        if isinstance(weights, int):
-            return Runner(
-                plan(config, device.platform, **options), device, functools.partial(random_tensor, weights)
-            )
-        programs = plan(config, device.platform, index=weights, **options)
-        audit(programs.definition.manifest, weights)
-        return Runner(programs, device, weights.read)
+        with planner.advising(replan):
+            if isinstance(weights, int):
+                return Runner(planned(None), device, functools.partial(random_tensor, weights))
+            if weights.to_download(weights.weight_files()):
+                planned(None, narrowest=True)  # so that a mistake costs no download
+            checkpoint = Checkpoint(weights)
+            runner = Runner(planned(checkpoint), device, checkpoint.read)
+        checkpoint.release()
+        return runner
     except BaseException:
         device.close()
         raise
 
 
+def _require_memory(programs: Programs, kv_tokens: int | None, narrowest: bool) -> None:
+    """The cache counts only if its size was asked for: otherwise it takes memory as it fills."""
+    pools = programs.pools(programs.pool_sizes) if kv_tokens else []
+    cache = programs.definition.tp * sum(math.prod(pool.shape) * pool.dtype.itemsize for pool in pools)
+    memory.require(memory.weight_bytes(programs.definition.manifest, narrowest=narrowest), cache, kv_tokens)
+
+
 def _start(
     config: Any,
-    weights: Checkpoint | int,
+    weights: Folder | int,
     *,
-    draft: Source | None = None,
+    draft: _Draft | Literal["lookup"] | None = None,
     prefix_reuse: bool = True,
     **options: Any,
 ) -> Engine:
     release_leftovers()
+    if options.get("compiled") is not None:
+        if isinstance(draft, _Draft):
+            raise Error('a draft model would need compiling: with compiled=, use draft="lookup"')
+        options["compiled"] = folder = Path(options["compiled"]).expanduser()
+        options |= Bundle(folder).options(config.model_type, options)
     runner = _runner(config, weights, **options)
     try:
         return Engine(Scheduler(runner, _drafter(draft, runner.programs, options), reuse=prefix_reuse))
@@ -152,23 +203,35 @@ def _start(
         raise
 
 
-def _drafter(draft: Source | None, target: Programs, options: Mapping[str, Any]) -> Drafter | None:
+def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["lookup"] | None:
     if draft is None or draft == "lookup":
+        return "lookup" if draft else None
+    folder = Folder.find(draft)
+    config = parse_config(folder.config())
+    if tokenizer is not None:
+        require_same_tokens(load_tokenizer(folder, config), tokenizer)
+    return _Draft(folder, config)
+
+
+def _drafter(
+    draft: _Draft | Literal["lookup"] | None, target: Programs, options: Mapping[str, Any]
+) -> Drafter | None:
+    if not isinstance(draft, _Draft):
         return Lookup() if draft else None
-    folder = files.locate(draft, None)
+    folder, config = draft
     shared = {
         name: options[name]
         for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch")
         if name in options
     }
-    config = read_config(folder)
     length = min(
         target.limits.max_length, getattr(config, "max_position_embeddings", None) or target.limits.max_length
     )
-    runner = _runner(config, Checkpoint(folder), max_length=length, **shared)
+    runner = _runner(config, folder, max_length=length, **shared)
     if (own := runner.programs.definition.vocabulary) != target.definition.vocabulary:
         runner.close()
         raise Error(
-            f"the draft model has {own} token ids and the model {target.definition.vocabulary}: they must agree"
+            f"the draft model has {own} token ids and the model {target.definition.vocabulary}: "
+            "they must agree"
         )
     return DraftModel(Scheduler(runner))

@@ -1,56 +1,77 @@
-"""A checkpoint's tensors, by name."""
+"""A checkpoint's tensors, under the names that a model declares."""
 
-import json
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from safetensors import safe_open
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.sources import Stored
+from nxgraph.weights import formats
+from nxgraph.weights.folder import Folder
 
-_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put before every key
+_COMPARED_AT_ONCE = 2**20
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = (
-            set(json.loads(index.read_bytes())["weight_map"].values())
-            if index.exists()
-            else {"model.safetensors"}
-        )
-        self.specs: dict[str, Spec] = {}
-        self._files: dict[str, Path] = {}
-        for file in (folder / name for name in sorted(names)):
-            if not file.exists():
-                raise Error(f"{file} is missing")
-            with safe_open(file, "numpy") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 (not a dict)
-                    header = tensors.get_slice(key)
-                    self.specs[key] = Spec(
-                        tuple(header.get_shape()), np.dtype(_DTYPES.get(header.get_dtype(), np.uint8))
-                    )
-                    self._files[key] = file
+    def __init__(self, folder: Folder | Path) -> None:
+        folder = folder if isinstance(folder, Folder) else Folder(folder)
+        listed = folder.weight_files()
+        readers = [formats.reader(name) for name in listed]
+        self._files = [read(path) for read, path in zip(readers, folder.fetch(*listed), strict=True)]
+        self._places = {key: file for file in self._files for key in file.headers}
+        for file, keys in zip(self._files, listed.values(), strict=True):
+            # Where two shards hold a tensor, the index says which one counts.
+            self._places.update(dict.fromkeys(keys & file.headers.keys(), file))
+        self.headers = {key: file.headers[key] for key, file in self._places.items()}
+        self._wrapper = ""
+        while len(roots := self._first_parts()) == 1 and roots < set(_WRAPPERS):
+            self._wrapper += f"{roots.pop()}."
+        self._roots = roots
+        self._compared: dict[tuple[str, str], bool] = {}
+
+    def _first_parts(self) -> set[str]:
+        return {key[len(self._wrapper) :].partition(".")[0] for key in self.headers}
+
+    def spellings(self, name: str) -> list[str]:
+        """The keys that may stand for `name`, the best first."""
+        root, _, rest = name.partition(".")
+        # A base model's checkpoint lacks the first part, and a multimodal one nests the text model.
+        bare = [rest] if rest and root not in self._roots else []
+        nested = [f"language_model.{name}", f"{root}.language_model.{rest}"]
+        return [self._wrapper + key for key in (name, *bare, *nested)]
 
     def key(self, name: str) -> str | None:
-        """The checkpoint's own name for a tensor: a base model's checkpoint lacks the first part."""
-        return next((key for key in (name, name.partition(".")[2]) if key in self.specs), None)
+        return next((key for key in self.spellings(name) if key in self.headers), None)
 
     def spec(self, name: str) -> Spec | None:
-        return self.specs.get(self.key(name) or "")
+        header = self.headers.get(self.key(name) or "")
+        # A type that numpy lacks counts as bytes, until the audit refuses it.
+        return header and Spec(header.shape, np.dtype(np.uint8) if header.dtype is None else header.dtype)
 
     def same(self, a: str, b: str) -> bool:
-        return np.array_equal(self._tensor(a), self._tensor(b))
+        if (a, b) not in self._compared:  # every trace asks
+            self._compared[a, b] = self._equal(a, b)
+        return self._compared[a, b]
+
+    def _equal(self, a: str, b: str) -> bool:
+        first, second = (self.headers[self.key(name) or name] for name in (a, b))
+        if first.shape != second.shape or first.dtype is None or second.dtype is None:
+            return False
+        x, y = self._tensor(a).reshape(-1), self._tensor(b).reshape(-1)
+        parts = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(x), _COMPARED_AT_ONCE))
+        return all(np.array_equal(x[part].astype(np.float32), y[part].astype(np.float32)) for part in parts)
 
     def read(self, stored: Stored) -> Array:
         return self._tensor(stored.name)
 
     def _tensor(self, name: str) -> Array:
-        key = self.key(name) or name
-        with safe_open(self._files[key], "numpy") as tensors:  # opened anew, as mapped pages stay resident
-            array: Array = tensors.get_tensor(key)
-        return array
+        if (key := self.key(name)) is None:  # declared in a later trace than the one that was audited
+            raise Error(f"the checkpoint has no {name}")
+        return self._places[key].read(key)
+
+    def release(self) -> None:
+        for file in self._files:
+            file.release()

@@ -1,0 +1,138 @@
+"""A model's config and generation config, checked before anything is built from them."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from nxgraph import registry
+from nxgraph.errors import Error
+from nxgraph.validation import whole_number
+from nxgraph.weights.folder import Folder, read_json
+
+MAX_LAYERS = 1024
+MAX_HEADS = 4096
+MAX_EXPERTS = 1024
+MAX_WIDTH = 2**22
+MAX_POSITIONS = 2**25
+# transformers and tracing both take time and memory in proportion to these.
+_LIMITS = {
+    name: most
+    for most, names in [
+        (MAX_LAYERS, "num_hidden_layers num_layers n_layer n_layers"),
+        (MAX_HEADS, "num_attention_heads num_key_value_heads num_heads n_head n_heads"),
+        (MAX_EXPERTS, "num_local_experts num_experts num_experts_per_tok"),
+        (MAX_WIDTH, "vocab_size hidden_size intermediate_size head_dim num_labels"),
+        (MAX_WIDTH, "n_embd n_embed n_inner ffn_dim word_embed_proj_dim"),
+        (MAX_POSITIONS, "max_position_embeddings n_positions"),
+    ]
+    for name in names.split()
+}
+_MAY_BE_ZERO = ("num_local_experts", "num_experts", "num_experts_per_tok", "num_labels")
+
+# Generation settings that change the text in transformers and that `generate` lacks, with their "off" values.
+_NOT_APPLIED: dict[str, Any] = {
+    **dict.fromkeys(["num_beams", "guidance_scale", "typical_p", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"], 0),
+    **dict.fromkeys(["bad_words_ids", "force_words_ids", "sequence_bias", "begin_suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["stop_strings", "top_h", "dola_layers", "watermarking_config", "max_time"]),
+}
+_APPLIED = "do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens"
+
+
+def import_transformers() -> Any:
+    """transformers, without its advice that nothing can run where torch is absent."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logging.getLogger("transformers").addFilter(wanted)
+    try:
+        import transformers
+    finally:
+        logging.getLogger("transformers").removeFilter(wanted)
+    return transformers
+
+
+def parse_config(values: Mapping[str, Any]) -> Any:
+    """A transformers config, which knows each family's defaults and old spellings. No code is fetched."""
+    model_type = values.get("model_type")
+    if not model_type or not isinstance(model_type, str):
+        raise Error(f'the config must name its "model_type", not {model_type!r:.80}')
+    _refuse_quantised(values)
+    _check_sizes(values)
+    _require_architecture(model_type, values)
+    transformers = import_transformers()
+    known = transformers.CONFIG_MAPPING
+    kind = known[model_type] if model_type in known else transformers.PreTrainedConfig  # noqa: SIM401 (lazy)
+    try:
+        return kind.from_dict(copy.deepcopy(dict(values)))
+    except Exception as error:  # a config's own checks raise every kind
+        raise Error(f"the {model_type} config is not valid: {' '.join(str(error).split())}") from None
+
+
+def _refuse_quantised(values: Mapping[str, Any]) -> None:
+    if found := values.get("quantization_config") or values.get("quantization"):  # the second is MLX's
+        method = found.get("quant_method") if isinstance(found, Mapping) else None
+        raise Error(
+            f"the checkpoint is quantised{f' with {method}' if method else ''}, a format that nxgraph does "
+            'not read: load the unquantised model, with quantize="int8" if it must be smaller'
+        )
+
+
+def _check_sizes(values: Mapping[str, Any], path: str = "") -> None:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and str(name).endswith("_config"):
+            _check_sizes(value, f"{path}{name}.")
+        elif name in _LIMITS and value is not None:
+            for size in value if isinstance(value, list | tuple) else [value]:  # one for each layer
+                whole_number(f"the config's {path}{name}", size, int(name not in _MAY_BE_ZERO), _LIMITS[name])
+
+
+def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
+    try:
+        registry.lookup(model_type)
+    except Error:
+        import_transformers()
+        from transformers.models.auto import modeling_auto as kinds
+
+        paired = (
+            values.get("is_encoder_decoder")
+            or model_type in kinds.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        )
+        if paired or model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+            raise Error(
+                f"{model_type!r} is an {'encoder-decoder' if paired else 'encoder'} model, and nxgraph runs "
+                "only decoder-only language models"
+            ) from None
+        raise
+
+
+def end_of_text(config: Any) -> dict[str, Any]:
+    """The generation config of a model that has only a config."""
+    parts = (config, getattr(config, "text_config", None))
+    found = (getattr(part, "eos_token_id", None) for part in parts)
+    return {"eos_token_id": next((ids for ids in found if ids is not None), None)}
+
+
+def generation_config(folder: Folder, config: Any) -> dict[str, Any]:
+    if files := folder.fetch("generation_config.json"):
+        values = read_json(files[0])
+    else:  # older checkpoints keep these settings in config.json
+        values = {
+            name: v for name, v in folder.config().items() if name in (*_APPLIED.split(), *_NOT_APPLIED)
+        }
+    if unused := [
+        f"{name}={values[name]!r:.40}"
+        for name, off in _NOT_APPLIED.items()
+        if values.get(name) not in (None, off, [], {})
+    ]:
+        warnings.warn(
+            f"{folder} asks for {', '.join(unused)}, which nxgraph's generate does not apply, so its text "
+            "may differ from transformers'.",
+            stacklevel=1,
+        )
+    return end_of_text(config) | values

@@ -1,0 +1,81 @@
+"""Fetching from the Hugging Face Hub. A cached model costs one request, which follows its branch."""
+
+import contextlib
+import functools
+import glob
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+from tqdm.auto import tqdm
+
+from nxgraph.errors import Error
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Shows only a download that takes a while, and never in a pipe."""
+
+    __init__ = functools.partialmethod(tqdm.__init__, disable=None, delay=1, leave=False)  # type: ignore[assignment]
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    __init__ = functools.partialmethod(tqdm.__init__, disable=True)  # type: ignore[assignment]
+
+
+def snapshot(repository: str, revision: str | None) -> tuple[Path, set[str] | None]:
+    """The cache's folder that now holds config.json, and the repository's files if they are known."""
+    with _explained(repository, revision):
+        folder = Path(hf_hub_download(repository, "config.json", revision=revision, tqdm_class=_NoBar)).parent
+        if (names := _cached_listing(repository, folder.name)) is None:
+            snapshot_download(
+                repository, revision=folder.name, allow_patterns="config.json", tqdm_class=_NoBar
+            )
+            names = _cached_listing(repository, folder.name)
+    return folder, names
+
+
+def download(repository: str, folder: Path, names: Sequence[str]) -> None:
+    """Add files to a snapshot's folder. Its name is the commit, so they all come from one."""
+    bar = _NoBar if are_progress_bars_disabled() else _Bar
+    patterns = [glob.escape(name) for name in names]
+    with _explained(repository, folder.name):
+        snapshot_download(repository, revision=folder.name, allow_patterns=patterns, tqdm_class=bar)
+
+
+def _cached_listing(repository: str, commit: str) -> set[str] | None:
+    try:
+        return {file.path for file in get_cached_repo_tree(repository, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def _explained(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise Error(f"{repository!r} is neither a folder nor a Hub id such as 'owner/name'") from None
+    except errors.GatedRepoError:
+        raise Error(
+            f"{repository} is gated: accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise Error(
+            f"{repository} is neither a folder nor a model on the Hub: check its spelling, or, if it is "
+            "private, run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise Error(f"{repository} has no revision {revision!r}") from None
+    except errors.RemoteEntryNotFoundError as error:
+        raise Error(
+            f"{repository} has no {error.response.url.path.rpartition('/')[2]}: nxgraph reads whole models "
+            "as transformers saves them, not GGUF files or adapters"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        raise Error(
+            f"{repository} is not a folder, is not wholly in the Hub's cache, and cannot be fetched: "
+            f"{error.__cause__ or error}"
+        ) from None
+    except Exception as error:  # the disk, a proxy, a broken transfer: they share no base class
+        raise Error(f"cannot fetch {repository}: {error}") from error
