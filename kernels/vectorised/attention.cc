@@ -178,7 +178,8 @@ class Pass {
       Vec score = load(scores + i) * scale;
       if (softcap != 0) score = tanh(score / softcap) * softcap;
       if (call_.slopes) score += to_float(key - last) * call_.slopes[head];
-      score = (key >= first) & (key <= last) ? score : splat(-kInfinity);
+      const Ints visible = (key >= first) & (key <= last);
+      score = visible ? score : splat(-kInfinity);
       store(scores + i, score);
       tops = max(score, tops);
     }

@@ -126,7 +126,8 @@ Index sample_row(const float* logits, Index count, const float* settings, const 
   const Tokens tokens{gaps, masses, padded}, spare{gaps + padded, masses + padded, 0};
   const float top = logits[best];
   for (Index i = 0; i < count; ++i) {
-    tokens.gaps[i] = __builtin_bit_cast(int32_t, (top - logits[i]) / temperature) & kNoToken;
+    const float gap = (top - logits[i]) / temperature;
+    tokens.gaps[i] = load<int32_t>(&gap) & kNoToken;
   }
   for (Index i = count; i < padded; ++i) tokens.gaps[i] = kNoToken;
 
@@ -142,7 +143,8 @@ Index sample_row(const float* logits, Index count, const float* settings, const 
   }
   for (Index i = 0; i < padded; i += kLanes) {
     const Vec mass = load(tokens.masses + i);
-    store(tokens.masses + i, (load<Ints>(tokens.gaps + i) <= limit) & (mass >= min_p) ? mass : Vec{});
+    const Ints kept = (load<Ints>(tokens.gaps + i) <= limit) & (mass >= min_p);
+    store(tokens.masses + i, kept ? mass : Vec{});
   }
   return draw(masses, count, waits, side);
 }

@@ -68,6 +68,7 @@ def pack(matrices: Array) -> Array:
         loaded.nxgraph_pack(
             matrix.ctypes.data, size, bfloat16, *matrix.shape, *strides, out[index].ctypes.data
         )
+    out.flags.writeable = False  # so a backend may use it where it lies
     return out
 
 
