@@ -124,6 +124,16 @@ class Model:
         read = self.engine.scheduler.runner.read
         saving.save(folder, self.programs.definition, read, self.tokenizer, self.generation_config)
 
+    def as_transformers(self) -> Any:
+        """An object that transformers' `generate` and `pipeline` drive. docs/transformers.md has the details."""
+        try:
+            import torch  # noqa: F401
+        except ImportError:
+            raise Error("as_transformers needs torch: pip install 'nxgraph[torch]'") from None
+        from nxgraph.adapter.causal_lm import NxgraphForCausalLM
+
+        return NxgraphForCausalLM(self)
+
     def close(self) -> None:
         """End all requests and free the devices."""
         self.engine.close()

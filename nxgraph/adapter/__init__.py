@@ -1,0 +1,1 @@
+"""A loaded model in the shape that transformers' `generate` and `pipeline` drive. Needs torch."""
