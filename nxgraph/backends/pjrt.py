@@ -18,11 +18,19 @@ _client: Any = xla_client
 
 
 def hlo_text(proto: bytes) -> str:
-    return str(_client.XlaComputation(proto).as_hlo_text())
+    """XLA's text form, with any source lines that the proto holds."""
+    options = _client.hlo.HloPrintOptions.short_parsable()
+    options.print_metadata, options.print_large_constants = True, False
+    return str(_client.XlaComputation(proto).as_hlo_module().to_string(options))
 
 
 def register_kernel(name: str, handler: Any) -> None:
     _private.register_custom_call_target(name, jax.ffi.pycapsule(handler), "cpu", 1)
+
+
+def release_arrays() -> None:
+    """Let go of the numpy arrays that dead buffers kept, which jaxlib would do only at some later call."""
+    _private.collect_garbage()
 
 
 @functools.cache
@@ -41,7 +49,7 @@ def devices(kind: str, count: int) -> "Devices":
     return Devices(found[0].client, count)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _abstract(spec: Spec) -> Any:
     return jax.core.ShapedArray(*spec)
 
@@ -71,13 +79,12 @@ class Devices:
     def deserialize(self, serialized: bytes) -> Any:
         return self._client.deserialize_executable(serialized, self._list, self._options)
 
-    def put(self, shards: Sequence[Array]) -> Any:
-        spec, copy = (
-            Spec(shards[0].shape, shards[0].dtype),
-            _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
-        )
+    def put(self, shards: Sequence[Array], *, copy: bool = True) -> Any:
+        """Without `copy`, a CPU device may keep the arrays themselves, which must then never change."""
+        spec, kinds = Spec(shards[0].shape, shards[0].dtype), _private.HostBufferSemantics
+        kind = kinds.IMMUTABLE_ONLY_DURING_CALL if copy else kinds.ZERO_COPY
         parts = [
-            _private.batched_device_put(_abstract(spec), sharding, [shard], [device], True, True, copy)
+            _private.batched_device_put(_abstract(spec), sharding, [shard], [device], True, copy, kind)
             for shard, device, sharding in zip(shards, self._devices, self._alone, strict=True)
         ]
         return self._joined(spec, parts)

@@ -79,7 +79,8 @@ class XlaBackend:
         return executable
 
     def put(self, shards: Sequence[Array]) -> Buffer:
-        return self._devices.put(shards)
+        # Packed weights are read-only, and stay where they were packed.
+        return self._devices.put(shards, copy=any(shard.flags.writeable for shard in shards))
 
     def allocate(self, spec: Spec) -> Buffer:
         if not self._kernels:
@@ -94,3 +95,4 @@ class XlaBackend:
 
     def close(self) -> None:
         self._allocators.clear()
+        pjrt.release_arrays()
