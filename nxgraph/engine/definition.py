@@ -21,6 +21,8 @@ def uncached(tokens: int) -> Cache:
 class Definition:
     def __init__(self, function: Architecture, config: Config, manifest: Manifest, tp: int) -> None:
         self.function, self.config, self.manifest, self.tp = function, config, manifest, tp
+        if getattr(config, "is_causal", None) is False:
+            raise Error("is_causal=false is not supported: nxgraph runs causal models")
         with Trace(tp) as trace:
             hidden, self._head, cache = self.forward(placeholder(Spec((2,), dtypes.int32)), uncached(2))
             self.taps = list(trace.taps)

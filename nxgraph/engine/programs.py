@@ -119,7 +119,10 @@ class Programs:
             return self._lower(head.name, [hidden, controls, marks], [tokens, logits], {})
 
     def copy_page(self, window: Window, sizes: PoolSizes) -> Module:
-        """([source, destination], *the window's pools) -> those pools."""
+        """([source, destination], *the window's pools) -> (the pair, *those pools).
+
+        The pair comes back because jaxlib unwraps a lone output, and then rejects its alias.
+        """
         with Trace(self.definition.tp):
             pair = placeholder(Spec((2,), int32))
             specs = zip(self.pools(sizes), self.layers, strict=True)
@@ -127,7 +130,8 @@ class Programs:
             copied = [
                 indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools
             ]
-            return self._lower("copy_page", [pair, *pools], copied, {n: n + 1 for n in range(len(pools))})
+            aliases = {n + 1: n + 1 for n in range(len(pools))}
+            return self._lower("copy_page", [pair, *pools], [pair, *copied], aliases)
 
     def grow(self, old: Spec, new: Spec) -> Module:
         """A pool -> a larger one."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nxgraph.backends.protocol import Backend, Buffer, Executable
+from nxgraph.backends.protocol import Backend, Buffer, CopiesRows, Executable
 from nxgraph.engine import controls
 from nxgraph.engine.buckets import Bucket
 from nxgraph.engine.controls import Choice
@@ -96,11 +96,14 @@ class Runner:
 
     def copy_page(self, copy: Copy) -> None:
         layers = [n for n, layer in enumerate(self.programs.layers) if layer.window == copy.window]
+        if isinstance(self.backend, CopiesRows):
+            return self.backend.copy_row([self.pools[n] for n in layers], copy.source, copy.destination)
         program = self._program(
             ("copy", copy.window), lambda: self.programs.copy_page(copy.window, self._sizes)
         )
         pair = np.array([copy.source, copy.destination], np.int32)
-        for layer, pool in zip(layers, program(pair, *(self.pools[layer] for layer in layers)), strict=True):
+        _, *copied = program(pair, *(self.pools[layer] for layer in layers))
+        for layer, pool in zip(layers, copied, strict=True):
             self.pools[layer] = pool
 
     def step(self, bucket: Bucket, pieces: Sequence[Piece]) -> Hidden:
