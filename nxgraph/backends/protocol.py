@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
@@ -54,3 +54,11 @@ class Backend(Protocol):
         """One device's array, waiting for it if need be."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class CopiesRows(Protocol):
+    """A backend that copies a page of the KV cache without compiling a program for it."""
+
+    def copy_row(self, buffers: Sequence[Buffer], source: int, destination: int) -> None:
+        """`x[destination] = x[source]`, in place, in each buffer."""

@@ -13,13 +13,17 @@ import click
 from nxgraph.cli.bench import bench
 from nxgraph.cli.cache import cache
 from nxgraph.cli.generate import generate
+from nxgraph.cli.neuron import commands as neuron_commands
 from nxgraph.errors import Error
 
 # These libraries read their variables on import, which is still to come.
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
-@click.group(commands=[generate, bench, cache], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[generate, bench, cache, *neuron_commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="nxgraph")
 def nxgraph() -> None:
     """Run language models on XLA. SOURCE is a Hugging Face Hub id or a folder."""

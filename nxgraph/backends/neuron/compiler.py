@@ -1,0 +1,159 @@
+"""neuronx-cc, as child processes that never outlive the call."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sysconfig
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from nxgraph.backends import disk_cache
+from nxgraph.backends.neuron.audit import audit
+from nxgraph.backends.neuron.hardware import GIB, Chip
+from nxgraph.errors import Error
+from nxgraph.hlo import Module
+from nxgraph.progress import progress_bar
+from nxgraph.validation import whole_number
+from nxgraph.weights import memory
+
+_JOB_BYTES = 8 * GIB  # an allowance: AWS gives no figure
+_QUOTED_LINES = 20
+# Runs its arguments, and kills their process group once stdin closes, as it does however Python ends.
+_TETHER = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
+
+
+def _executable() -> str:
+    name = os.environ.get("NXGRAPH_NEURONX_CC") or "neuronx-cc"
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]))
+    if not found:
+        raise Error(
+            f"the Neuron compiler, {name}, was not found: install neuronx-cc 2 from AWS's Neuron package "
+            "index (the one on PyPI is empty), name it in NXGRAPH_NEURONX_CC, or pass compiled= a folder "
+            "from `nxgraph compile`"
+        )
+    return os.path.abspath(found)
+
+
+def _flags(chip: Chip) -> list[str]:
+    try:
+        users = shlex.split(os.environ.get("NEURON_CC_FLAGS", ""))
+    except ValueError as error:
+        raise Error(f"NEURON_CC_FLAGS cannot be split into arguments: {error}") from None
+    # Before SDK 2.27 the default was to multiply float32 in bfloat16.
+    own = [
+        "--framework",
+        "XLA",
+        "--target",
+        chip.target,
+        "--model-type",
+        "transformer",
+        "--auto-cast",
+        "none",
+    ]
+    return own + (["--logical-nc-config", str(chip.core_size)] if chip.core_size else []) + users
+
+
+def jobs() -> int:
+    """How many compiles may run side by side."""
+    if given := os.environ.get("NXGRAPH_COMPILE_JOBS"):
+        return whole_number("NXGRAPH_COMPILE_JOBS", int(given) if given.isdecimal() else given, 1)
+    return max(1, min(memory.available() // _JOB_BYTES, len(os.sched_getaffinity(0))))
+
+
+class _Job:
+    """One compile, in a folder of its own, where the compiler also leaves its scratch files."""
+
+    def __init__(self, command: Sequence[str], module: Module) -> None:
+        self.name, self.folder = module.name, Path(tempfile.mkdtemp(prefix="nxgraph-neuronx-cc-"))
+        self._failed = False
+        (self.folder / "module.hlo.pb").write_bytes(module.proto)
+        with (self.folder / "output.log").open("wb") as log:
+            self.process = subprocess.Popen(
+                ["/bin/sh", "-c", _TETHER, "sh", *command],
+                cwd=self.folder,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def neff(self) -> bytes:
+        status, path = self.process.returncode, self.folder / "module.neff"
+        if status == 0 and path.is_file() and path.stat().st_size:
+            return path.read_bytes()
+        self._failed = True
+        cause = f"exited with status {status}" if status else "wrote no NEFF"
+        if status == -signal.SIGKILL:
+            cause = "was killed, most likely for want of memory (NXGRAPH_COMPILE_JOBS=1 takes the least)"
+        logs = [log for name in ("output.log", "log-neuron-cc.txt") if (log := self.folder / name).is_file()]
+        text = next(filter(None, (log.read_text(errors="replace").strip() for log in logs)), "")
+        quote = "".join(f"\n  {line[:500]}" for line in text.splitlines()[-_QUOTED_LINES:])
+        raise Error(f"compiling {self.name}, neuronx-cc {cause}. Its logs are in {self.folder}{quote}")
+
+    def end(self) -> None:
+        with self.process, contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        if not self._failed:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Compiler:
+    def __init__(self, chip: Chip) -> None:
+        self._path, self.flags = _executable(), _flags(chip)
+        try:
+            asked = subprocess.run(
+                [self._path, "--version"], capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise Error(f"{self._path} cannot be run: {error}") from None
+        banner = (asked.stderr + asked.stdout).strip()
+        versions = [line.strip() for line in banner.splitlines() if "compiler version" in line.lower()]
+        if asked.returncode or not versions:
+            raise Error(
+                f"{self._path} is not a working Neuron compiler: install neuronx-cc 2 from AWS's Neuron "
+                f"package index (the one on PyPI is empty). Asked for its version, it said: {banner[-500:]}"
+            )
+        self.version = versions[0]
+
+    def build(self, modules: Sequence[Module]) -> list[bytes]:
+        """Each module's NEFF. Each is cached as it is finished, so an interruption loses only the others."""
+        keys = [disk_cache.key(module.fingerprint, self.version, *self.flags) for module in modules]
+        neffs = {key: neff for key in keys if (neff := disk_cache.load(key))}
+        waiting = {key: module for key, module in zip(keys, modules, strict=True) if key not in neffs}
+        for module in waiting.values():
+            audit(module)
+        if waiting:
+            self._compile(waiting, neffs)
+        return [neffs[key] for key in keys]
+
+    def _compile(self, waiting: dict[str, Module], neffs: dict[str, bytes]) -> None:
+        command = [self._path, "compile", "module.hlo.pb", *self.flags, "--output", "module.neff"]
+        most, running = jobs(), dict[str, _Job]()
+        try:
+            with progress_bar("Compiling for Neuron", len(waiting), "program") as bar:
+                while waiting or running:
+                    for key in list(waiting)[: most - len(running)]:
+                        running[key] = _Job(command, waiting.pop(key))
+                    bar.set_postfix_str(", ".join(job.name for job in running.values()))
+                    for key in _finished(running):
+                        neffs[key] = running[key].neff()
+                        disk_cache.store(key, neffs[key], f"{running[key].name} for Neuron")
+                        running.pop(key).end()
+                        bar.update()
+        finally:
+            for job in running.values():
+                job.end()
+
+
+def _finished(running: dict[str, _Job]) -> list[str]:
+    """Those that have ended, successes first; or none after a second, so that the bar's clock moves."""
+    for _ in range(100):
+        if ended := [key for key, job in running.items() if job.process.poll() is not None]:
+            return sorted(ended, key=lambda key: bool(running[key].process.returncode))
+        time.sleep(0.01)
+    return []

@@ -1,0 +1,86 @@
+"""Memory on the cores, and the sets that name it for a program."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+
+from nxgraph.backends.neuron import nrt
+from nxgraph.backends.neuron.cores import Cores
+from nxgraph.backends.neuron.memory import size
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
+
+
+class Tensors:
+    """A tensor of one type on each rank's core."""
+
+    def __init__(self, cores: Cores, spec: Spec) -> None:
+        self.cores, self.spec, self.size = cores, spec, size(spec)
+        self.handles = handles = [c_void_p() for _ in cores.ids]
+        self.sets = sets = set[TensorSets]()
+
+        def free() -> None:
+            for named in list(sets):  # nrt.h: a tensor must outlive any set that it was added to
+                named.destroy()
+            for handle in filter(None, handles):
+                cores.nrt.nrt_tensor_free(handle)
+
+        cores.own(self, free)
+        allocate = cores.nrt.nrt_tensor_allocate
+        cores.each(
+            f"{spec}",
+            lambda rank: allocate(nrt.ON_DEVICE, cores.ids[rank], self.size, b"nxgraph", handles[rank]),
+        )
+
+    def write(self, rank: int, array: Array) -> None:
+        assert (array.shape, array.dtype) == self.spec, f"{array.dtype}{list(array.shape)} is not {self.spec}"
+        dense = np.ascontiguousarray(array)
+        self.cores.nrt.nrt_tensor_write(self.handles[rank], dense.ctypes.data, 0, self.size)
+
+    def read(self, rank: int) -> Array:
+        array = np.empty(*self.spec)
+        self.cores.nrt.nrt_tensor_read(self.handles[rank], array.ctypes.data, 0, self.size)
+        return array
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A claim on tensors. A program writes to its output tensors again only once their buffer is gone."""
+
+    tensors: Tensors
+
+
+class TensorSets:
+    """A set on each rank. It is kept from step to step, and only the entries that change are replaced."""
+
+    def __init__(self, cores: Cores) -> None:
+        self._cores, self.handles = cores, list[c_void_p]()
+        self._entries: dict[bytes, weakref.ref[Tensors]] = {}
+        self._ever: weakref.WeakSet[Tensors] = weakref.WeakSet()
+
+    def bind(self, entries: Mapping[bytes, Tensors]) -> Sequence[c_void_p]:
+        library = self._cores.nrt
+        while len(self.handles) < self._cores.tp:
+            library.nrt_allocate_tensor_set(handle := c_void_p())
+            self.handles.append(handle)
+        for name, tensors in entries.items():
+            if (bound := self._entries.get(name)) and bound() is tensors:
+                continue
+            self._entries.pop(name, None)
+            self._ever.add(tensors)
+            tensors.sets.add(self)
+            for handle, tensor in zip(self.handles, tensors.handles, strict=True):
+                library.nrt_add_tensor_to_tensor_set(handle, name, tensor)
+            self._entries[name] = weakref.ref(tensors)
+        return self.handles
+
+    def destroy(self) -> None:
+        while self.handles:
+            self._cores.nrt.nrt_destroy_tensor_set(self.handles.pop())
+        for tensors in self._ever:
+            tensors.sets.discard(self)
+        self._entries.clear()
+        self._ever.clear()

@@ -1,0 +1,53 @@
+"""`nxgraph export`, `compile` and `plan`."""
+
+from typing import Any
+
+import click
+
+from nxgraph import neuron
+from nxgraph.backends.neuron.bundle import OPTIONS
+from nxgraph.cli.options import some_load_options
+
+_source = click.argument("source")
+_target = click.option(
+    "--target",
+    "--instance",
+    required=True,
+    help="inf2, trn1, trn1n or trn2, or an instance type such as inf2.xlarge.",
+)
+_out = click.option("--out", required=True, metavar="FOLDER", help="Where the programs go.")
+_options = some_load_options(*OPTIONS, "revision")
+
+
+@click.command()
+@_source
+@_target
+@_out
+@_options
+def export(**arguments: Any) -> None:
+    """Write a model's HLO for Neuron, from its config alone."""
+    for path in neuron.export(**arguments):
+        click.echo(path)
+
+
+@click.command()
+@_source
+@_target
+@_out
+@_options
+def compile(**arguments: Any) -> None:
+    """Build a model's programs with neuronx-cc, for --compiled."""
+    for path in neuron.compile(**arguments):
+        click.echo(path)
+
+
+@click.command()
+@_source
+@_target
+@_options
+def plan(**arguments: Any) -> None:
+    """Estimate a model's memory and decoding speed on Neuron."""
+    click.echo(neuron.plan(**arguments))
+
+
+commands = [export, compile, plan]
