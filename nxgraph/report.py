@@ -50,6 +50,11 @@ class Report:
         """So that `assert nx.check(...)` means what it says."""
         return self.ok
 
+    def _repr_html_(self) -> str:
+        from nxgraph.display.report import html
+
+        return html(self)
+
     def __str__(self) -> str:
         lines = [f"{self.model}: {'ok' if self.ok else 'MISMATCH'}"]
         for title, comparisons in self.sections.items():
