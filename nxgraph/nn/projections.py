@@ -81,11 +81,15 @@ def _rows(
         whole = given(w, name, stored_shape)
         rows = (whole.T if transposed else whole)[span.start : span.stop]
         rows = rows.astype(float32) if name == "bias" else rows
-        return devices.resharded(rows, sharding) if sharding else rows
+        return devices.resharded(rows, sharding) if sharding else devices.replicate(rows)
     stored = w.declare(name, stored_shape, "zeros" if name == "bias" else "normal")
     source: Source = Derived(np.transpose, (stored,)) if transposed else stored
     dtype = float32 if name == "bias" else w.matrix_dtype(stored)
     return placed(window(source, 0, span, shape[0]), (len(span), *shape[1:]), sharding, dtype)
+
+
+def _is_int8(w: Parameters) -> bool:
+    return isinstance(w, Weights) and w.manifest.quantize == "int8"
 
 
 def _project(
@@ -124,12 +128,11 @@ def linear(
     x = floats(x)
     outputs = [Output.of(features) for features in (out if isinstance(out, list) else [out])]
     shape = (sum(output.size for output in outputs), x.shape[axis_of(x, -1)])
-    int8 = isinstance(w, Weights) and w.manifest.quantize == "int8"
     results = []
     for output, span in zip(outputs, spans([output.size for output in outputs]), strict=True):
         matrix = _rows(w, "weight", shape, span, split_columns(x, output) or output.rows, transposed)
         shift = _rows(w, "bias", shape[:1], span, output.rows, False) if bias else None
-        results.append(_project(x, matrix, shift, output, x.dtype, int8))
+        results.append(_project(x, matrix, shift, output, x.dtype, _is_int8(w)))
     return results if isinstance(out, list) else results[0]
 
 
@@ -137,12 +140,17 @@ def linear(
 def head(
     w: Parameters, x: Operand, vocabulary: int, *, bias: bool = False, cap: float | None = None
 ) -> Tensor:
-    """Logits: a linear layer that gives float32, is split over the vocabulary and is never quantised."""
+    """Logits: a linear layer that gives float32 and is split over the vocabulary."""
     x, output = floats(x), Output.of(split(vocabulary))
     shape, span = (vocabulary, x.shape[axis_of(x, -1)]), range(vocabulary)
     matrix = _rows(w, "weight", shape, span, output.rows, False)
     shift = _rows(w, "bias", shape[:1], span, output.rows, False) if bias else None
-    return soft_cap(_project(x, matrix, shift, output, float32, False), cap)
+    if not _is_int8(w):
+        return soft_cap(_project(x, matrix, shift, output, float32, False), cap)
+    table, flat = quantize.Table.of(matrix), x.reshape(-1, shape[1])
+    local_shift = None if shift is None else shift.local
+    y = _linear(table.inputs(flat), table.values, table.scales, local_shift, float32) + table.offsets(flat)
+    return soft_cap(output.unflatten(y, x.shape[:-1]), cap)
 
 
 @op
@@ -153,5 +161,9 @@ def embedding(w: Parameters, ids: Operand, count: Size, width: int) -> Tensor:
     dtype = w.manifest.dtype if isinstance(w, Weights) else table.dtype
     index = indexing.in_range(ids, table, 0).astype(dtypes.int32)
     place, mine = indexing.local_places(table, index) if table.sharding else (index, None)
-    rows = _embedding(table.local, place.reshape(-1), dtype).reshape(*ids.shape, width)
+    if _is_int8(w):
+        rows = quantize.Table.of(table).rows(lambda part: _embedding(part, place.reshape(-1), float32))
+    else:
+        rows = _embedding(table.local, place.reshape(-1), dtype)
+    rows = rows.astype(dtype).reshape(*ids.shape, width)
     return rows if mine is None else devices.summed(where(mine[..., None], rows, 0))
