@@ -7,6 +7,8 @@ from typing import Any
 class Error(Exception):
     """A mistake in the caller's input, or a missing part. The message names the cause."""
 
+    location: tuple[str, int] | None = None  # the file and line at fault, for a mistake in traced code
+
 
 class BatchError(Error):
     """A prompt of a batch failed while running. `results` holds each prompt's result, or its error."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -13,14 +14,36 @@ from nxgraph import backends, tree
 from nxgraph.backends.protocol import Backend, Executable
 from nxgraph.errors import Error
 from nxgraph.graph import devices, dtypes
-from nxgraph.graph.node import Spec
+from nxgraph.graph.node import Node, Spec, transform
 from nxgraph.graph.sources import Stored
 from nxgraph.graph.tensor import Tensor, placeholder, tensor
-from nxgraph.graph.trace import Trace, tracing
+from nxgraph.graph.trace import Trace, mistake, tracing
 from nxgraph.hlo import Module, lower
 from nxgraph.weights.shards import shards
 
+T = TypeVar("T")
+
 _PROGRAMS_KEPT = 128
+
+
+class _Recent(Generic[T]):
+    """The values that were used last. Threads that miss at once each build their own."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, T] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        value = self._values.get(key) or build()
+        with self._lock:
+            self._values.pop(key, None)
+            self._values[key] = value
+            if len(self._values) > _PROGRAMS_KEPT:
+                del self._values[next(iter(self._values))]
+        return value
+
+
+_executables: _Recent[Executable] = _Recent()
 
 
 @dataclass(frozen=True)
@@ -34,10 +57,11 @@ class Lowered:
 
     module: Module
 
-    def text(self) -> str:
+    def text(self, *, source: bool = False) -> str:
+        """The HLO as XLA prints it. With `source`, each instruction names the line that made it."""
         from nxgraph.backends.pjrt import hlo_text
 
-        return hlo_text(self.module.parsed().SerializeToString())
+        return hlo_text(self.module.parsed().SerializeToString() if source else self.module.proto)
 
     def _repr_html_(self) -> str:
         from nxgraph.display.lowered import html
@@ -67,20 +91,52 @@ def _traced(leaf: Any) -> Any:
 def _describe(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray):
         return leaf.shape, leaf.dtype
-    if isinstance(leaf, Hashable):
-        return type(leaf), leaf
-    raise Error(
-        f"a jitted function takes arrays, hashable values, and tuples, lists and dicts of them, not {leaf!r}"
-    )
+    try:
+        hash(leaf)
+    except TypeError:
+        raise mistake(
+            f"nx.jit takes arrays, hashable values, and tuples, lists and dicts of them, not {leaf!r}"
+        ) from None
+    # 0.0 equals -0.0, and NaN equals nothing.
+    return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
 
 
 def _no_checkpoint(stored: Stored) -> dtypes.Array:
     raise Error(f"{stored.name} belongs to a model, and a jitted function has no checkpoint")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None, typed=True)  # bounded by the backends and sizes that there are
 def _backend(name: str, tp: int, kernels: bool) -> Backend:
     return backends.create(name, tp, kernels=kernels)
+
+
+def _set_outputs_aside(result: Any) -> tuple[list[Node], Any]:
+    """The tensors in a traced function's result, and the result with their numbers in their places."""
+    outputs = []
+
+    def set_aside(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor | np.ndarray):
+            return leaf
+        outputs.append(devices.replicate(leaf).node)
+        return _Output(len(outputs) - 1)
+
+    return outputs, tree.map_leaves(set_aside, result)
+
+
+def _program(backend: Backend, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
+    """A function from the module's inputs to `result`, filled in."""
+    executable = _executables.get(
+        (backend, module.fingerprint),
+        lambda: backend.compile([module], keep=backend.platform.ahead_of_time)[0],
+    )
+    ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
+
+    def run(inputs: list[dtypes.Array]) -> Any:
+        outputs = executable([np.array(x, order="C", copy=None) for x in inputs] + ranks)
+        arrays = [np.array(backend.get(output)) for output in outputs]
+        return tree.map_leaves(lambda leaf: arrays[leaf.number] if type(leaf) is _Output else leaf, result)
+
+    return run
 
 
 class Jitted:
@@ -89,74 +145,30 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], backend: str, tp: int, kernels: bool) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, (backend, tp, kernels)
-        self._programs: dict[Hashable, Callable[[list[dtypes.Array]], Any]] = {}
+        self._programs: _Recent[Callable[[list[dtypes.Array]], Any]] = _Recent()
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         return Lowered(self._trace(tree.map_leaves(_to_numpy, (args, kwargs)))[0])
-
-    def trace(self, *args: Any, **kwargs: Any) -> Any:
-        """The result as tensors, which show their shape, type and sharding. Nothing is compiled."""
-        with Trace(_backend(*self._options).platform.target.tp):
-            args, kwargs = tree.map_leaves(_traced, tree.map_leaves(_to_numpy, (args, kwargs)))
-            return self._function(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing():
             return self._function(*args, **kwargs)
         arguments = tree.map_leaves(_to_numpy, (args, kwargs))
-        key = tree.signature(_describe, arguments)
-        program = self._programs.get(key) or self._build(arguments)
-        _remember(self._programs, key, program)
-        return program(_arrays(arguments))
-
-    def _trace(self, arguments: Any) -> tuple[Module, Callable[[list[Any]], Any]]:
-        """The module, and the function that arranges its outputs as the traced function did."""
-        target, outputs = _backend(*self._options).platform.target, []
-
-        def set_aside(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor | np.ndarray):
-                return leaf
-            outputs.append(devices.replicate(leaf).node)
-            return _Output(len(outputs) - 1)
-
-        with Trace(target.tp):
-            args, kwargs = traced = tree.map_leaves(_traced, arguments)
-            inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
-            result = tree.map_leaves(set_aside, self._function(*args, **kwargs))
-        return lower("main", inputs, outputs, target), functools.partial(_arrange, result)
-
-    def _build(self, arguments: Any) -> Callable[[list[dtypes.Array]], Any]:
-        backend = _backend(*self._options)
-        module, arrange = self._trace(arguments)
-        key = (self._options, module.fingerprint)
-        executable = (
-            _executables.get(key) or backend.compile([module], keep=backend.platform.ahead_of_time)[0]
+        program = self._programs.get(
+            tree.signature(_describe, arguments),
+            lambda: _program(_backend(*self._options), *self._trace(arguments)),
         )
-        _remember(_executables, key, executable)
-        ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
-        return lambda arrays: arrange([np.array(backend.get(out)) for out in executable(arrays + ranks)])
+        return program([leaf for leaf in tree.leaves(arguments) if isinstance(leaf, np.ndarray)])
 
-
-_executables: dict[Hashable, Executable] = {}
-
-
-def _remember(recent: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    recent.pop(key, None)
-    recent[key] = value
-    if len(recent) > _PROGRAMS_KEPT:
-        recent.pop(next(iter(recent)), None)
-
-
-def _arrays(arguments: Any) -> list[dtypes.Array]:
-    return [
-        np.array(leaf, order="C", copy=None)
-        for leaf in tree.leaves(arguments)
-        if isinstance(leaf, np.ndarray)
-    ]
-
-
-def _arrange(result: Any, arrays: list[Any]) -> Any:
-    return tree.map_leaves(lambda leaf: arrays[leaf.number] if isinstance(leaf, _Output) else leaf, result)
+    def _trace(self, arguments: Any) -> tuple[Module, Any]:
+        target = _backend(*self._options).platform.target
+        with Trace(target.tp):
+            args, kwargs = traced = tree.map_leaves(
+                lambda x: placeholder(Spec(x.shape, x.dtype)) if isinstance(x, np.ndarray) else x, arguments
+            )
+            inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
+            outputs, result = _set_outputs_aside(self._function(*args, **kwargs))
+        return lower("main", inputs, outputs, target), result
 
 
 def jit(
@@ -165,19 +177,26 @@ def jit(
     """Compile a pure function of arrays, which may be nested in tuples, lists and dicts. It returns numpy."""
     if function is None:
         return functools.partial(jit, backend=backend, tp=tp, kernels=kernels)
+    if not callable(function):
+        raise Error(f"nx.jit takes a function, not {function!r}")
     return Jitted(function, backend, tp, kernels)
 
 
 def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    # Integer arrays stay constants where they index, so that one out of range is an error.
-    indexes = operation.__name__ in ("take", "take_along_axis", "scatter", "embedding") and len(args) > 1
-    if indexes:
-        constant, args = args[1], (args[0], *args[2:])
-        return _run_at_once(
-            lambda x, *rest, **options: operation(x, constant, *rest, **options), args, kwargs
-        )
-    arguments = tree.map_leaves(_to_numpy, (args, kwargs))
-    return Jitted(operation, "cpu", 1, kernels=False)._build(arguments)(_arrays(arguments))
+    """Trace on constants, so that indices are checked; then make them inputs, to reuse the program."""
+    with Trace():
+        outputs, result = _set_outputs_aside(operation(*args, **kwargs))
+    inputs: dict[Node, dtypes.Array] = {}
+
+    def lift(node: Node) -> Node | None:
+        if node.op != "constant" or not node.shape:
+            return None
+        inputs[lifted := Node("input", (), node.spec)] = node.attrs["value"]
+        return lifted
+
+    backend, outputs = _backend("cpu", 1, False), transform(outputs, lift)
+    module = lower("main", list(inputs), outputs, backend.platform.target)
+    return _program(backend, module, result)(list(inputs.values()))
 
 
 Trace.run_at_once = _run_at_once

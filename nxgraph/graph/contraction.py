@@ -73,9 +73,11 @@ def _dot(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tens
 @op
 def einsum(equation: str, *operands: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
     """numpy's einsum. Floats accumulate in float32; the result has the operands' type, or `dtype`."""
+    if not isinstance(equation, str) or not operands:
+        raise Error('einsum takes an equation and its operands, as in einsum("ij,jk->ik", a, b)')
     tensors = elementwise.promoted(*operands)
     terms, result = _parse(equation, tensors)
-    if tensors[0].dtype == bool:
+    if tensors[0].dtype == dtypes.bool_:
         raise Error(f"cannot multiply {tensors}: convert with .astype")
     sizes: dict[str, int] = {}
     for term, x in zip(terms, tensors, strict=True):
@@ -107,3 +109,8 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     if b.ndim <= 2:
         return einsum("...k,kn->...n" if b.ndim == 2 else "...k,k->...", a, b)
     return einsum("k,...kn->...n" if a.ndim == 1 else "...mk,...kn->...mn", a, b)
+
+
+@op
+def outer(a: Operand, b: Operand) -> Tensor:
+    return tensor(a).reshape(-1)[:, None] * tensor(b).reshape(-1)

@@ -28,7 +28,7 @@ def local_indices(layout: Layout) -> Tensor:
     return indexing.gather(tensor(np.maximum(layout.index, 0)), rank(), 0)
 
 
-def masked(x: Tensor, fill: float) -> Tensor:
+def masked(x: Tensor, fill: Operand) -> Tensor:
     """This device's part, with `fill` for padding and for copies, so that each entry counts once."""
     if not x.sharding or x.sharding.layout.exact:
         return x.local
@@ -72,8 +72,8 @@ def shard(x: Operand, axis: int, like: Split | None = None) -> Tensor:
     x = tensor(x)
     axis = axis_of(x, axis)
     like = like or split(x.shape[axis])
-    if like.size != x.shape[axis]:
-        raise Error(f"axis {axis} of {x} does not have {like.size} entries")
+    if not isinstance(like, Split) or like.size != x.shape[axis]:
+        raise Error(f"axis {axis} of {x} cannot be split like {like}")
     return resharded(x, Sharding(axis, like.layout(current().tp))) if current().tp > 1 else x
 
 

@@ -40,12 +40,15 @@ def canonical(dtype: npt.DTypeLike) -> DType:
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
     """`value` as an array of a graph's type, refusing integers that would wrap round."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise Error(f"cannot make an array of this {type(value).__name__}: {error}") from None
     own = canonical(array.dtype)
     dtype = own if dtype is None else dtype
     if dtype in INTEGERS and array.dtype != dtype and array.size:
         limits = np.iinfo(dtype)
-        if array.min() < limits.min or array.max() > limits.max:
+        if not limits.min <= array.min().item() <= array.max().item() <= limits.max:
             raise Error(f"values from {array.min()} to {array.max()} do not fit {dtype}")
     return array.astype(dtype, copy=False)
 

@@ -25,7 +25,7 @@ def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
 
 
 def promoted(*operands: Operand) -> list[Tensor]:
-    """The operands as tensors of one type. A Python number takes on the tensors' type if it is of its kind."""
+    """The operands as tensors of one type. A Python number takes on a type of its own kind."""
     values = [x if type(x) in _PYTHON_NUMBERS else tensor(x) for x in operands]
     dtype = dtypes.bool_
     for x in values:
@@ -35,7 +35,11 @@ def promoted(*operands: Operand) -> list[Tensor]:
                 raise Error(f"{values} have no common type: convert one with .astype")
             dtype = common
     for x in values:
-        if not isinstance(x, Tensor) and dtype not in FLOATS and (dtype == bool or isinstance(x, float)):
+        if (
+            not isinstance(x, Tensor)
+            and dtype not in FLOATS
+            and (dtype == dtypes.bool_ or isinstance(x, float))
+        ):
             dtype = _PYTHON_NUMBERS[type(x)]
     return [astype(tensor(x, dtype), dtype) for x in values]
 
@@ -60,7 +64,7 @@ def _typed(name: str, takes: str, *operands: Operand) -> list[Tensor]:
     dtype = tensors[0].dtype
     if takes == "floats" and dtype not in FLOATS:
         return [astype(x, dtypes.float32) for x in tensors]
-    if (takes == "numbers" and dtype == bool) or (takes == "bits" and dtype in FLOATS):
+    if (takes == "numbers" and dtype == dtypes.bool_) or (takes == "bits" and dtype in FLOATS):
         raise Error(f"{name} is not defined for {' and '.join(map(str, tensors))}: convert with .astype")
     return tensors
 
@@ -92,10 +96,10 @@ sigmoid = _unary("sigmoid", "logistic")
 erf = _unary("erf", "erf")
 sin = _unary("sin", "sine")
 cos = _unary("cos", "cosine")
-floor = _unary("floor", "floor")
-ceil = _unary("ceil", "ceil")
 negative = _unary("negative", "negate", "numbers")
 invert = _unary("invert", "not", "bits")
+_floor = _unary("floor", "floor")
+_ceil = _unary("ceil", "ceil")
 _abs = _unary("abs", "abs", "numbers")
 _sign = _unary("sign", "sign", "numbers")
 
@@ -128,6 +132,51 @@ def sign(x: Operand) -> Tensor:
 
 
 @op
+def floor(x: Operand) -> Tensor:
+    x = tensor(x)
+    return _floor(x) if x.dtype in FLOATS else x
+
+
+@op
+def ceil(x: Operand) -> Tensor:
+    x = tensor(x)
+    return _ceil(x) if x.dtype in FLOATS else x
+
+
+@op
+def log1p(x: Operand) -> Tensor:
+    """log(1 + x). Neuron has no such operation, so near 0 it is the series of 2 atanh(x / (2 + x))."""
+    (x,) = _typed("log1p", "floats", x)
+    wide = x.astype(dtypes.float32)
+    s = wide / (2 + wide)
+    series = 2 * s * (1 + s**2 * (1 / 3 + s**2 * (1 / 5 + s**2 / 7)))
+    return where(abs(wide) < 0.25, series, log(1 + wide)).astype(x.dtype)
+
+
+@op
+def expm1(x: Operand) -> Tensor:
+    """exp(x) - 1, in a form that cancels nothing near 0."""
+    (x,) = _typed("expm1", "floats", x)
+    wide = x.astype(dtypes.float32)
+    return (tanh(wide / 2) * (exp(wide) + 1)).astype(x.dtype)
+
+
+@op
+def logical_and(a: Operand, b: Operand) -> Tensor:
+    return astype(a, bool) & astype(b, bool)
+
+
+@op
+def logical_or(a: Operand, b: Operand) -> Tensor:
+    return astype(a, bool) | astype(b, bool)
+
+
+@op
+def logical_not(x: Operand) -> Tensor:
+    return ~astype(x, bool)
+
+
+@op
 def add(a: Operand, b: Operand) -> Tensor:
     a, b = _typed("add", "numbers", a, b)
     if not (a.partial or b.partial) or a.sharding or b.sharding:
@@ -143,11 +192,15 @@ def _sum_of(a: Node | None, b: Node | None) -> Node | None:
     return emit("add", (a, b), a.spec) if a and b else a or b
 
 
+def _signs_differ(remainder: Tensor, divisor: Tensor) -> Tensor:
+    return (remainder != 0) & ((remainder < 0) != (divisor < 0))
+
+
 @op
 def remainder(a: Operand, b: Operand) -> Tensor:
     a, b = _typed("remainder", "numbers", a, b)
     truncated = _apply("remainder", [a, b], a.dtype)  # XLA's has the sign of a; numpy's that of b
-    return where((truncated != 0) & ((truncated < 0) != (b < 0)), truncated + b, truncated)
+    return where(_signs_differ(truncated, b), truncated + b, truncated)
 
 
 @op
@@ -155,8 +208,10 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     a, b = _typed("floor_divide", "numbers", a, b)
     truncated = _apply("remainder", [a, b], a.dtype)
     quotient = _apply("divide", [a - truncated, b], a.dtype)
-    quotient = floor(quotient + 0.5) if a.dtype in FLOATS else quotient
-    return where((truncated != 0) & ((truncated < 0) != (b < 0)), quotient - 1, quotient)
+    if a.dtype in FLOATS:
+        quotient = floor(quotient + 0.5)
+        return where(b == 0, a / b, where(_signs_differ(truncated, b), quotient - 1, quotient))
+    return where(_signs_differ(truncated, b), quotient - 1, quotient)
 
 
 @op
@@ -173,9 +228,9 @@ def square(x: Operand) -> Tensor:
 
 
 @op
-def clip(x: Operand, low: Operand | None, high: Operand | None) -> Tensor:
-    x = tensor(x) if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    x = tensor(x) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
 
 
 @op
@@ -192,7 +247,7 @@ def isnan(x: Operand) -> Tensor:
 @op
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     condition = tensor(condition)
-    if condition.dtype != bool:
+    if condition.dtype != dtypes.bool_:
         raise Error(f"where needs a bool condition, not {condition}")
     a, b = promoted(a, b)
     return _apply("select", [condition, a, b], a.dtype)

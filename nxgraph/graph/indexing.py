@@ -27,8 +27,12 @@ def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
     """Indices into an axis of `x`, with negative ones counted from the end."""
     size, index = x.shape[axis], tensor(indices)
     if index.dtype not in dtypes.INTEGERS:
-        hint = "; a mask would give a shape that depends on values: use nx.where" * (index.dtype == bool)
+        hint = "; a mask would give a shape that depends on values: use nx.where" * (
+            index.dtype == dtypes.bool_
+        )
         raise Error(f"cannot index {x} with {index}: indices are integers{hint}")
+    if index.size and not size:
+        raise Error(f"cannot index axis {axis} of {x}, which is empty")
     if index.node.op == "constant":
         values = index.node.attrs["value"].astype(np.int64)
         if values.size and not (-size <= values.min() and values.max() < size):
@@ -39,9 +43,8 @@ def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
 
 
 @op
-def take(x: Operand, indices: Any, axis: int = 0) -> Tensor:
-    x = tensor(x)
-    axis = axis_of(x, axis)
+def take(x: Operand, indices: Any, axis: int | None = None) -> Tensor:
+    x, axis = shapes.along(x, axis)
     index = in_range(indices, x, axis)
     if x.sharding and index.sharding:
         raise devices.ambiguous([x, index])
@@ -59,9 +62,8 @@ def local_places(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     """For indices into the split axis of `x`: where each is on this device, and whether it is here at all."""
     assert x.sharding
     layout = x.sharding.layout
-    place = (index if layout.in_order else gather(tensor(layout.owners), index, 0)) - devices.first_index(
-        layout
-    )
+    owners = index if layout.in_order else gather(tensor(layout.owners), index, 0)
+    place = owners - devices.first_index(layout)
     return elementwise.clip(place, 0, layout.local - 1), (place >= 0) & (place < layout.local)
 
 
@@ -69,10 +71,28 @@ def local_places(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
     x = tensor(x)
     axis = axis_of(x, axis)
-    if tensor(indices).ndim != x.ndim:
-        raise Error(f"take_along_axis needs as many axes in {tensor(indices)} as in {x}")
-    grid = [shapes.arange(size).reshape(-1, *[1] * (x.ndim - n - 1)) for n, size in enumerate(x.shape)]
-    return getitem(x, (*grid[:axis], indices, *grid[axis + 1 :]))
+    index = in_range(indices, x, axis)
+    sizes = [(a, b) for n, (a, b) in enumerate(zip(x.shape, index.shape, strict=False)) if n != axis]
+    if index.ndim != x.ndim or any(a != b and 1 not in (a, b) for a, b in sizes):
+        raise Error(f"{index} and {x} must broadcast on every axis but {axis}")
+    others = [b if a == 1 else a for a, b in sizes]
+    x, index = (shapes.broadcast_to(t, (*others[:axis], t.shape[axis], *others[axis:])) for t in (x, index))
+    if x.sharding and x.sharding.axis == axis:
+        if index.sharding:
+            raise devices.ambiguous([x, index])
+        place, mine = local_places(x, index)
+        return devices.summed(elementwise.where(mine, _along(x.local, place, axis), 0)).astype(x.dtype)
+    if index.sharding and index.sharding.axis == axis and not x.sharding:
+        return Tensor(_along(x, index.local, axis).node, index.sharding)
+    (x, index), sharding = devices.aligned([x, index])
+    return Tensor(_along(x.local, index.local, axis).node, sharding)
+
+
+def _along(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    flat = tensor(0)
+    for n, size in enumerate(x.shape):
+        flat = flat * size + (index if n == axis else shapes.positions(x, n))
+    return gather(x.reshape(-1), flat, 0)
 
 
 @op
@@ -145,9 +165,11 @@ def _slice(x: Tensor, items: list[Any]) -> Tensor:
 def _take_jointly(x: Tensor, axes: list[int], indices: list[Any], at: int) -> Tensor:
     """Merge `axes` into one at position `at`, and take from that."""
     devices.require_whole(x, axes, "index")
+    indices = [in_range(index, x, axis) for axis, index in zip(axes, indices, strict=True)]
+    elementwise.common_shape(*indices)  # refuses those that do not broadcast
     flat = tensor(0)
     for axis, index in zip(axes, indices, strict=True):
-        flat = flat * x.shape[axis] + in_range(index, x, axis)
+        flat = flat * x.shape[axis] + index
     others = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [x.shape[axis] for axis in others]
     shape.insert(at, math.prod(x.shape[axis] for axis in axes))

@@ -6,38 +6,46 @@ from nxgraph.errors import Error
 from nxgraph.graph import devices, dtypes, elementwise, shapes
 from nxgraph.graph.dtypes import FLOATS
 from nxgraph.graph.node import Spec
+from nxgraph.graph.sharding import PADDING
 from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
 from nxgraph.graph.trace import emit, op
 
 
 def _reduce(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
     axes = sorted(axes_of(x, axis))
-    least, greatest = dtypes.limits(x.dtype)
-    neutral = {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[opcode]
+    least, greatest = (-math.inf, math.inf) if x.dtype in FLOATS else dtypes.limits(x.dtype)
+    start = {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[opcode]
     extreme = opcode in ("maximum", "minimum")
     if extreme and 0 in (x.shape[axis] for axis in axes):
         raise Error(f"an empty axis of {x} has no {opcode}")
-    start = math.copysign(math.inf, neutral) if extreme and x.dtype in FLOATS else neutral
-    across_devices = x.sharding is not None and x.sharding.axis in axes
-    local = devices.masked(x, neutral) if across_devices else x.local
+    across = x.sharding if x.sharding and x.sharding.axis in axes else None
+    local = x.local
+    if across:
+        # Neuron cannot mask with infinities, but an extreme is unchanged by repeating a real entry.
+        local = devices.masked(x, local[(slice(None),) * across.axis + (slice(1),)] if extreme else start)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     spec = Spec(tuple(local.shape[axis] for axis in kept), x.dtype)
     node = emit("reduce", (local.node, tensor(start, x.dtype).node), spec, dimensions=axes, reducer=opcode)
-    if not across_devices:
+    if not across:
         result = Tensor(node, x.sharding and x.sharding.at(kept.index(x.sharding.axis)))
     elif opcode == "add":
         result = devices.summed(Tensor(node))
     else:
-        result = _reduce(devices.all_gather(Tensor(node)[None], 0), 0, False, opcode)
+        each, in_use = devices.all_gather(Tensor(node)[None], 0), across.layout.index[:, 0] != PADDING
+        result = _reduce(each if in_use.all() else each[in_use.nonzero()[0]], 0, False, opcode)
     for axis in axes if keepdims else []:
         result = shapes.expand_dims(result, axis)
     return result
 
 
+def _widened(x: Tensor) -> Tensor:
+    """`x` in the type that it accumulates in."""
+    return x if x.dtype == dtypes.uint32 else x.astype(dtypes.float32 if x.dtype in FLOATS else dtypes.int32)
+
+
 def _accumulate(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
-    if x.dtype in FLOATS:
-        return _reduce(x.astype(dtypes.float32), axis, keepdims, opcode).astype(x.dtype)
-    return _reduce(x if x.dtype == dtypes.uint32 else x.astype(dtypes.int32), axis, keepdims, opcode)
+    total = _reduce(_widened(x), axis, keepdims, opcode)
+    return total.astype(x.dtype) if x.dtype in FLOATS else total
 
 
 @op
@@ -61,7 +69,9 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def _extreme(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
-    return _reduce(x.astype(dtypes.int32) if x.dtype == bool else x, axis, keepdims, opcode).astype(x.dtype)
+    return _reduce(x.astype(dtypes.int32) if x.dtype == dtypes.bool_ else x, axis, keepdims, opcode).astype(
+        x.dtype
+    )
 
 
 @op
@@ -83,11 +93,18 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @op
-def var(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     x = tensor(x)
-    wide = x.astype(dtypes.float32)
-    variance = mean((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims)
+    wide, count = x.astype(dtypes.float32), math.prod(x.shape[axis] for axis in axes_of(x, axis))
+    variance = sum((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims) / (count - ddof)
     return variance.astype(x.dtype) if x.dtype in FLOATS else variance
+
+
+@op
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    x = tensor(x)
+    deviation = elementwise.sqrt(var(x.astype(dtypes.float32), axis, keepdims, ddof=ddof))
+    return deviation.astype(x.dtype) if x.dtype in FLOATS else deviation
 
 
 def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, opcode: str) -> Tensor:
@@ -95,8 +112,7 @@ def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, opcode: str) -> 
     if axis is None:
         return _first_extreme(x.reshape(-1), 0, False, opcode).reshape([1] * x.ndim if keepdims else [])
     axis = axis_of(x, axis)
-    size = x.shape[axis]
-    index = shapes.arange(size).reshape(-1, *[1] * (x.ndim - axis - 1))
+    size, index = x.shape[axis], shapes.positions(x, axis)
     place = elementwise.where(x == _extreme(x, axis, True, opcode), index, size - 1)
     if x.dtype not in FLOATS:
         return min(place, axis, keepdims)
@@ -114,13 +130,12 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 
 @op
-def cumsum(x: Operand, axis: int = -1) -> Tensor:
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     """Running sums, in log2(n) shifted additions."""
-    x = tensor(x)
-    axis = axis_of(x, axis)
+    x, axis = shapes.along(x, axis)
     devices.require_whole(x, [axis], "accumulate")
     size, shift = x.shape[axis], 1
-    total = x.astype(dtypes.float32 if x.dtype in FLOATS else dtypes.int32)
+    total = _widened(x)
     while shift < size:
         widths = [(shift if other == axis else 0, 0) for other in range(x.ndim)]
         total = total + shapes.pad(total, widths)[(slice(None),) * axis + (slice(size),)]
@@ -130,16 +145,17 @@ def cumsum(x: Operand, axis: int = -1) -> Tensor:
 
 @op
 def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
-    """The `k` greatest entries of the last axis and their indices. The graph grows with `k`."""
+    """The `k` greatest entries of the last axis and their indices, NaN first. The graph grows with `k`."""
     x = tensor(x)
     size = x.shape[axis_of(x, -1)]
-    if not 1 <= k <= size:
+    if k not in range(1, size + 1) or isinstance(k, float):
         raise Error(f"cannot take the top {k} of {x}")
     index, free = shapes.arange(size), shapes.ones(x.shape, bool)
-    values, indices = [], []
+    nan, values, indices = elementwise.isnan(x), [], []
+    least = min(elementwise.where(nan, dtypes.limits(x.dtype)[1], x), -1, keepdims=True)
     for _ in range(k):
-        best = max(elementwise.where(free, x, min(x, -1, keepdims=True)), -1, keepdims=True)
-        first = min(elementwise.where(free & (x == best), index, size - 1), -1, keepdims=True)
+        best = max(elementwise.where(free, x, least), -1, keepdims=True)
+        first = min(elementwise.where(free & (nan | (x == best)), index, size - 1), -1, keepdims=True)
         free = free & (index != first)
         values.append(best)
         indices.append(first)

@@ -27,14 +27,25 @@ def _moved(opcode: str, x: Tensor, shape: Shape, sharding: Sharding | None, **at
     return Tensor(emit(opcode, (x.node,), Spec(local, x.dtype), **attrs), sharding)
 
 
+def along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    """The tensor and the axis to work along. With no axis, numpy flattens."""
+    x = tensor(x)
+    return (reshape(x, -1), 0) if axis is None else (x, axis_of(x, axis))
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each entry's index along `axis`, in a shape that broadcasts with `x`."""
+    return arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+
+
 @op
 def asarray(x: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
-    return tensor(x) if dtype is None else tensor(x).astype(dtype)
+    return tensor(x) if dtype is None else tensor(x, dtypes.canonical(dtype)).astype(dtype)
 
 
 @op
-def full(shape: int | Sequence[int], value: float, dtype: npt.DTypeLike | None = None) -> Tensor:
-    return broadcast_to(tensor(value, None if dtype is None else dtypes.canonical(dtype)), shape)
+def full(shape: int | Sequence[int], fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return broadcast_to(asarray(fill_value, dtype), shape)
 
 
 def zeros(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
@@ -43,6 +54,21 @@ def zeros(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tenso
 
 def ones(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
     return full(shape, 1, dtype)
+
+
+@op
+def full_like(x: Operand, fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    x = tensor(x)
+    filled = full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+    return devices.resharded(filled, x.sharding) if x.sharding else filled
+
+
+def zeros_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return full_like(x, 1, dtype)
 
 
 @op
@@ -76,10 +102,12 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
     x, asked = tensor(x), _sizes(shape, least=-1)
     known = math.prod(size for size in asked if size != -1)
     shape = tuple(x.size // max(known, 1) if size == -1 else size for size in asked)
-    if math.prod(shape) != x.size or asked.count(-1) > 1:
+    if math.prod(shape) != x.size or asked.count(-1) > (1 if known else 0):
         raise Error(f"cannot reshape {x} to {list(asked)}")
     if shape == x.shape:
         return x
+    if not x.size:
+        return zeros(shape, x.dtype)
     sharding = x.sharding and reshaped(x.sharding, x.shape, shape)
     if x.sharding and not sharding:
         raise Error(f"reshaping {x} to {list(shape)} cuts across the split: reshape nx.replicate(x) instead")
@@ -122,10 +150,18 @@ def transpose(x: Operand, axes: Axes = None) -> Tensor:
 
 
 @op
-def swapaxes(x: Operand, a: int, b: int) -> Tensor:
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
     x = tensor(x)
-    a, b = axis_of(x, a), axis_of(x, b)
+    a, b = axis_of(x, axis1), axis_of(x, axis2)
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@op
+def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    x = tensor(x)
+    order = list(range(x.ndim))
+    order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
+    return transpose(x, order)
 
 
 @op
@@ -167,7 +203,10 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 @op
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
-    return concatenate([expand_dims(x, axis) for x in tensors], axis)
+    parts = elementwise.promoted(*tensors)
+    if len({part.shape for part in parts}) != 1:
+        raise Error(f"stack needs tensors of one shape, not {parts}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
 @op
@@ -175,32 +214,52 @@ def chunk(x: Operand, parts: int, axis: int = -1) -> list[Tensor]:
     """Cut an axis into equal parts, as numpy's `split` does."""
     x = tensor(x)
     axis = axis_of(x, axis)
-    if parts < 1 or x.shape[axis] % parts:
+    if not isinstance(parts, int | np.integer) or parts < 1 or x.shape[axis] % parts:
         raise Error(f"axis {axis} of {x} does not divide into {parts} parts")
     size = x.shape[axis] // parts
     return [x[(slice(None),) * axis + (slice(part * size, (part + 1) * size),)] for part in range(parts)]
 
 
 @op
-def repeat(x: Operand, repeats: int, axis: int) -> Tensor:
-    x = tensor(x)
-    axis = axis_of(x, axis)
+def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
+    x, axis = along(x, axis)
+    if not isinstance(repeats, int | np.integer) or repeats < 0:
+        raise Error(f"cannot repeat {x} {repeats!r} times")
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(x, axis + 1), (*before, size, repeats, *after))
     return reshape(copies, (*before, size * repeats, *after))
 
 
 @op
-def pad(x: Operand, widths: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
+def pad(x: Operand, pad_width: npt.ArrayLike, *, constant_values: Operand = 0) -> Tensor:
     """Add `(before, after)` entries to each axis."""
     x = tensor(x)
-    if np.shape(widths) != (x.ndim, 2) or np.min(widths) < 0:
+    given, value = dtypes.as_array(pad_width), asarray(constant_values, x.dtype)
+    fits = given.shape in ((), (1,), (2,), (1, 2), (x.ndim, 2))
+    if not fits or given.dtype not in dtypes.INTEGERS or (given < 0).any() or value.ndim:
         raise Error(
-            f"padding {x} needs a (before, after) pair, neither negative, for each axis, not {widths}"
+            f"padding {x} takes one value and, for each axis, a (before, after) pair of whole numbers, "
+            f"not {value} and {pad_width!r}"
         )
+    widths = np.broadcast_to(given, (x.ndim, 2)).tolist()
     devices.require_whole(x, [axis for axis, width in enumerate(widths) if any(width)], "pad")
-    if not np.any(widths):
+    if not given.any():
         return x
     shape = tuple(size + sum(width) for size, width in zip(x.node.shape, widths, strict=True))
-    operands = (x.node, tensor(value, x.dtype).node)
-    return Tensor(emit("pad", operands, Spec(shape, x.dtype), widths=widths), x.sharding)
+    return Tensor(emit("pad", (x.node, value.node), Spec(shape, x.dtype), widths=widths), x.sharding)
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise Error(f"{x} has no triangle, as it is not a matrix")
+    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+
+
+@op
+def tril(x: Operand, k: int = 0) -> Tensor:
+    return elementwise.where(_diagonals(tensor(x)) <= k, x, False)
+
+
+@op
+def triu(x: Operand, k: int = 0) -> Tensor:
+    return elementwise.where(_diagonals(tensor(x)) >= k, x, False)

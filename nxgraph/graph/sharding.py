@@ -115,7 +115,8 @@ def split(size: int) -> Split:
 
 def heads(query_heads: int, kv_heads: int) -> tuple[Split, Split]:
     """Split query heads and key-value heads so that each query head shares a device with its own KV head."""
-    if kv_heads < 1 or query_heads < 1 or query_heads % kv_heads:
+    counts = all(isinstance(n, int | np.integer) and n > 0 for n in (query_heads, kv_heads))
+    if not counts or query_heads % kv_heads:
         raise Error(f"{query_heads} query heads do not divide among {kv_heads} key-value heads")
     group = query_heads // kv_heads
     return Split(query_heads, kv_heads, group), Split(kv_heads, kv_heads, group)

@@ -14,7 +14,7 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array, DType
 from nxgraph.graph.node import Node, Shape, Spec
 from nxgraph.graph.sharding import Sharding
-from nxgraph.graph.trace import current, emit, op, tracing
+from nxgraph.graph.trace import current, emit, mistake, op, tracing
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -28,9 +28,9 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operan
 
 
 def _reduction(name: str) -> Callable[..., Tensor]:
-    def apply(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def apply(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         function: Callable[..., Tensor] = getattr(reduction, name)
-        return function(self, axis, keepdims=keepdims)
+        return function(self, *args, **kwargs)
 
     return apply
 
@@ -43,7 +43,6 @@ class Tensor:
     """
 
     __slots__ = ("dtype", "partial", "settled", "shape", "sharding", "trace")
-    __array_ufunc__ = None  # numpy's operators then defer to ours
 
     def __init__(self, node: Node, sharding: Sharding | None = None, *, partial: bool = False) -> None:
         self.trace = current()
@@ -96,25 +95,34 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise Error(f"{self} has no length")
+            raise mistake(f"{self} has no length")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise Error(f"{self} has no value while tracing, so Python's `if` cannot test it: use nx.where")
+        raise mistake(f"{self} has no value while tracing, so Python's `if` cannot test it: use nx.where")
 
     def _no_value(self, *_: object, **__: object) -> NoReturn:
-        raise Error(f"{self} has no value while tracing: use nx's operations on it, or nx.tap to read it")
+        raise mistake(f"{self} has no value while tracing: use nx's operations on it, or nx.tap to read it")
 
-    __array__ = __int__ = __float__ = __index__ = _no_value
+    __array__ = __array_function__ = __int__ = __float__ = __index__ = item = tolist = _no_value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand, **options: Any) -> Tensor:
+        """numpy comes here for `array + tensor`, and for `np.exp(tensor)`."""
+        name = "abs" if ufunc is np.absolute else ufunc.__name__
+        function: Callable[..., Tensor] | None
+        function = contraction.matmul if ufunc is np.matmul else getattr(elementwise, name, None)
+        if not function or method != "__call__" or options:
+            self._no_value()
+        return function(*operands)
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise Error(f"{self} is immutable: build a new tensor with nx.where, nx.scatter or nx.concatenate")
+        raise mistake(f"{self} is immutable: build a new tensor with nx.where, nx.scatter or nx.concatenate")
 
     def astype(self, dtype: npt.DTypeLike) -> Tensor:
         return elementwise.astype(self, dtype)
@@ -129,11 +137,17 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         return shapes.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
-    def swapaxes(self, a: int, b: int) -> Tensor:
-        return shapes.swapaxes(self, a, b)
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return shapes.swapaxes(self, axis1, axis2)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         return shapes.squeeze(self, axis)
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        return elementwise.clip(self, min, max)
+
+    def __pos__(self) -> Tensor:
+        return self
 
     def __neg__(self) -> Tensor:
         return elementwise.negative(self)
@@ -162,6 +176,7 @@ class Tensor:
     sum, mean, var, prod = _reduction("sum"), _reduction("mean"), _reduction("var"), _reduction("prod")
     max, min, any, all = _reduction("max"), _reduction("min"), _reduction("any"), _reduction("all")
     argmax, argmin = _reduction("argmax"), _reduction("argmin")
+    std, cumsum = _reduction("std"), _reduction("cumsum")
 
 
 Operand: TypeAlias = Tensor | Array | float
@@ -173,7 +188,7 @@ def tensor(value: Any, dtype: DType | None = None) -> Tensor:
         array = np.array(dtypes.as_array(value, dtype))
         return Tensor(emit("constant", (), Spec(array.shape, array.dtype), value=array))
     if value.trace is not tracing():
-        raise Error(f"{value} escaped from another trace: pass it as an argument, or return it")
+        raise mistake(f"{value} escaped from another trace: pass it as an argument, or return it")
     return value
 
 

@@ -62,13 +62,31 @@ def emit(op: str, operands: tuple[Node, ...], type: Spec | list[Spec], **attrs: 
 
 
 def _users_line() -> Location | None:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         file = frame.f_code.co_filename
         if not file.startswith(_PACKAGE) or file.startswith(_MODELS):
             return file, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def mistake(message: str) -> Error:
+    """An error that names the user's line."""
+    location = _users_line()
+    error = Error(f"{message} ({os.path.basename(location[0])}:{location[1]})" if location else message)
+    error.location = location
+    return error
+
+
+def call_back(function: Callable[..., R], *args: Any) -> R:
+    """Run a user's function from inside an operation, so that its nodes and errors get its own lines."""
+    trace = current()
+    outer, trace.location = trace.location, None
+    try:
+        return function(*args)
+    finally:
+        trace.location = outer
 
 
 def op(function: Callable[P, R]) -> Callable[P, R]:
@@ -81,13 +99,14 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
             return cast(R, Trace.run_at_once(operation, args, kwargs))
         if trace.location:
             return function(*args, **kwargs)
-        location = trace.location = _users_line()
+        trace.location = _users_line()
         try:
             return function(*args, **kwargs)
         except Error as error:
-            where = f" ({os.path.basename(location[0])}:{location[1]})" if location else ""
+            if error.location:
+                raise
             # A new error, so that the traceback ends at the user's line and not deep in here.
-            raise Error(f"{error}{where}") from None
+            raise mistake(str(error)) from None
         finally:
             trace.location = None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import NoReturn, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +16,7 @@ from nxgraph.graph.node import Shape, Spec
 from nxgraph.graph.sharding import Sharding, Split
 from nxgraph.graph.sources import Derived, Init, Shard, Source, Stored, weight
 from nxgraph.graph.tensor import Tensor
-from nxgraph.graph.trace import current, op
+from nxgraph.graph.trace import current, mistake, op
 
 Size: TypeAlias = int | Split
 
@@ -72,6 +72,10 @@ class Weights:
 
     def __getitem__(self, name: str | int) -> Weights:
         return Weights(self.manifest, f"{self.path}.{name}" if self.path else str(name))
+
+    def __iter__(self) -> NoReturn:
+        """Python would otherwise count through `__getitem__` for ever."""
+        raise mistake(f"cannot loop over the weights {self.path!r}: loop over a range, and index them")
 
     def __contains__(self, name: str) -> bool:
         """Whether the checkpoint has this tensor. With random weights it has none."""

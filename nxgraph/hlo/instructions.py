@@ -27,7 +27,7 @@ def instruction_fields(node: Node, tp: int) -> dict[str, Any]:
             return {"comparison_direction": attrs["direction"]}
         case "constant":
             value, field = attrs["value"], schema.ELEMENT_TYPES[node.dtype][1]
-            listed = node.dtype.itemsize == 4 or node.dtype == bool
+            listed = node.dtype.itemsize == 4 or node.dtype == dtypes.bool_
             data = value.ravel().tolist() if listed else value.tobytes()
             return {"literal": {"shape": shape_fields(node.spec), field: data}}
         case "get-tuple-element":

@@ -58,7 +58,7 @@ class Writer:
         return self._reducers[opcode, dtype]
 
     def _instruction(self, node: Node, operand_ids: list[int]) -> int:
-        """Every layer repeats the same composites, and copying an instruction is far quicker than building it."""
+        """Layers repeat the same composites, and copying an instruction is quicker than building it."""
         if node not in self._templates:
             fields = instruction_fields(node, self._tp)
             if reducer := node.attrs.get("reducer") or _REDUCERS.get(node.op):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 
 from nxgraph.errors import Error
 from nxgraph.graph.composite import composite
@@ -70,10 +71,19 @@ def relu(x: Operand) -> Tensor:
     return activation("relu", x)
 
 
+def checked_cap(cap: float) -> float:
+    if not isinstance(cap, Real) or not 0 < cap < math.inf:
+        raise Error(f"a soft cap is a positive number or None, not {cap!r}")
+    return float(cap)
+
+
 @op
 def soft_cap(x: Operand, cap: float | None) -> Tensor:
     """`x` squeezed smoothly into (-cap, cap). No cap leaves it as it is."""
-    return tensor(x) if cap is None else cap * tanh(tensor(x) / cap)
+    if cap is None:
+        return tensor(x)
+    x, cap = floats(x), checked_cap(cap)
+    return (cap * tanh(x.astype(float32) / cap)).astype(x.dtype)
 
 
 def _below_peak(x: Tensor, axis: int) -> Tensor:

@@ -11,12 +11,12 @@ from nxgraph.graph import devices, indexing
 from nxgraph.graph.composite import composite
 from nxgraph.graph.contraction import einsum
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.graph.elementwise import promoted, where
+from nxgraph.graph.elementwise import maximum, promoted, where
 from nxgraph.graph.shapes import arange, concatenate
 from nxgraph.graph.sharding import Sharding, heads
 from nxgraph.graph.tensor import Operand, Tensor, tensor
-from nxgraph.graph.trace import current, op
-from nxgraph.nn.activations import floats, soft_cap, softmax
+from nxgraph.graph.trace import call_back, current, op
+from nxgraph.nn.activations import checked_cap, floats, soft_cap, softmax
 
 # Finite, as Neuron turns infinities into NaN; and this low, as pythia-70m's scores pass a million.
 MASKED = -3e38
@@ -57,7 +57,9 @@ def local_heads(
     q, k, v = promoted(floats(q), k, v)
     if not (q.ndim == k.ndim == v.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2]):
         raise Error(f"attention takes q, k and v as [tokens, heads, width], not {q}, {k} and {v}")
-    if window is not None and (not isinstance(window, int) or window < 1):
+    if not q.shape[2]:
+        raise Error(f"attention needs queries and keys of some width, not {q} and {k}")
+    if window is not None and (not isinstance(window, int | np.integer) or window < 1):
         raise Error(f"an attention window is a positive number of tokens or None, not {window!r}")
     splits, sharding = heads(q.shape[1], k.shape[1]), None
     head = arange(q.shape[1])
@@ -81,12 +83,13 @@ def local_heads(
 
     def custom(scores: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         assert score
-        changed = tensor(score(scores, head[:, None, None], q_pos, k_pos))
+        changed = tensor(call_back(score, scores, head[:, None, None], q_pos, k_pos))
         if changed.shape != scores.shape or changed.sharding:
             raise Error(f"a score function must return the type it was given, {scores}, not {changed}")
-        return changed.astype(float32)
+        return maximum(changed.astype(float32), MASKED / 2)  # no visible key may sink below a hidden one
 
     scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)
+    softcap = None if softcap is None else checked_cap(softcap)
     options = {"slopes": slopes, "scale": scale, "window": window, "softcap": softcap}
     return Heads(q.local, k.local, v.local, sharding, options, custom if score else None)
 
@@ -103,19 +106,18 @@ def _attend(
     custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None,
     causal: bool = True,
 ) -> Tensor:
-    """`q` is [tokens, heads, width]; `k` and `v` are [rows, keys, heads, width], each row with as many tokens."""
+    """`q` is [tokens, heads, width]; `k` and `v` are [rows, keys, heads, width]. Rows share tokens evenly."""
     (rows, keys, kv_heads, _), (tokens, q_heads, width) = k.shape, q.shape
     queries, group = tokens // rows, q_heads // kv_heads
     q_pos, k_pos = positions.reshape(rows, 1, queries, 1), arange(keys)
     scores = einsum("rqhgd,rkhd->rhgqk", q.reshape(rows, queries, kv_heads, group, width), k, dtype=float32)
     scores = soft_cap(scores.reshape(rows, q_heads, queries, keys) * scale, softcap)
+    back = q_pos - k_pos if causal else abs(q_pos - k_pos)
     if slopes is not None:
-        scores = scores + slopes[:, None, None] * (k_pos - q_pos)
+        scores = scores - slopes[:, None, None] * back
     if custom:
         scores = custom(scores, q_pos, k_pos)
-    visible = k_pos <= (q_pos if causal else q_pos + keys)
-    if window:
-        visible = visible & (k_pos > q_pos - window)
+    visible = (back >= 0) & (back < window) if window else back >= 0
     shares = (
         softmax(where(visible, scores, MASKED)).astype(v.dtype).reshape(rows, kv_heads, group, queries, keys)
     )
@@ -124,9 +126,23 @@ def _attend(
 
 
 @op
-def attention(q: Operand, k: Operand, v: Operand, *, causal: bool = True, **options: Any) -> Tensor:
-    """Attention within one sequence, whose last tokens are the queries. See `Cache.attend` for the options."""
-    local = local_heads(q, k, v, **options)
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    slopes: Operand | None = None,
+    score: Score | None = None,
+) -> Tensor:
+    """Attention within one sequence, whose last tokens are the queries. See `Cache.attend` for the options.
+
+    If it is not `causal`, the window and ALiBi reach both ways.
+    """
+    local = local_heads(q, k, v, scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
     if causal and len(local.q) > len(local.k):
         raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
     positions = arange(len(local.k) - len(local.q), len(local.k))

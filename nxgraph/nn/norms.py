@@ -1,5 +1,6 @@
 """Norms over the last axis, computed in float32."""
 
+from nxgraph.graph import devices
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.elementwise import rsqrt
@@ -31,9 +32,11 @@ def _spans_devices(x: Tensor) -> bool:
 
 def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor | None:
     size = x.shape[axis_of(x, -1)]
-    return (
-        None if w is None else vector(w, name, size, x.sharding if _spans_devices(x) else None, float32, init)
-    )
+    if w is None:
+        return None
+    if _spans_devices(x):
+        return vector(w, name, size, x.sharding, float32, init)
+    return devices.replicate(vector(w, name, size, None, float32, init))
 
 
 @op

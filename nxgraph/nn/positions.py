@@ -16,7 +16,7 @@ from nxgraph.graph.trace import op
 from nxgraph.nn.activations import floats
 from nxgraph.nn.cache import Cache
 
-_SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class _Settings(dict[str, Any]):
@@ -85,13 +85,15 @@ def rotary_angles(
     scheme = p.setdefault("rope_type", p.get("type", "default"))
     if scheme not in _SCHEMES:
         raise Error(f"unknown rotary scaling {scheme!r}: choose from {', '.join(_SCHEMES)}")
-    width = p.get("rotary_dim") or int(head_dim * (p.get("partial_rotary_factor") or 1))
+    share = 1 if p.get("partial_rotary_factor") is None else p["partial_rotary_factor"]
+    width = head_dim if scheme == "proportional" else p.get("rotary_dim") or int(head_dim * share)
     if not 0 < width + width % 2 <= head_dim:
         raise Error(f"cannot rotate {width} channels of a head of {head_dim} in pairs")
     # Rounded as transformers rounds them, since an error here grows with the position.
     exponents = np.arange(0, width, 2, dtype=float32) / np.float32(width)
     plain: Array = 1 / (float(p["rope_theta"]) ** exponents.astype(np.float64)).astype(float32)
-    lengths = positions.max(-1, keepdims=True) + 1 if lengths is None else tensor(lengths)
+    if lengths is None:
+        lengths = positions.max(-1, keepdims=True) + 1 if positions.size > 1 else positions + 1
     frequencies: Array | Tensor = plain
     scale = 1.0
     match scheme:
@@ -102,9 +104,11 @@ def rotary_angles(
         case "yarn":
             frequencies, scale = _yarn(plain, p)
         case "longrope":
-            frequencies, scale = _longrope(plain, p, lengths)
+            frequencies, scale = _longrope(plain, p, tensor(lengths))
         case "dynamic":
-            frequencies = _dynamic(plain, p, lengths)
+            frequencies = _dynamic(plain, p, tensor(lengths))
+        case "proportional":
+            frequencies = plain * (np.arange(len(plain)) < share * head_dim // 2) / p.get("factor", 1)
     angles = positions.astype(float32)[..., None] * frequencies
     cos, sin = elementwise.cos(angles), elementwise.sin(angles)
     return (cos, sin) if scale == 1 else (cos * scale, sin * scale)
