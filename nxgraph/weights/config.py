@@ -24,8 +24,8 @@ _LIMITS = {
         (MAX_HEADS, "num_attention_heads num_key_value_heads num_heads n_head n_heads"),
         (MAX_EXPERTS, "num_local_experts num_experts num_experts_per_tok"),
         (MAX_WIDTH, "vocab_size hidden_size intermediate_size head_dim num_labels"),
-        (MAX_WIDTH, "n_embd n_embed n_inner ffn_dim word_embed_proj_dim"),
-        (MAX_POSITIONS, "max_position_embeddings n_positions"),
+        (MAX_WIDTH, "n_embd n_embed n_inner ffn_dim word_embed_proj_dim query_pre_attn_scalar"),
+        (MAX_POSITIONS, "max_position_embeddings original_max_position_embeddings n_positions"),
     ]
     for name in names.split()
 }

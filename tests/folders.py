@@ -1,0 +1,70 @@
+"""Small model folders to take apart, written without torch."""
+
+import json
+import math
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+CONFIG = dict(
+    model_type="llama",
+    vocab_size=600,  # so that the embedding is large enough to be mapped
+    hidden_size=32,
+    intermediate_size=24,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    max_position_embeddings=64,
+    eos_token_id=None,
+)
+IDS = [3, 599, 41, 7, 0]
+
+
+def weights(*, tied=False):
+    shapes = {"model.embed_tokens": (600, 32), "model.norm": (32,), "lm_head": (600, 32)}
+    for n in range(2):
+        layer = {f"self_attn.{name}_proj": (32, 32) for name in "qkvo"}
+        layer |= {"mlp.gate_proj": (24, 32), "mlp.up_proj": (24, 32), "mlp.down_proj": (32, 24)}
+        layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+        shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    tensors = {
+        f"{name}.weight": random.standard_normal(shape, np.float32) / math.sqrt(shape[-1] if shape[1:] else 1)
+        for name, shape in shapes.items()
+    }
+    return tensors | ({"lm_head.weight": tensors["model.embed_tokens.weight"].copy()} if tied else {})
+
+
+def without(tensors, *keys):
+    return {key: value for key, value in tensors.items() if key not in keys}
+
+
+def write_json(file, values):
+    file.write_text(json.dumps(values, indent=2))
+
+
+def write(folder, tensors=None, **config):
+    """A Llama's config.json and, if there are `tensors`, its model.safetensors."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", CONFIG | config)
+    if tensors:
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_shards(folder, tensors, save=save_file, name="model.safetensors"):
+    """Three shards and their index. Returns the shards' names."""
+    names = [name.replace(".", f"-{n}-of-3.") for n in (1, 2, 3)]
+    places = {key: names[n % 3] for n, key in enumerate(tensors)}
+    for shard in names:
+        save({key: value for key, value in tensors.items() if places[key] == shard}, folder / shard)
+    write_json(folder / f"{name}.index.json", {"weight_map": places})
+    return names
+
+
+def write_tokenizer(folder, words="abcdef", **settings):
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate("?" + words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | settings)
+    return folder

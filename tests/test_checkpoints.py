@@ -1,0 +1,335 @@
+"""Checkpoints as people have them give the logits of a clean one, or an error that names the cause."""
+
+import codecs
+import json
+import os
+import sys
+import warnings
+
+import families
+import ml_dtypes
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from folders import CONFIG, IDS, weights, without, write, write_json, write_shards, write_tokenizer
+from safetensors.numpy import load_file, save_file
+
+import nxgraph as nx
+from nxgraph import loading
+from nxgraph.backends.protocol import Platform
+from nxgraph.hlo import Target
+from nxgraph.weights.audit import audit
+from nxgraph.weights.checkpoint import Checkpoint
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def logits(source, **options):
+    with nx.load(source, **options) as model:
+        return model.logits(IDS)
+
+
+def refusal(source, **options):
+    with pytest.raises(nx.Error) as caught:
+        nx.load(source, **options)
+    return str(caught.value)
+
+
+def save_bin(tensors, file, **options):
+    torch.save({key: torch.from_numpy(value) for key, value in tensors.items()}, file, **options)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    folder = write(tmp_path_factory.mktemp("clean"), weights())
+    found = logits(folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    np.testing.assert_allclose(found, tiny.logits(reference, IDS), atol=1e-5)
+    return found
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: key.removeprefix("model."),
+        lambda key: f"module._orig_mod.{key}",
+        lambda key: f"language_model.{key}",
+        lambda key: key.replace("model.", "model.language_model."),
+    ],
+)
+def test_key_prefixes(tmp_path, clean, rename):
+    assert (logits(write(tmp_path, {rename(key): value for key, value in weights().items()})) == clean).all()
+
+
+@pytest.mark.parametrize("family", families.CONFIGS)
+def test_every_familys_base_model_has_the_same_tensors(tmp_path, family):
+    def declared(folder):
+        checkpoint, config = Checkpoint(folder), loading.read_config(tmp_path / "whole")
+        manifest = loading.plan(config, Platform(Target("cpu", 1)), index=checkpoint).definition.manifest
+        audit(manifest, checkpoint)
+        return [checkpoint.read(stored) for stored in manifest.declared.values()]
+
+    model = tiny.save(tmp_path / "whole", family, **families.CONFIGS[family])
+    model.base_model.save_pretrained(tmp_path / "base")
+    whole, base = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "base"))
+    head = {key: value for key, value in whole.items() if key.startswith(("lm_head.", "embed_out."))}
+    save_file(base | head, tmp_path / "base/model.safetensors")
+    for ours, theirs in zip(declared(tmp_path / "base"), declared(tmp_path / "whole"), strict=True):
+        assert (ours == theirs).all()
+
+
+def test_a_missing_tensor_is_not_taken_from_a_shorter_name(tmp_path):
+    tensors = weights()
+    tensors["norm.weight"] = tensors.pop("model.norm.weight")
+    assert "missing model.norm.weight [32] (is it norm.weight?)" in refusal(write(tmp_path, tensors))
+
+
+def test_tied_weights_saved_in_three_ways(tmp_path):
+    tensors = weights(tied=True)
+    untied = logits(write(tmp_path / "untied", tensors))
+    for n, absent in enumerate([(), (HEAD,), (EMBEDDING,)]):
+        folder = write(tmp_path / str(n), without(tensors, *absent), tie_word_embeddings=True)
+        assert (logits(folder) == untied).all()
+    assert "missing lm_head.weight" in refusal(write(tmp_path / "headless", without(tensors, HEAD)))
+
+
+def test_a_head_that_differs_stays_untied(tmp_path, clean):
+    assert (logits(write(tmp_path, weights(), tie_word_embeddings=True)) == clean).all()
+
+
+def test_old_buffers_are_skipped_but_real_biases_are_not(tmp_path):
+    reference = tiny.save(tmp_path, "gpt2", **families.CONFIGS["gpt2"])
+    tensors = {
+        k.removeprefix("transformer."): v for k, v in load_file(tmp_path / "model.safetensors").items()
+    }
+    tensors["h.0.attn.bias"] = np.ones((1, 1, 4, 4), bool)
+    tensors["h.0.attn.masked_bias"] = np.array(-1e4, np.float32)
+    tensors["h.1.attention.rotary_emb.inv_freq"] = np.ones(4, np.float16)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with nx.load(tmp_path) as model:
+        np.testing.assert_allclose(model.logits([5, 9, 2]), tiny.logits(reference, [5, 9, 2]), atol=1e-4)
+    save_file(tensors | {"h.2.attn.c_attn.bias": np.ones(180, np.float32)}, tmp_path / "model.safetensors")
+    assert "unused h.2.attn.c_attn.bias" in refusal(tmp_path)
+
+
+def test_shards_follow_the_index_and_a_missing_one_is_named(tmp_path, clean):
+    tensors = weights()
+    names = write_shards(write(tmp_path), tensors)
+    save_file({"layers.0.attention.wq.weight": tensors[HEAD]}, tmp_path / "consolidated.safetensors")
+    (tmp_path / "model-1-of-2.safetensors").write_text("left by an earlier save")
+    save_file(
+        load_file(tmp_path / names[2]) | {EMBEDDING: tensors[HEAD]}, tmp_path / names[2]
+    )  # a stale copy
+    assert (logits(tmp_path) == clean).all()
+    (tmp_path / names[1]).unlink()
+    assert f"is missing {names[1]}" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["../other/model.safetensors", "{other}/model.safetensors", "..\\other\\x"])
+def test_an_index_that_points_outside(tmp_path, place):
+    other, folder = write(tmp_path / "other", weights()), write(tmp_path / "model")
+    places = dict.fromkeys(weights(), place.format(other=other))
+    write_json(folder / "model.safetensors.index.json", {"weight_map": places})
+    assert "points outside" in refusal(folder)
+
+
+def test_old_and_new_config_spellings(tmp_path, clean):
+    spellings = [
+        dict(rope_theta=500, rope_scaling=dict(type="linear", factor=2.0), torch_dtype="float32"),
+        dict(rope_theta=500.0, rope_scaling=dict(rope_type="linear", factor=2.0)),
+        dict(rope_parameters=dict(rope_type="linear", factor=2.0, rope_theta=500.0), dtype="float32"),
+    ]
+    first, *others = (logits(write(tmp_path, weights(), **spelling)) for spelling in spellings)
+    assert all((other == first).all() for other in others)
+    assert np.abs(first - clean).max() > 1e-3
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pytorch_bin(tmp_path, clean, zipped):
+    save_bin(weights(), write(tmp_path) / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert (logits(tmp_path) == clean).all()
+
+
+def test_sharded_bfloat16_bin_with_strided_tensors(tmp_path):
+    def save(tensors, file):
+        torch.save({k: torch.from_numpy(v).bfloat16().t().contiguous().t() for k, v in tensors.items()}, file)
+
+    write_shards(write(tmp_path / "bin"), weights(), save, "pytorch_model.bin")
+    rounded = {key: value.astype(ml_dtypes.bfloat16) for key, value in weights().items()}
+    assert (logits(tmp_path / "bin") == logits(write(tmp_path / "safe", rounded))).all()
+
+
+def test_float64_weights(tmp_path, clean):
+    assert (logits(write(tmp_path, {k: v.astype(np.float64) for k, v in weights().items()})) == clean).all()
+
+
+def test_a_bin_without_torch_names_the_extra(tmp_path, monkeypatch):
+    save_bin(weights(), write(tmp_path) / "pytorch_model.bin")
+    loading.read_config(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "`torch` extra" in refusal(tmp_path)
+
+
+def test_a_checkpoints_code_is_never_run(tmp_path, clean):
+    sign = tmp_path / "ran"
+
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(sign),)
+
+    torch.save({HEAD: Code()}, write(tmp_path / "bin") / "pytorch_model.bin")
+    assert "never runs" in refusal(tmp_path / "bin")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    folder = write(tmp_path / "python", weights(), auto_map=classes)
+    write_tokenizer(folder, auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    (folder / "own.py").write_text(f"import os; os.mkdir({str(sign)!r})")
+    assert (logits(folder) == clean).all()
+    assert not sign.exists()
+
+
+def test_a_path_with_a_tilde_spaces_and_accents(tmp_path, monkeypatch, clean):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_tokenizer(write(tmp_path / "mes modèles [1]", weights()))
+    assert (logits("~/mes modèles [1]/") == clean).all()
+
+
+def test_files_saved_with_a_bom_and_crlf(tmp_path, clean):
+    write_tokenizer(write(tmp_path, weights()))
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [1, 2]})
+    (tmp_path / "chat_template.jinja").write_text("a {{ messages[0].content }}\nc")
+    for file in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))
+    with nx.load(tmp_path) as model:
+        assert (model.logits(IDS) == clean).all()
+        assert model.encode([{"role": "user", "content": "b"}]) == [1, 2, 3]
+        assert model.generation_config["eos_token_id"] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.9999])
+def test_a_truncated_file(tmp_path, name, kept):
+    file = write(tmp_path) / name
+    (save_bin if name.endswith(".bin") else save_file)(weights(), file)
+    os.truncate(file, int(file.stat().st_size * kept))
+    assert f"{name} is truncated" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_git_lfs_pointer(tmp_path, name):
+    (write(tmp_path, weights()) / name).write_text(LFS_POINTER)
+    assert f"{name} is a Git LFS pointer" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("config.json", '{"model_type": "llama",}', "not valid JSON"),
+        ("config.json", "[" * 100_000, "not valid JSON"),
+        ("config.json", "[]", "JSON object"),
+        ("config.json", "{}", "model_type"),
+        ("generation_config.json", "", "generation_config.json is not valid JSON"),
+        ("model.safetensors.index.json", "{}", "weight_map"),
+        ("tokenizer.json", "{}", "cannot load the tokenizer"),
+        ("model-q4.gguf", "GGUF", "GGUF, a quantised format"),
+        ("adapter_config.json", "{}", "an adapter"),
+        ("consolidated.safetensors", "", "only consolidated.safetensors"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_files_that_cannot_be_used(tmp_path, name, text, cause):
+    (write(tmp_path) / name).write_text(text)
+    assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (dict(quantization_config=dict(quant_method="gptq")), "quantised with gptq"),
+        (dict(quantization=dict(bits=4)), "quantised"),
+        (dict(model_type="bert"), "an encoder model"),
+        (dict(model_type="t5"), "an encoder-decoder model"),
+        (dict(model_type="mamba"), "@nx.architecture('mamba')"),
+        (dict(model_type="unheard-of"), "@nx.architecture('unheard-of')"),
+        (dict(model_type=["llama"]), "model_type"),
+        (dict(hidden_size="32"), "hidden_size"),
+        (dict(num_attention_heads=0), "num_attention_heads"),
+        (dict(num_attention_heads=5), "heads"),
+        (dict(rms_norm_eps="small"), "rms_norm_eps"),
+        (dict(rope_scaling=dict(rope_type="linear")), "factor"),
+    ],
+)
+def test_configs_that_cannot_be_used(tmp_path, config, cause):
+    assert cause in refusal(write(tmp_path, weights(), **config))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, ml_dtypes.float8_e4m3fn])
+def test_quantised_tensors_that_the_config_does_not_announce(tmp_path, dtype):
+    tensors = weights()
+    assert f"quantised {HEAD}" in refusal(write(tmp_path, tensors | {HEAD: np.ones((600, 32), dtype)}))
+
+
+def test_sources_that_are_not_models(tmp_path):
+    assert "has no config.json" in refusal(tmp_path)
+    assert "there is no folder" in refusal(str(tmp_path / "absent"))
+    assert "give the folder" in refusal(write(tmp_path) / "config.json")
+    assert "no revision" in refusal(tmp_path, revision="v2")
+    assert "a folder or a Hub id" in refusal(None)
+
+
+def test_one_error_lists_every_fault_with_near_matches(tmp_path):
+    tensors = {key.replace("mlp.up_proj", "mlp.upper_proj"): value for key, value in weights().items()}
+    tensors |= {"model.norm.weight": np.ones(31, np.float32), "score.weight": np.ones(2, np.float32)}
+    assert refusal(write(tmp_path, tensors)).split("\n  ")[1:] == [
+        "missing model.layers.{0-1}.mlp.up_proj.weight [24, 32]"
+        " (is it model.layers.{0-1}.mlp.upper_proj.weight?)",
+        "misshapen model.norm.weight: it is [31], the model needs [32]",
+        "unused model.layers.{0-1}.mlp.upper_proj.weight",
+        "unused score.weight",
+    ]
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_loaded_model_does_not_depend_on_its_files(tmp_path, clean, kernels):
+    file = write(tmp_path, weights()) / "model.safetensors"
+    with nx.load(tmp_path, kernels=kernels) as model:
+        file.write_bytes(bytes(file.stat().st_size))
+        np.testing.assert_allclose(model.logits(IDS), clean, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+def test_generation_settings_that_are_not_applied_are_named_once(tmp_path, name):
+    settings = dict(num_beams=4, no_repeat_ngram_size=3, typical_p=1.0, bad_words_ids=None, top_k=7)
+    write_json(write(tmp_path, weights()) / name, (CONFIG if name == "config.json" else {}) | settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            with nx.load(tmp_path) as model:
+                assert model.generation_config["top_k"] == 7
+    (warning,) = caught
+    assert "asks for num_beams=4, no_repeat_ngram_size=3, which" in str(warning.message)
+
+
+def test_a_drafts_tokenizer_must_agree(tmp_path):
+    target = write_tokenizer(write(tmp_path / "target", weights()))
+    draft = write_tokenizer(write(tmp_path / "draft", weights()), "abdcef")
+    assert "id 3 is 'd' in the draft and 'c' in the model" in refusal(target, draft=draft)
+    nx.load(target, draft=write_tokenizer(draft, eos_token="<end>")).close()
+
+
+def test_from_config_names_what_it_does_not_take(tmp_path):
+    for options, cause in [(dict(max_lenght=8), "did you mean max_length"), (dict(seed=-1), "seed")]:
+        with pytest.raises(nx.Error, match=cause):
+            nx.from_config(CONFIG, **options)
+    with pytest.raises(nx.Error, match="a config is a dict"):
+        nx.from_config(7)
+
+
+def test_reading_a_config_leaves_it_as_it_was(tmp_path):
+    config = CONFIG | dict(rope_scaling=dict(type="linear", factor=2.0))
+    before = json.dumps(config)
+    parsed = loading.read_config(config)
+    assert json.dumps(config) == before
+    assert loading.read_config(write(tmp_path, **config) / "config.json") == parsed

@@ -1,0 +1,181 @@
+"""Loading by Hub id, from a stand-in for the Hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+from folders import IDS, weights, write, write_shards, write_tokenizer
+from huggingface_hub import constants, hf_hub_download
+
+import nxgraph as nx
+
+COMMITS = {"main": "a" * 40, "step1": "b" * 40}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves the folders `root/<name>/<branch>` as the repositories `own/<name>`."""
+
+    def do_GET(self):
+        path = urlparse(self.path).path
+        self.server.requests.append(f"{self.command} {path}")
+        _, name, action, revision, *file = path.removeprefix("/api/models").strip("/").split("/")
+        branch = next((b for b, commit in COMMITS.items() if revision in (b, commit)), "absent")
+        folder = self.server.root / name / branch
+        if self.server.down:
+            return self.answer(503)
+        if name == "gated":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if not folder.parent.exists():
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if not folder.exists():
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if action == "tree":
+            listing = [
+                dict(type="file", path=f.name, size=f.stat().st_size, oid="0") for f in folder.iterdir()
+            ]
+            return self.answer(200, body=json.dumps(listing).encode())
+        if not folder.joinpath(*file).exists():
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        body = folder.joinpath(*file).read_bytes()
+        return self.answer(
+            200, {"X-Repo-Commit": COMMITS[branch], "ETag": hashlib.sha1(body).hexdigest()}, body
+        )
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.requests, server.down = tmp_path / "hub", [], False
+        address = f"http://127.0.0.1:{server.server_port}"
+        for name, value in dict(
+            ENDPOINT=address,
+            HUGGINGFACE_CO_URL_TEMPLATE=address + "/{repo_id}/resolve/{revision}/{filename}",
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_OFFLINE=False,
+            HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
+            HF_HUB_DISABLE_TELEMETRY=True,
+        ).items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def downloaded(hub):
+    return {line.rpartition("/")[2] for line in hub.requests if line.startswith("GET /own/")}
+
+
+def logits(source, **options):
+    with nx.load(source, **options) as model:
+        return model.logits(IDS)
+
+
+def test_only_the_files_needed_are_downloaded_and_in_silence(hub, capfd):
+    folder = write_tokenizer(write(hub.root / "model/main"))
+    shards = write_shards(folder, weights())
+    for stray in [
+        "consolidated.safetensors",
+        "model-old.safetensors",
+        "pytorch_model.bin",
+        "vocab.json",
+        "own.py",
+    ]:
+        (folder / stray).write_text(stray)
+    assert (logits("own/model") == logits(folder)).all()
+    small = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"}
+    assert downloaded(hub) == {*small, *shards}
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_warm_cache_costs_one_request_and_works_offline(hub, monkeypatch):
+    write_tokenizer(write(hub.root / "model/main", weights()))
+    first = logits("own/model")
+    hub.requests.clear()
+    assert (logits("own/model") == first).all()
+    assert hub.requests == ["HEAD /own/model/resolve/main/config.json"]
+    hub.down = True
+    assert (logits("own/model") == first).all()
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (logits("own/model") == first).all()
+    assert hub.requests == []
+    with pytest.raises(nx.Error, match="offline"):
+        nx.load("own/other")
+
+
+def test_offline_with_a_cache_that_another_library_filled(hub, monkeypatch):
+    folder = write(hub.root / "model/main", weights())
+    hf_hub_download("own/model", "config.json")
+    with monkeypatch.context() as offline, pytest.raises(nx.Error, match="weights of own/model are not in"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        nx.load("own/model")
+    hf_hub_download("own/model", "model.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (logits("own/model") == logits(folder)).all()
+
+
+def test_a_revision(hub):
+    write(hub.root / "model/main", weights())
+    earlier = logits(write(hub.root / "model/step1", weights(tied=True)))
+    assert (logits("own/model") != earlier).any()
+    assert (logits("own/model", revision="step1") == earlier).all()
+    hub.requests.clear()
+    assert (logits("own/model", revision=COMMITS["step1"]) == earlier).all()
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "cause"),
+    [
+        ("own/gated", None, "is gated"),
+        ("own/modle", None, "check its spelling"),
+        ("own/model", "v9", "no revision 'v9'"),
+        ("own/model", None, "has no config.json"),
+        ("own/a/b", None, "neither a folder nor a Hub id"),
+    ],
+)
+def test_repositories_that_cannot_be_loaded(hub, source, revision, cause):
+    (hub.root / "model/main").mkdir(parents=True)
+    with pytest.raises(nx.Error, match=cause):
+        nx.load(source, revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "cause"),
+    [
+        (dict(model_type="unheard-of"), {}, "unknown model type"),
+        (dict(hidden_act="unheard-of"), {}, "unheard-of"),
+        (dict(hidden_size=2**20), {}, "of memory"),
+        ({}, dict(dtype="float8"), "dtype"),
+        ({}, dict(tp=0), "tp"),
+        ({}, dict(backend="tpu"), "backend"),
+        ({}, dict(max_length=65), "max_length"),
+        ({}, dict(draft="own/absent"), "own/absent"),
+    ],
+)
+def test_a_mistake_costs_no_download(hub, config, options, cause):
+    write(hub.root / "model/main", weights(), **config)
+    with pytest.raises(nx.Error, match=cause):
+        nx.load("own/model", **options)
+    assert downloaded(hub) == {"config.json"}
+
+
+def test_from_config_downloads_only_the_config(hub):
+    write_tokenizer(write(hub.root / "model/main", weights()))
+    nx.from_config("own/model").close()
+    assert downloaded(hub) == {"config.json"}
