@@ -150,6 +150,13 @@ class Jitted:
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         return Lowered(self._trace(tree.map_leaves(_to_numpy, (args, kwargs)))[0])
 
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """The result as tensors, which show their shape, type and sharding. Nothing is compiled."""
+        arguments = tree.map_leaves(_to_numpy, (args, kwargs))
+        with Trace(_backend(*self._options).platform.target.tp):
+            args, kwargs = tree.map_leaves(_traced, arguments)
+            return self._function(*args, **kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing():
             return self._function(*args, **kwargs)
@@ -163,9 +170,7 @@ class Jitted:
     def _trace(self, arguments: Any) -> tuple[Module, Any]:
         target = _backend(*self._options).platform.target
         with Trace(target.tp):
-            args, kwargs = traced = tree.map_leaves(
-                lambda x: placeholder(Spec(x.shape, x.dtype)) if isinstance(x, np.ndarray) else x, arguments
-            )
+            args, kwargs = traced = tree.map_leaves(_traced, arguments)
             inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
             outputs, result = _set_outputs_aside(self._function(*args, **kwargs))
         return lower("main", inputs, outputs, target), result
