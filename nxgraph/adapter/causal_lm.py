@@ -49,10 +49,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.source, self.name_or_path = source, source.name
         values = {name: value for name, value in source.generation_config.items() if name not in _TORCH_ONLY}
-        if values.keys() - {"eos_token_id"}:
-            self.generation_config = GenerationConfig.from_dict(values)
-        else:  # with no generation config, the other special tokens are those of the model's config
-            self.generation_config.update(**values)
+        self.generation_config = GenerationConfig.from_dict(values)
         self.eval()
 
     @property

@@ -21,7 +21,7 @@ def unpadded(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
 
 
 class PagedCache:
-    """Stands where transformers has a `Cache`. It holds the tokens so far, and a request to fork for each row.
+    """In the place of transformers' `Cache`: the tokens so far, and for each row a request to fork.
 
     The tokens alone decide a result. Pages only save work, so they can be given up at any time.
     """

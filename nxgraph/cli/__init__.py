@@ -12,6 +12,7 @@ import click
 
 from nxgraph.cli.bench import bench
 from nxgraph.cli.cache import cache
+from nxgraph.cli.check import check
 from nxgraph.cli.generate import generate
 from nxgraph.cli.neuron import commands as neuron_commands
 from nxgraph.errors import Error
@@ -21,7 +22,7 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CP
 
 
 @click.group(
-    commands=[generate, bench, cache, *neuron_commands],
+    commands=[generate, check, bench, cache, *neuron_commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="nxgraph")
@@ -65,7 +66,10 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
-    warnings.showwarning = _say
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("default", category=UserWarning, module="nxgraph")
+        warnings.showwarning = _say
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     code = run(sys.argv[1:])

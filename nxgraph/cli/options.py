@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import os
 import runpy
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -18,19 +20,22 @@ class Numbers(click.ParamType):  # type: ignore[type-arg]
         return [click.INT.convert(part, param, ctx) for part in value.split(",")]
 
 
-def _import_architectures(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
-    for name in names:
-        try:
-            runpy.run_path(name) if name.endswith(".py") else importlib.import_module(name)
-        except Exception as error:
-            raise click.ClickException(f"cannot import {name}: {type(error).__name__}: {error}") from error
+def run_users_code(name: str) -> dict[str, Any]:
+    """The globals of a Python file or a module."""
+    try:
+        if not name.endswith(".py"):
+            return vars(importlib.import_module(name))
+        sys.path.append(os.path.dirname(os.path.abspath(name)))  # so that it can import its neighbours
+        return runpy.run_path(name)
+    except Exception as error:
+        raise click.ClickException(f"cannot import {name}: {type(error).__name__}: {error}") from error
 
 
 import_option = click.option(
     "--import",
     multiple=True,
     expose_value=False,
-    callback=_import_architectures,
+    callback=lambda _context, _option, names: [run_users_code(name) for name in names],
     metavar="FILE.py",
     help="Run a Python file, or import a module, that registers an architecture. May be repeated.",
 )

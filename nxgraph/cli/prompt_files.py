@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from nxgraph.errors import Error
+from nxgraph.settings import for_prompts
+from nxgraph.text import split_batch
 
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 
@@ -89,4 +91,8 @@ def prompt_and_settings(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     settings = {name: value for name, value in fields.items() if value is not None and name != "id"}
     if ("prompt" in settings) == ("messages" in settings):
         raise Error('each line has either a "prompt" or "messages"')
-    return settings.pop("prompt") if "prompt" in settings else _messages(settings.pop("messages")), settings
+    prompt = settings.pop("prompt") if "prompt" in settings else _messages(settings.pop("messages"))
+    if split_batch(prompt)[1]:
+        raise Error("this prompt is a list of prompts: give each a line of its own")
+    for_prompts(settings, {}, [0])  # refuses a key that is no setting, before it becomes a keyword
+    return prompt, settings

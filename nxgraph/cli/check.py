@@ -1,0 +1,32 @@
+"""`nxgraph check`."""
+
+from typing import Any
+
+import click
+
+from nxgraph import checking
+from nxgraph.cli.options import LOAD, run_users_code, some_load_options
+from nxgraph.errors import Error
+
+
+def _reference(name: str) -> Any:
+    where, _, function = name.rpartition(":")
+    if not where:
+        raise click.UsageError("--reference is FILE.py:FUNCTION or MODULE:FUNCTION")
+    if not callable(build := run_users_code(where).get(function)):
+        raise Error(f"{where} has no function {function!r}")
+    return build()
+
+
+@click.command()
+@click.argument("source")
+@click.option("--prompt", help="The text to compare on.")
+@click.option("--reference", metavar="FILE.py:FUNCTION", help="Returns the torch module to compare with.")
+@click.option("--tp", type=int, default=2, show_default=True, help="Devices for the sharded comparison.")
+@some_load_options(*[name for name in LOAD if name != "tp"])
+def check(source: str, reference: str | None, **options: Any) -> None:
+    """Compare SOURCE with transformers, and name the first layer that departs."""
+    report = checking.check(source, reference=None if reference is None else _reference(reference), **options)
+    click.echo(report)
+    if not report.ok:
+        raise Error(f"mismatch, first at {report.first_departure}")
