@@ -41,6 +41,7 @@ _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(["stop_strings", "top_h", "dola_layers", "watermarking_config", "max_time"]),
 }
 _APPLIED = "do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens"
+_APPLIED += " bos_token_id pad_token_id"  # by as_transformers()
 
 
 def import_transformers() -> Any:
