@@ -1,0 +1,58 @@
+"""CTranslate2 in float32."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import THREADS, cached, checkpoint
+from benchmarks.contestants import rate
+from nxgraph.bench import Workload
+
+
+def converted(model: str) -> Path:
+    """Stored in the checkpoint's own type. It is widened while loading."""
+    source = checkpoint(model)
+    # In a process of its own, so that the memory it takes is given back.
+    script = "from ctranslate2.converters.transformers import main; main()"
+    converter = [sys.executable, "-c", script, "--model", str(source)]
+    return cached(
+        f"{model}-{source.name[:12]}-ctranslate2",
+        lambda path: subprocess.run([*converter, "--output_dir", path], check=True),
+    )
+
+
+class Contestant:
+    def __init__(self, model: str) -> None:
+        import ctranslate2
+
+        folder = converted(model)
+        self._generator = ctranslate2.Generator(
+            str(folder), device="cpu", compute_type="float32", intra_threads=THREADS
+        )
+        self._vocabulary: list[str] = json.loads((folder / "vocabulary.json").read_text())
+
+    def _generate(self, prompts: list[list[int]], count: int, callback: Callable[[Any], None] | None) -> Any:
+        return self._generator.generate_batch(
+            [[self._vocabulary[token] for token in prompt] for prompt in prompts],
+            max_length=count,
+            end_token=[],
+            include_prompt_in_result=False,  # so the prompt is computed in one pass
+            callback=callback,
+        )
+
+    def run(self, workload: Workload) -> dict[str, float]:
+        steps: dict[int, float] = {}
+
+        def note(token: Any) -> None:
+            steps[token.step] = time.perf_counter()
+
+        prompts, start = workload.prompts(len(self._vocabulary)), time.perf_counter()
+        self._generate(prompts, 1 + workload.steps, note)
+        return rate(workload, start, list(steps.values()))
+
+    def greedy(self, prompt: list[int], count: int) -> list[int]:
+        return list(self._generate([prompt], count, None)[0].sequences_ids[0])

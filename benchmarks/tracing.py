@@ -1,0 +1,60 @@
+"""Seconds to trace a 70B-parameter Llama at tp 32 and write its HLO for Neuron, from its config alone."""
+
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks import common, results
+from benchmarks.tables import table, verdict
+from nxgraph import loading
+from nxgraph.backends.neuron.lowering import platform
+
+_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "dtype": "bfloat16",
+}
+_TP, _MOST_SECONDS = 32, 1.5  # about a second
+
+
+def measure() -> results.Figures:
+    programs, samples = loading.plan(loading.read_config(_CONFIG), platform(_TP)), []
+    for bucket in programs.buckets.all():
+        start = time.perf_counter()
+        assert programs.step(bucket, programs.pool_sizes).proto
+        samples.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(samples), "samples": samples}
+
+
+def render(folder: Path) -> str:
+    rows = []
+    for model, stored in results.load(folder, "tracing").items():
+        for tp, figures in stored.items():
+            seconds, buckets = figures["seconds"], str(len(figures["samples"]))
+            rows.append(
+                [
+                    model,
+                    tp,
+                    buckets,
+                    f"{seconds:.2f} s",
+                    f"< {_MOST_SECONDS} s",
+                    verdict(seconds < _MOST_SECONDS),
+                ]
+            )
+    return table(["model", "tp", "buckets", "for each", "goal", ""], rows)
+
+
+def main() -> None:
+    folder = common.parser(__doc__, []).parse_args().results
+    results.store(folder, "tracing", "Llama 70B", str(_TP), measure())
+    print(render(folder))
+
+
+if __name__ == "__main__":
+    main()
