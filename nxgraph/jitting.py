@@ -16,7 +16,7 @@ from nxgraph.errors import Error
 from nxgraph.graph import devices, dtypes
 from nxgraph.graph.node import Node, Spec, transform
 from nxgraph.graph.sources import Stored
-from nxgraph.graph.tensor import Tensor, placeholder, tensor
+from nxgraph.graph.tensor import Tensor, escaped, placeholder
 from nxgraph.graph.trace import Trace, mistake, tracing
 from nxgraph.hlo import Module, lower
 from nxgraph.weights.shards import shards
@@ -80,7 +80,7 @@ def _is_array(leaf: Any) -> bool:
 
 def _to_numpy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        tensor(leaf)  # raises, as no trace is under way
+        raise mistake(escaped(leaf))
     return dtypes.as_array(leaf) if _is_array(leaf) else leaf
 
 

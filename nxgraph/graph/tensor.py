@@ -188,8 +188,12 @@ def tensor(value: Any, dtype: DType | None = None) -> Tensor:
         array = np.array(dtypes.as_array(value, dtype))
         return Tensor(emit("constant", (), Spec(array.shape, array.dtype), value=array))
     if value.trace is not tracing():
-        raise mistake(f"{value} escaped from another trace: pass it as an argument, or return it")
+        raise Error(escaped(value))
     return value
+
+
+def escaped(x: Tensor) -> str:
+    return f"{x} escaped from another trace: pass it as an argument, or return it"
 
 
 def placeholder(spec: Spec) -> Tensor:
