@@ -66,7 +66,7 @@ class Request:
         self.tokens = list(self.tokens)
         self.prompt_length = len(self.tokens)
         # The length that the prompt is computed at, for rotary angles that depend on length.
-        self.horizon: int = self.parent.horizon if self.parent else self.prompt_length
+        self.horizon: int = min(self.parent.horizon, len(self.tokens)) if self.parent else len(self.tokens)
         self.done.set_running_or_notify_cancel()  # only the scheduler ends it
 
     @property

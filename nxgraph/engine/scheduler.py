@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
@@ -105,6 +106,7 @@ class Scheduler:
                 self._run(self._plan_prefill(decoding, self._buckets.steps[-1], most=self._buckets.steps[-1]))
         except Exception as error:
             # The pools were given to the program that failed, so nothing in them can be trusted.
+            traceback.clear_frames(error.__traceback__)  # or whoever keeps the error keeps their memory
             for request in [*self.running, *self.kept] if self.running else [*self.waiting]:
                 self.cancel(request, error)
             self.cache, self.runner.pools = self._empty_cache(), []

@@ -1,0 +1,284 @@
+"""Batching, prefix reuse, speculation and faults. None may change a result or lose a page."""
+
+import _thread
+import asyncio
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+
+import nxgraph as nx
+from nxgraph.engine.request import Request, Settings
+
+WINDOWED = tiny.LLAMA | {"sliding_window": 8}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    tiny.save(folder, **tiny.LLAMA)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def solo(folder):
+    with nx.load(folder, prefix_reuse=False) as model:
+        yield model
+
+
+@pytest.fixture
+def model(folder):
+    with nx.load(folder) as model:
+        yield model
+        assert [usage.held for usage in model.cache_usage()] == [0]
+
+
+def record_steps(model):
+    """Each step from now on, as the number of tokens that each of its requests has in it."""
+    runner, steps = model.engine.scheduler.runner, []
+    step = runner.step
+    runner.step = lambda bucket, pieces: steps.append([len(p.ids) for p in pieces]) or step(bucket, pieces)
+    return steps
+
+
+def pause(model):
+    """Hold the engine until the event is set."""
+    go = threading.Event()
+    model.engine.call(lambda: go.wait(60))
+    return go
+
+
+def test_a_request_joins_between_steps(model, solo):
+    scheduler = model.engine.scheduler
+    first, second = Request(tiny.prompt(5), Settings(10)), Request([7], Settings(4))
+    steps = record_steps(model)
+    scheduler.add(first)
+    for _ in range(3):
+        scheduler.step()
+    scheduler.add(second)
+    while scheduler.busy:
+        scheduler.step()
+    assert first.new_tokens == solo.generate(tiny.prompt(5), max_new_tokens=10).tokens
+    assert second.new_tokens == solo.generate([7], max_new_tokens=4).tokens
+    assert steps == [[5], [1], [1], *[[1, 1]] * 4, *[[1]] * 3]
+
+
+def test_a_long_prompt_prefills_between_the_others_tokens():
+    with nx.from_config(tiny.LLAMA | {"model_type": "llama", "max_position_embeddings": 2048}) as model:
+        steps = record_steps(model)
+        model.generate([[1], tiny.prompt(1100)], max_new_tokens=[5, 1])
+        assert steps == [[1, 511], [1, 511], [1, 78], [1], [1]]
+
+
+def test_threads_share_batches(model, solo):
+    prompts, steps, go = [tiny.prompt(n) for n in (3, 4, 5, 4)], record_steps(model), pause(model)
+    with ThreadPoolExecutor(4) as threads:
+        generations = list(threads.map(lambda prompt: model.submit(prompt, max_new_tokens=6), prompts))
+        go.set()
+        assert list(threads.map(nx.Generation.result, generations)) == solo.generate(
+            prompts, max_new_tokens=6
+        )
+    assert steps[1:] == [[1] * 4] * 5
+
+
+@pytest.mark.parametrize(
+    "options", [dict(), dict(kernels=False), dict(tp=2)], ids=["kernels", "portable", "tp2"]
+)
+def test_requests_that_outgrow_the_pool_are_recomputed(folder, solo, options):
+    prompts = [tiny.prompt(10, seed) for seed in range(4)]
+    settings = dict(max_new_tokens=40, temperature=1, seed=3)
+    with nx.load(folder, kv_tokens=80, max_length=64, **options) as model:
+        steps = record_steps(model)
+        assert model.generate(prompts, **settings) == solo.generate(prompts, **settings)
+        assert sum(map(sum, steps)) > 4 * 49
+
+
+def test_a_thousand_prompts_keep_their_order(model, solo):
+    prompts = [tiny.prompt(1 + n % 7, n % 10) for n in range(1000)]
+    expected = [solo.generate(prompt, max_new_tokens=3) for prompt in prompts[:70]]
+    assert model.generate(prompts, max_new_tokens=3) == (expected * 15)[:1000]
+
+
+def test_a_shared_prefix_and_earlier_turns_are_not_computed_again(model, solo):
+    system, steps = tiny.prompt(64), record_steps(model)
+    answer = model.generate([*system, 1, 2], max_new_tokens=15).tokens
+    for prompt, computed in [([*system, 3], 1), ([*system, 1, 2, *answer, 4, 5], 3), (system, 16)]:
+        steps.clear()
+        assert model.generate(prompt, max_new_tokens=3, logprobs=2) == solo.generate(
+            prompt, max_new_tokens=3, logprobs=2
+        )
+        assert steps[0] == [computed]
+
+
+def test_the_oldest_idle_pages_go_first(folder):
+    with nx.load(folder, kv_tokens=80, max_length=48) as model:
+        prompts, steps = [tiny.prompt(33, seed) for seed in range(3)], record_steps(model)
+        for n in (0, 1, 0, 2, 0, 1):
+            model.generate(prompts[n], max_new_tokens=1)
+        assert steps == [[33], [33], [1], [33], [1], [33]]
+
+
+def test_a_window_frees_its_pages():
+    with nx.from_config(WINDOWED | {"model_type": "mistral"}) as model:
+        scheduler, held = model.engine.scheduler, []
+        scheduler.add(Request([1], Settings(200)))
+        while scheduler.busy:
+            scheduler.step()
+            held.append(scheduler.cache.usage()[0].held)
+        assert max(held) == 2
+
+
+@pytest.mark.parametrize("draft", ["lookup", "itself", "unrelated"])
+@pytest.mark.parametrize("options", [dict(), dict(kernels=False, tp=2)], ids=["kernels", "portable-tp2"])
+def test_speculation_changes_no_token(tmp_path, draft, options):
+    tiny.save(tmp_path / "itself", "mistral", **WINDOWED)
+    tiny.save(tmp_path / "unrelated", "mistral", seed=1, **WINDOWED)
+    prompts = [tiny.prompt(5) * 3, tiny.prompt(3) * 5]
+    settings = dict(
+        max_new_tokens=17, temperature=[0, 0.8], repetition_penalty=[0.2, 1.1], seed=1, logprobs=0
+    )
+    with nx.load(tmp_path / "itself", max_length=64, **options) as plain:
+        expected = plain.generate(prompts, **settings)
+    source = draft if draft == "lookup" else tmp_path / draft
+    with nx.load(tmp_path / "itself", max_length=64, draft=source, **options) as model:
+        steps = record_steps(model)
+        found = model.generate(prompts, **settings)
+        assert [usage.held for usage in model.cache_usage()] == [0]
+    assert [completion.tokens for completion in found] == [completion.tokens for completion in expected]
+    np.testing.assert_allclose(
+        [c.logprobs for c in found], [c.logprobs for c in expected], atol=1e-4 if options else 0
+    )
+    assert max(max(step) for step in steps[2:]) > 1
+    assert draft != "itself" or len(steps) < 9
+
+
+def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):
+    tiny.save(tmp_path, **tiny.LLAMA | {"vocab_size": 90})
+    with pytest.raises(nx.Error, match=r"90.*101"):
+        nx.load(folder, draft=tmp_path)
+
+
+class Digits:
+    bos_token = None
+
+    def decode(self, tokens, **_):
+        return "".join(f"{token} " for token in tokens)
+
+
+def hold_after_first_token(model):
+    """Keep requests from finishing until the event is set."""
+    scheduler, go = model.engine.scheduler, threading.Event()
+    step = scheduler.step
+    scheduler.step = lambda: go.wait(0.01) if scheduler.running and not go.is_set() else step()
+    return go
+
+
+def test_an_abandoned_stream_frees_its_pages(model):
+    model.tokenizer, go = Digits(), hold_after_first_token(model)
+    for _ in model.stream([1, 2]):
+        assert model.cache_usage()[0].held == 1
+        break
+    assert model.cache_usage()[0].held == 0
+    go.set()
+    assert len(model.generate([1], max_new_tokens=2).tokens) == 2
+
+
+def test_cancelling_frees_pages_and_spares_the_others(model, solo):
+    go = hold_after_first_token(model)
+    cancelled, timed_out, spared = (model.submit([n], max_new_tokens=9) for n in (1, 2, 3))
+    cancelled.cancel()
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(timed_out, 0.01))
+    for generation in (cancelled, timed_out):
+        with pytest.raises(nx.Error, match="cancelled"):
+            generation.result()
+    go.set()
+    assert spared.result() == solo.generate([3], max_new_tokens=9)
+
+
+def test_ctrl_c_frees_pages(model, solo, monkeypatch):
+    go = hold_after_first_token(model)
+
+    def interrupted(future, timeout=None):
+        while not model.engine.scheduler.running:
+            go.wait(0.01)
+        _thread.interrupt_main()
+        go.wait(1)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("concurrent.futures.Future.result", interrupted)
+        model.generate([[1], [2]])
+    assert model.cache_usage()[0].held == 0
+    go.set()
+    assert model.generate([1], max_new_tokens=3) == solo.generate([1], max_new_tokens=3)
+
+
+def test_an_exception_in_a_callback_fails_its_request_alone(model, solo):
+    failing, other = Request([1], Settings(5), watch=lambda token: 1 / 0), Request([2], Settings(5))
+    model.engine.submit([failing, other])
+    assert isinstance(failing.done.exception(), ZeroDivisionError)
+    other.done.result()
+    assert other.new_tokens == solo.generate([2], max_new_tokens=5).tokens
+
+
+def test_a_failed_step_leaves_the_model_usable(model, solo, monkeypatch):
+    prompt = tiny.prompt(40)
+    model.generate(prompt, max_new_tokens=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(model.engine.scheduler.runner, "step", lambda *_: 1 / 0)
+        model.generate(prompt)
+    assert model.generate(prompt, max_new_tokens=3) == solo.generate(prompt, max_new_tokens=3)
+
+
+def test_bad_input_can_fail_its_request_alone(model, solo):
+    bad, good = model.generate([[999], [1]], max_new_tokens=3, return_errors=True)
+    assert isinstance(bad, nx.Error)
+    assert good == solo.generate([1], max_new_tokens=3)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_non_finite_logits_fail_their_request_alone(tmp_path, kernels):
+    """The two prompts share pages that were computed in one chunk with the NaN."""
+    reference = tiny.save(tmp_path, **tiny.LLAMA | {"max_position_embeddings": 1024})
+    weights = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    weights["model.embed_tokens.weight"][100] = np.nan
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    sound = tiny.prompt(40, vocabulary=100)
+    with nx.load(tmp_path, kernels=kernels, buckets=[1024]) as model:
+        with pytest.raises(nx.BatchError, match=r"prompt 0: .*not finite") as failure:
+            model.generate([sound + [100] * 480, sound], max_new_tokens=1)
+        assert failure.value.results[1].tokens == tiny.greedy(reference, sound, 1)
+        assert model.generate(sound, max_new_tokens=1).tokens == tiny.greedy(reference, sound, 1)
+        for read in (model.logits, model.hidden_states):
+            with pytest.raises(nx.Error, match="not finite"):
+                read([1, 100])
+
+
+def test_closing_ends_the_requests_under_way(folder):
+    model = nx.load(folder)
+    hold_after_first_token(model)
+    generation = model.submit([1])
+    model.close()
+    with pytest.raises(nx.Error, match="closed"):
+        generation.result()
+
+
+def test_a_dropped_model_is_freed_without_the_garbage_collector(folder):
+    gc.disable()
+    try:
+        model = nx.load(folder)
+        model.tokenizer = Digits()
+        list(model.stream([1], max_new_tokens=2))
+        runner = weakref.ref(model.engine.scheduler.runner)
+        del model
+        for thread in threading.enumerate():
+            if thread.name == "nxgraph":
+                thread.join()
+        assert runner() is None
+    finally:
+        gc.enable()
