@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .llama import Attended, Attention, Rotate, gated, qkv
+from .llama import Attended, Attention, Rotate, gated, qkv, rotary
 from .mistral import windows
 
 
@@ -50,6 +50,6 @@ def decoder(
 def gemma2(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
     table, head = w.tied("model.embed_tokens", "lm_head", cfg.tie_word_embeddings)
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
-    rotations = [nn.rotary(cfg, cache, cfg.head_dim)] * cfg.num_hidden_layers
+    rotations = [rotary(cfg, cache, cfg.head_dim)] * cfg.num_hidden_layers
     x, cache = decoder(cfg, w["model"], x, cache, attention, rotations)
     return x, lambda x: nn.head(head, x, cfg.vocab_size, cap=cfg.final_logit_softcapping), cache

@@ -4,7 +4,7 @@ import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
 from .gemma2 import decoder, norm
-from .llama import Attended, Rotate, qkv
+from .llama import Attended, Rotate, qkv, rotary
 
 
 def attention(
@@ -22,7 +22,7 @@ def text_model(
     if cfg.attn_logit_softcapping is not None:
         raise nx.Error("attn_logit_softcapping is not supported in Gemma 3, where transformers ignores it")
     kinds = dict.fromkeys(cfg.layer_types)
-    rotate = {kind: nn.rotary(cfg, cache, cfg.head_dim, cfg.rope_parameters.get(kind)) for kind in kinds}
+    rotate = {kind: rotary(cfg, cache, cfg.head_dim, cfg.rope_parameters.get(kind)) for kind in kinds}
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
     x, cache = decoder(cfg, body, x, cache, attention, [rotate[kind] for kind in cfg.layer_types], module)
     return x, lambda x: nn.head(head, x, cfg.vocab_size, cap=cfg.final_logit_softcapping), cache
@@ -39,6 +39,8 @@ def gemma3(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
     """The text model of a multimodal checkpoint, under the published names or transformers' own."""
     if cfg.text_config.final_logit_softcapping is not None:
         raise nx.Error("final_logit_softcapping is not supported in gemma3, where transformers ignores it")
+    if getattr(cfg.text_config, "is_causal", None) is False:
+        raise nx.Error("is_causal=false is not supported: nxgraph runs causal models")
     w.ignore("vision_tower", "multi_modal_projector", "model.vision_tower", "model.multi_modal_projector")
     cache.extend_context(cfg.text_config.max_position_embeddings)
     module = "model.language_model"

@@ -1,7 +1,7 @@
 """Llama, and the parts that its relatives share."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
@@ -14,6 +14,12 @@ Mlp: TypeAlias = Callable[[Config, Weights, Tensor], Tensor]
 
 def head_dim(cfg: Config) -> int:
     return int(getattr(cfg, "head_dim", None) or cfg.hidden_size // cfg.num_attention_heads)
+
+
+def rotary(cfg: Config, cache: nn.Cache, width: int, parameters: Mapping[str, Any] | None = None) -> Rotate:
+    if (parameters or cfg.rope_parameters).get("partial_rotary_factor") not in (None, 1):
+        raise nx.Error(f"partial_rotary_factor is not supported, as {cfg.model_type} rotates whole heads")
+    return nn.rotary(cfg, cache, width, parameters)
 
 
 def qkv(cfg: Config, w: Weights, x: Tensor, bias: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,11 +58,12 @@ def llama(
     attention: Attention = attention,
     mlp: Mlp = mlp,
     windows: Sequence[int | None] | None = None,
+    rotary: Callable[[Config, nn.Cache, int], Rotate] = rotary,
 ) -> nx.Forward:
-    """A relative passes its own `attention` or `mlp`, and each layer's window."""
+    """A relative passes the parts in which it differs, and each layer's window."""
     table, head = w.tied("model.embed_tokens", "lm_head", cfg.tie_word_embeddings)
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
-    rotate = nn.rotary(cfg, cache, head_dim(cfg))
+    rotate = rotary(cfg, cache, head_dim(cfg))
     for n, window in enumerate(windows or [None] * cfg.num_hidden_layers):
         layer = w["model.layers"][n]
         normed = nn.rms_norm(layer["input_layernorm"], x, cfg.rms_norm_eps)

@@ -22,4 +22,5 @@ def mlp(cfg: Config, layer: Weights, x: Tensor) -> Tensor:
 
 @nx.architecture("phi3")
 def phi3(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    return llama(cfg, w, ids, cache, attention, mlp, [cfg.sliding_window] * cfg.num_hidden_layers)
+    windows = [cfg.sliding_window] * cfg.num_hidden_layers
+    return llama(cfg, w, ids, cache, attention, mlp, windows, nn.rotary)

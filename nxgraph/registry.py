@@ -41,6 +41,11 @@ def _import_built_in() -> None:
         importlib.import_module(f"{_BUILT_IN}.{module.name}")
 
 
+def built_in() -> list[str]:
+    _import_built_in()
+    return sorted(_built_in)
+
+
 def registered() -> list[str]:
     _import_built_in()
     return sorted({*_built_in, *_users, *importlib.metadata.entry_points(group=ENTRY_POINTS).names})

@@ -25,7 +25,12 @@ from nxgraph.nn.projections import Output, split_columns
 @op
 def route(logits: Operand, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
     """Each token's `k` experts, as (float32 shares, indices), both `[tokens, k]`."""
-    shares, chosen = top_k(softmax(floats(logits).astype(float32)), k)
+    logits = floats(logits)
+    if logits.ndim != 2:
+        raise Error(f"a router's logits are [tokens, experts], not {logits}")
+    if not isinstance(k, int) or not 1 <= k <= logits.shape[1]:
+        raise Error(f"a token cannot choose {k!r} of {logits.shape[1]} experts")
+    shares, chosen = top_k(softmax(logits.astype(float32)), k)
     return shares / shares.sum(-1, keepdims=True) if renormalize else shares, chosen
 
 
