@@ -25,7 +25,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.model import Model
 from nxgraph.report import Comparison, Report
 from nxgraph.validation import whole_number
-from nxgraph.weights import folder as files
+from nxgraph.weights.folder import Folder
 
 _TEXT = (
     "In 1843 Ada Lovelace published a table of operations for an engine that was never built. She saw that "
@@ -84,7 +84,7 @@ def _opened(source: Any, reference: Any, options: Mapping[str, Any]) -> Iterator
         yield source, None
     elif isinstance(source, str | os.PathLike):
         with loading.load(source, **options) as model:
-            yield model, files.locate(source, options.get("revision"))
+            yield model, Folder.find(source, options.get("revision")).path
     elif reference is None:
         with loading.from_config(source, **options) as model:
             yield model, None

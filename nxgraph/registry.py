@@ -29,7 +29,7 @@ def architecture(*model_types: str) -> Callable[[A], A]:
         raise Error('name the model type: write @nx.architecture("name")')
 
     def register(function: A) -> A:
-        table = _built_in if function.__module__.startswith(f"{_BUILT_IN}.") else _users
+        table = _built_in if getattr(function, "__module__", "").startswith(f"{_BUILT_IN}.") else _users
         table.update(dict.fromkeys(model_types, function))
         return function
 
@@ -51,11 +51,26 @@ def registered() -> list[str]:
     return sorted({*_built_in, *_users, *importlib.metadata.entry_points(group=ENTRY_POINTS).names})
 
 
+def _load(entry_point: importlib.metadata.EntryPoint) -> None:
+    """An entry point names a module that registers the model type, or the function itself."""
+    name, earlier = f"the entry point {entry_point.name} = {entry_point.value}", dict(_users)
+    try:
+        loaded = entry_point.load()
+    except Exception as error:
+        raise Error(f"{name} cannot be imported: {error!r}") from error
+    finally:
+        _users.update(earlier)  # an import that we caused replaces nothing that the user registered
+    if callable(loaded):
+        _users[entry_point.name] = loaded
+    elif entry_point.name not in _users:
+        raise Error(f"{name} registers nothing as {entry_point.name!r}")
+
+
 def lookup(model_type: str) -> Architecture:
     _import_built_in()
     if model_type not in _users:
         for entry_point in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model_type):
-            entry_point.load()
+            _load(entry_point)
     if function := _users.get(model_type) or _built_in.get(model_type):
         return function
     raise Error(
