@@ -16,6 +16,7 @@ from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.neuron.compiler import Compiler
 from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
 from nxgraph.backends.neuron.nrt import NeuronError
+from nxgraph.engine.programs import Programs
 from nxgraph.errors import Error
 from nxgraph.planner import Estimate
 from nxgraph.validation import whole_number
@@ -50,7 +51,7 @@ def _replanner(
     return functools.partial(_programs, loading.read_config(source, revision), tp=tp, **options)
 
 
-def _programs(config: Any, *, tp: int, **options: Any) -> Any:
+def _programs(config: Any, *, tp: int, **options: Any) -> Programs:
     return loading.plan(config, lowering.platform(tp), **options)
 
 

@@ -2,11 +2,15 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from neuron_stand_ins.fixtures import built_stand_ins, neuron, stand_ins  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# torch's threads spin between a tiny model's ops, which triples the tests' time on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

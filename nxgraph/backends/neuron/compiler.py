@@ -45,17 +45,10 @@ def _flags(chip: Chip) -> list[str]:
     except ValueError as error:
         raise Error(f"NEURON_CC_FLAGS cannot be split into arguments: {error}") from None
     # Before SDK 2.27 the default was to multiply float32 in bfloat16.
-    own = [
-        "--framework",
-        "XLA",
-        "--target",
-        chip.target,
-        "--model-type",
-        "transformer",
-        "--auto-cast",
-        "none",
-    ]
-    return own + (["--logical-nc-config", str(chip.core_size)] if chip.core_size else []) + users
+    defaults = ["--framework", "XLA", "--model-type", "transformer", "--auto-cast", "none"]
+    # The last of a flag counts, and a NEFF must be for the chip that it is said to be for.
+    core_size = ["--logical-nc-config", str(chip.core_size)] if chip.core_size else []
+    return [*defaults, *users, "--target", chip.target, *core_size]
 
 
 def jobs() -> int:

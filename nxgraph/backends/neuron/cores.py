@@ -15,17 +15,18 @@ from nxgraph.backends.neuron.nrt import NeuronError
 from nxgraph.backends.neuron.runtime import Runtime
 from nxgraph.errors import Error
 
-_Task: TypeAlias = tuple[Callable[[int], object], Future[None]]
+_Task: TypeAlias = tuple[list[Callable[[int], object]], Future[None]]
 
 
 def _serve(rank: int, tasks: SimpleQueue[_Task | None]) -> None:
+    """A task is taken out of its list, so that the thread holds no buffer once the caller goes on."""
     while task := tasks.get():
         try:
-            task[0](rank)
+            task[0].pop()(rank)
             task[1].set_result(None)
         except BaseException as error:
             task[1].set_exception(error)
-        del task  # or an idle thread would keep the last step's buffers alive
+        del task
 
 
 class Cores:
@@ -79,7 +80,7 @@ class Cores:
         futures: list[Future[None]] = []
         try:
             for _, tasks in self._ranks:
-                tasks.put((located, future := Future()))
+                tasks.put(([located], future := Future()))
                 futures.append(future)
             wait(futures)
         finally:

@@ -1,7 +1,7 @@
 """What a model's programs take of each core's memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nxgraph.backends.neuron.hardware import GIB, Instance
@@ -30,7 +30,7 @@ class Footprint(NamedTuple):
     def of(modules: Sequence[Module]) -> "Footprint":
         """Programs share their weights, and their aliased inputs are the one KV cache."""
         weights = {source: spec for module in modules for source, spec in module.weights.items()}
-        caches: Iterable[int] = (size(*(m.inputs[n] for n in m.aliases.values())) for m in modules)
+        caches = (size(*(m.inputs[n] for n in m.aliases.values())) for m in modules)
         return Footprint(size(*weights.values()), max(caches, default=0))
 
     @property

@@ -24,9 +24,10 @@ class Runtime:
 
     @staticmethod
     def join(user: object) -> "Runtime":
+        nothing = (range(0), 0)  # made first, as an allocation may collect the runtime's last user
         with _lock:
             runtime = Runtime._current or Runtime()
-            runtime._users[user] = (range(0), 0)
+            runtime._users[user] = nothing
             Runtime._current = runtime
             return runtime
 

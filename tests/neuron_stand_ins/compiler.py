@@ -1,0 +1,193 @@
+"""A stand-in for neuronx-cc: it refuses what AWS documents it to refuse, and wraps the HLO for libnrt.c.
+
+STAND_IN_CC lists modes: fail, silent, killed, hang, old-auto-cast, omit-unused, alias-suffix, wrong-size.
+"fail:NAME" applies a mode to the modules whose name starts so. Each start and end is noted in STAND_IN_LOG.
+"""
+
+import os
+import sys
+
+from wire import TYPES, Message, Module, Shape
+
+FLAGS = {
+    "--framework": ["XLA"],
+    "--target": ["inf2", "trn1", "trn1n", "trn2"],
+    "--model-type": ["generic", "transformer", "unet-inference"],
+    "--auto-cast": ["none", "matmult", "all"],
+    "--logical-nc-config": ["1", "2"],
+    "--optlevel": ["1", "2", "3"],
+    "--verbose": ["warning", "info", "error", "critical", "debug"],
+    "--output": None,
+}
+SWITCHES = {"-O1", "-O2", "-O3", "--enable-saturate-infinity"}
+OPERATIONS = {
+    *("parameter", "constant", "iota", "tuple", "get-tuple-element", "copy", "convert", "custom-call"),
+    *("broadcast", "reshape", "transpose", "slice", "concatenate", "pad", "reverse", "gather", "scatter"),
+    *("add", "subtract", "multiply", "divide", "remainder", "maximum", "minimum", "power", "clamp"),
+    *("negate", "abs", "sign", "floor", "ceil", "exponential", "log", "sqrt", "rsqrt", "tanh", "logistic"),
+    *("sine", "cosine", "compare", "select", "and", "or", "xor", "not", "dot", "reduce"),
+    *("all-reduce", "all-gather"),
+}
+UNARY_CALLS = {"AwsNeuronErf", "AwsNeuronGelu", "AwsNeuronGeluApprxTanh", "AwsNeuronSilu"}
+FLOATS = ("f32", "f16", "bf16")
+
+
+def require(condition, message):
+    if not condition:
+        raise ValueError(message)
+
+
+def parse(arguments):
+    require(arguments[:1] == ["compile"], "unknown command")
+    words, options, files = iter(arguments[1:]), {}, []
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in FLAGS:
+            options[flag] = value if equals else next(words, None)
+            require(FLAGS[flag] is None or options[flag] in FLAGS[flag], f"bad value for {flag}")
+        elif word not in SWITCHES:
+            require(not word.startswith("-"), f"unknown flag {word}")
+            files.append(word)
+    require(len(files) == 1 and {"--framework", "--target"} <= set(options), "a required argument is missing")
+    require(options["--target"] == "trn2" or "--logical-nc-config" not in options, "NCC_EARG001")
+    return files[0], options
+
+
+def check_shape(shape):
+    require(shape.type in TYPES.values(), f"NCC_ESPP004: unsupported {shape.type}")
+    require(not shape.dynamic, "NCC_EMOD025: dynamic shape")
+    require(shape.row_major, "layout is not row-major")
+    for part in shape.parts:
+        check_shape(part)
+
+
+def check_call(instruction, operands):
+    target, shape = instruction.text(28), instruction.shape
+    require(target in UNARY_CALLS or target == "AwsNeuronRmsNorm", f"NCC_EHCA005: {target}")
+    if target in UNARY_CALLS:
+        fits = [operand.key for operand in operands] == [shape.key] and shape.type in FLOATS
+    else:
+        axis = int(instruction.text(43))
+        sizes = [shape.sizes, (shape.sizes[axis],), ()]
+        fits = [operand.sizes for operand in operands] == sizes and shape.sizes[axis] > 1
+        fits = fits and operands[0].type == operands[2].type == "f32"
+    require(fits, f"bad operands for {target}")
+
+
+def check_instruction(module, instruction, operands):
+    opcode = instruction.opcode
+    require(opcode in OPERATIONS, f"NCC_EVRF001: {opcode}")
+    check_shape(instruction.shape)
+    if opcode == "custom-call":
+        check_call(instruction, operands)
+    require(opcode != "reduce" or len(operands) == 2, "variadic reduce")
+    accumulates = opcode == "scatter" and module.reducer(instruction) != "parameter"
+    if opcode in ("dot", "all-reduce") or accumulates:
+        require(operands[0].type in FLOATS, f"integer {opcode}")
+
+
+def check(module):
+    require(module.entry and module.entry is module.computations[-1], "the entry is not the last computation")
+    ids = [computation.id for computation in module.computations]
+    for n, computation in enumerate(module.computations):
+        seen = {}
+        for instruction in computation.instructions:
+            require(0 <= instruction.id < 2**31 - 1, "id does not fit int32")
+            require(instruction.id not in seen, "duplicate id")
+            require(all(operand in seen for operand in instruction.operands), "dangling operand id")
+            require(all(called in ids[:n] for called in instruction.numbers(38)), "dangling computation id")
+            check_instruction(module, instruction, [seen[operand] for operand in instruction.operands])
+            seen[instruction.id] = instruction.shape
+        require(computation.root, "dangling root id")
+        ids += seen
+    require(len(set(ids)) == len(ids), "duplicate id")
+    root, parameters = module.entry.root, module.entry.parameters
+    require(
+        root.opcode == "tuple" and not any(part.parts for part in root.shape.parts), "root is no flat tuple"
+    )
+    declared = [Shape(shape).key for shape in module.signature.children(1)]
+    require(declared == [parameters[n].shape.key for n in sorted(parameters)], "host_program_shape differs")
+    for index, number in module.aliases:
+        known = len(index) == 1 and index[0] < len(root.operands) and number in parameters
+        require(known and root.shape.parts[index[0]].key == parameters[number].shape.key, "mismatched alias")
+    require(len({number for _, number in module.aliases}) == len(module.aliases), "mismatched alias")
+    for n, operand in enumerate(root.operands):
+        returned = module.entry.by_id[operand]
+        unchanged = returned.opcode == "parameter" and ([n], returned.number(9)) not in module.aliases
+        require(not unchanged, "a parameter is returned without a copy")
+
+
+def world_size(module):
+    collectives = [i for i in module.entry.instructions if i.opcode in ("all-reduce", "all-gather")]
+    groups = [[group.numbers(1) for group in collective.children(49)] for collective in collectives]
+    world = len(groups[0][0]) if groups and groups[0] else 0
+    require(all(group == [list(range(world))] for group in groups), "bad replica groups")
+    return world
+
+
+def tensor_table(module, modes):
+    """Lines of usage, number, bytes, the input that it aliases, and name."""
+    entry, aliases = module.entry, {index[0]: number for index, number in module.aliases}
+    used = {operand for instruction in entry.instructions for operand in instruction.operands}
+    lines = []
+    for n, parameter in entry.parameters.items():
+        name = parameter.attribute("neff_input_names")
+        require(name, "an input has no name")
+        suffix = ".must_alias_input" if "alias-suffix" in modes and n in aliases.values() else ""
+        if parameter.id in used or "omit-unused" not in modes:
+            lines.append(
+                f"0 {n} {parameter.shape.bytes * (2 if 'wrong-size' in modes else 1)} -1 {name}{suffix}"
+            )
+    names = (entry.root.attribute("neff_output_names") or "").split(",")
+    require(all(names) and len(set(names)) == len(entry.root.shape.parts), "an output has no name")
+    for n, shape in enumerate(entry.root.shape.parts):
+        lines.append(f"1 {n} {shape.bytes} {aliases.get(n, -1)} {names[n]}")
+    return lines
+
+
+def note(*words):
+    with open(os.environ["STAND_IN_LOG"], "a") as log:
+        log.write(" ".join(map(str, words)) + "\n")
+
+
+def misbehave(modes):
+    require("fail" not in modes, "NCC_EBVF030: an injected failure")
+    if "killed" in modes:
+        os.kill(os.getpid(), 9)
+    if "hang" in modes:  # with a worker, as the real one has
+        import time
+
+        if worker := os.fork():
+            note("hang", os.getpid(), worker)
+        time.sleep(300)
+    if "silent" in modes:
+        sys.exit(0)
+
+
+def main(arguments):
+    if arguments == ["--version"]:
+        version = os.environ.get("STAND_IN_CC_VERSION", "2.0")
+        return print(f"NeuronX Compiler version {version}+stand-in\n\nPython version 3", file=sys.stderr)
+    path, options = parse(arguments)
+    with open(path, "rb") as file:
+        hlo = file.read()
+    name = Message(hlo).text(1)
+    rules = [rule.partition(":") for rule in os.environ.get("STAND_IN_CC", "").split()]
+    modes = {mode for mode, _, prefix in rules if name.startswith(prefix)}
+    note("start", name, *arguments)
+    misbehave(modes)
+    check(module := Module(hlo))
+    table, target = tensor_table(module, modes), options["--target"]
+    core_size = options.get("--logical-nc-config", 2 if target == "trn2" else 1)
+    casts = options.get("--auto-cast", "matmult" if "old-auto-cast" in modes else "none") != "none"
+    head = f"STAND-IN-NEFF {target} {core_size} {world_size(module)} {int(casts)} {len(table)} {len(hlo)}"
+    with open(options.get("--output", "file.neff"), "wb") as file:
+        file.write("\n".join([head, *table, "."]).encode() + hlo)
+    note("end", name)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except ValueError as error:
+        sys.exit(f"[ERROR] {error}")
