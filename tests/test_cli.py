@@ -103,15 +103,16 @@ def test_a_file_of_prompts_in_which_bad_lines_fail_alone(run, folder, model, tmp
         '{"prompt": ["w7", "w8"]}': "list of prompts",
         '{"prompt": [101]}': "not a token id",
         '{"messages": "w7"}': "list of objects",
+        '{"messages": [{"role": "user", "content": null}]}': 'no "content"',
         "[" * 100_000: "cannot read",
     }
-    first = {"id": "a", "prompt": "w7 w8", "max_new_tokens": 30}
+    first = {"id": "a", "prompt": "w7 w8", "max_new_tokens": 30.0}
     write_lines(tmp_path / "in.jsonl", [first, "", *bad, {"messages": MESSAGES, "max_new_tokens": None}])
     code, output, errors = run("generate", folder, "--prompts=in.jsonl", "--output=out", "--max-new-tokens=2")
-    assert (code, output) == (1, "") and is_one_line(errors, "11 of 13 prompts failed, first line 3")
+    assert (code, output) == (1, "") and is_one_line(errors, "12 of 14 prompts failed, first line 3")
     long, *failed, short = records((tmp_path / "out").read_text())
     assert long == {"line": 1, "id": "a"} | batch.as_json(model.generate("w7 w8", max_new_tokens=30))
-    assert short == {"line": 14} | batch.as_json(model.generate(MESSAGES, max_new_tokens=2))
+    assert short == {"line": 15} | batch.as_json(model.generate(MESSAGES, max_new_tokens=2))
     for number, (record, cause) in enumerate(zip(failed, bad.values(), strict=True), 3):
         assert record["line"] == number and cause in record["error"]
 

@@ -40,7 +40,7 @@ def _refuse(arguments: dict[str, Any]) -> None:
         raise Error(f"as_transformers() does not support {', '.join(names)}: see docs/transformers.md")
 
 
-class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
+class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     """It has no parameters of its own: `source` is the `nx.Model` that computes."""
 
     def __init__(self, source: Model) -> None:
@@ -50,7 +50,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
         self.source, self.name_or_path = source, source.name
         values = {name: value for name, value in source.generation_config.items() if name not in _TORCH_ONLY}
         self.generation_config = GenerationConfig.from_dict(values)
-        self.eval()
+        self.training = False
 
     @property
     def device(self) -> torch.device:
@@ -86,7 +86,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
         output = CausalLMOutputWithPast(logits=logits, cache=kept)
         return output.to_tuple() if return_dict is False else output
 
-    def generate(  # type: ignore[override]
+    def generate(
         self,
         inputs: torch.Tensor | None = None,
         generation_config: Any = None,
@@ -122,7 +122,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
 
         outer = _call.set(call)
         try:
-            output: Any = super().generate(  # type: ignore[misc]
+            output: Any = super().generate(
                 inputs, generation_config, logits_processor, stopping_criteria, *arguments, **options
             )
         finally:
@@ -165,7 +165,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):
             model_kwargs["cache"] = self._open(given)
             model_kwargs["cache"].reset()  # the prompts hold its tokens, and prefix reuse finds their pages
 
-    def _sample(  # type: ignore[override]
+    def _sample(
         self,
         input_ids: Any,
         logits_processor: Any,

@@ -58,6 +58,8 @@ def _parse(text: str) -> Any:
 def _messages(value: Any) -> list[Any]:
     if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
         raise Error('messages are a list of objects, each with a "role" and a "content"')
+    if any(message.get("content") is None and not message.get("tool_calls") for message in value):
+        raise Error('a message has no "content"')  # a template would write a null as "None"
     return value
 
 
@@ -94,5 +96,7 @@ def prompt_and_settings(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     prompt = settings.pop("prompt") if "prompt" in settings else _messages(settings.pop("messages"))
     if split_batch(prompt)[1]:
         raise Error("this prompt is a list of prompts: give each a line of its own")
+    # A table with gaps in a column of whole numbers exports 12 as 12.0.
+    settings |= {name: int(v) for name, v in settings.items() if isinstance(v, float) and v.is_integer()}
     for_prompts(settings, {}, [0])  # refuses a key that is no setting, before it becomes a keyword
     return prompt, settings
