@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import subprocess
 import sys
 import warnings
 
@@ -171,6 +172,22 @@ def test_a_bin_without_torch_names_the_extra(tmp_path, monkeypatch):
     loading.read_config(tmp_path)
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "`torch` extra" in refusal(tmp_path)
+
+
+def test_commands_import_torch_only_to_read_a_bin(tmp_path):
+    safe, pickled = write_tokenizer(write(tmp_path / "safe", weights())), write(tmp_path / "bin")
+    save_bin(weights(), pickled / "pytorch_model.bin")
+    code = f"""
+import sys, nxgraph as nx
+from nxgraph.weights.importing import leave_out_torch
+leave_out_torch()
+first = nx.load({str(safe)!r}).logits("a b")
+assert "torch" not in sys.modules
+assert (nx.load({str(pickled)!r}).logits([1, 2]) == first).all()
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr == ""
+    )
 
 
 def test_a_checkpoints_code_is_never_run(tmp_path, clean):

@@ -16,6 +16,7 @@ from nxgraph.cli.check import check
 from nxgraph.cli.generate import generate
 from nxgraph.cli.neuron import commands as neuron_commands
 from nxgraph.errors import Error
+from nxgraph.weights.importing import leave_out_torch
 
 # These libraries read their variables on import, which is still to come.
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CPP_MIN_LOG_LEVEL": "3"}
@@ -72,6 +73,8 @@ def main() -> NoReturn:
         warnings.showwarning = _say
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if sys.argv[1:2] != ["check"]:  # the one command that runs transformers' models
+        leave_out_torch()
     code = run(sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here Ctrl-C has nothing to tidy
     try:

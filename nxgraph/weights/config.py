@@ -1,7 +1,6 @@
 """A model's config and generation config, checked before anything is built from them."""
 
 import copy
-import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from nxgraph import registry
 from nxgraph.errors import Error
 from nxgraph.validation import whole_number
 from nxgraph.weights.folder import Folder, read_json
+from nxgraph.weights.importing import import_transformers
 
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
@@ -42,20 +42,6 @@ _NOT_APPLIED: dict[str, Any] = {
 }
 _APPLIED = "do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens"
 _APPLIED += " bos_token_id pad_token_id"  # by as_transformers()
-
-
-def import_transformers() -> Any:
-    """transformers, without its advice that nothing can run where torch is absent."""
-
-    def wanted(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logging.getLogger("transformers").addFilter(wanted)
-    try:
-        import transformers
-    finally:
-        logging.getLogger("transformers").removeFilter(wanted)
-    return transformers
 
 
 def parse_config(values: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from nxgraph.errors import Error
 from nxgraph.graph.sources import Stored
 from nxgraph.graph.weights import Manifest, Weights
 
+CACHE_SHARE = 0.9  # of what the weights leave; steps and the rest of the process need some too
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nxgraph.errors import Error
-from nxgraph.weights.config import import_transformers
 from nxgraph.weights.folder import Folder, check_readable
+from nxgraph.weights.importing import import_transformers
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _OLD_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")

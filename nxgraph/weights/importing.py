@@ -1,0 +1,39 @@
+"""Importing transformers, which is most of the time that a small model takes to load."""
+
+import contextlib
+import functools
+import gc
+import logging
+import sys
+from typing import Any
+
+_without_torch = False
+
+
+def leave_out_torch() -> None:
+    """Spare transformers its import of torch, which takes seconds.
+
+    It then has no models for as long as the process lives, so this is for commands, not for the library.
+    """
+    global _without_torch
+    _without_torch = True
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "PyTorch was not found" not in record.getMessage()
+
+
+@functools.cache
+def import_transformers() -> Any:
+    with contextlib.ExitStack() as undo:
+        logging.getLogger("transformers").addFilter(_is_news)
+        undo.callback(logging.getLogger("transformers").removeFilter, _is_news)
+        if gc.isenabled():  # collecting takes a seventh of the time, and finds next to nothing
+            gc.disable()
+            undo.callback(gc.enable)
+        if _without_torch and "torch" not in sys.modules:
+            sys.modules["torch"] = None  # type: ignore[assignment]
+            undo.callback(sys.modules.pop, "torch")
+        import transformers
+        import transformers.models.auto.configuration_auto
+    return transformers
