@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 from folders import CONFIG, weights, write
 
@@ -20,6 +21,7 @@ from nxgraph.weights import memory
             "text_config.num_hidden_layers",
         ),
         (dict(model_type="mixtral", num_local_experts=10**6), "to 1024"),
+        (dict(model_type="mixtral", num_local_experts=1000, num_hidden_layers=1000), "limit of 65536"),
         (dict(vocab_size=10**12), "to 4194304"),
         (dict(num_labels=10**10), "num_labels"),
         (dict(hidden_size=2**21), r"weights need [\d,.]+ GB of memory, and [\d,.]+ GB is available"),
@@ -71,6 +73,17 @@ def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):
     nx.load(folder).close()
     with pytest.raises(nx.Error, match=r"kv_tokens=10000000 needs 5\.12 GB"):
         nx.load(folder, kv_tokens=10**7)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_long_context_takes_no_memory_until_it_is_used(kernels):
+    config = CONFIG | dict(max_position_embeddings=2**17, head_dim=1024)  # 4.3 GB of cache when full
+    nx.from_config(CONFIG).close()  # the libraries' own memory
+    before = psutil.Process().memory_info().rss
+    with nx.from_config(config, kernels=kernels) as model:
+        assert model.max_length == 2**17
+        model.generate([1, 2, 3], max_new_tokens=2)
+        assert psutil.Process().memory_info().rss - before < 0.3e9
 
 
 def peak_bytes(code):

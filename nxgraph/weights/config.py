@@ -14,6 +14,7 @@ from nxgraph.weights.importing import import_transformers
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
 MAX_EXPERTS = 1024
+MAX_EXPERTS_IN_ALL = 2**16
 MAX_WIDTH = 2**22
 MAX_POSITIONS = 2**25
 # transformers and tracing both take time and memory in proportion to these.
@@ -77,6 +78,14 @@ def _check_sizes(values: Mapping[str, Any], path: str = "") -> None:
         elif name in _LIMITS and value is not None:
             for size in value if isinstance(value, list | tuple) else [value]:  # one for each layer
                 whole_number(f"the config's {path}{name}", size, int(name not in _MAY_BE_ZERO), _LIMITS[name])
+    layers, experts = (
+        values.get("num_hidden_layers"),
+        values.get("num_local_experts") or values.get("num_experts"),
+    )
+    if isinstance(layers, int) and isinstance(experts, int) and layers * experts > MAX_EXPERTS_IN_ALL:
+        raise Error(
+            f"the config has {layers * experts} experts in all, more than the limit of {MAX_EXPERTS_IN_ALL}"
+        )
 
 
 def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
