@@ -197,7 +197,9 @@ def _start(
         options |= Bundle(folder).options(config.model_type, options)
     runner = _runner(config, weights, **options)
     try:
-        return Engine(Scheduler(runner, _drafter(draft, runner.programs, options), reuse=prefix_reuse))
+        drafter = _drafter(draft, runner.programs, options)
+        room = int(memory.available() * memory.CACHE_SHARE) if runner.programs.platform.host_memory else None
+        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=room))
     except BaseException:
         runner.close()
         raise

@@ -36,7 +36,7 @@ class Model:
         self.generation_config = dict(generation_config)
         self.programs = programs = engine.scheduler.runner.programs
         self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
-        self.max_length, self.max_batch = programs.limits.max_length, programs.limits.max_batch
+        self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
         self.backend, self.tp = programs.platform.target.name, programs.definition.tp
         self.dtype = programs.definition.manifest.dtype.name
 
@@ -105,7 +105,13 @@ class Model:
 
     def encode(self, prompt: Any) -> list[int]:
         """The token ids that the model sees for a prompt."""
-        return text.encode(prompt, self.tokenizer, self.vocab_size, self.max_length)
+        tokens = text.encode(prompt, self.tokenizer, self.vocab_size, self.programs.limits.max_length)
+        if len(tokens) > self.max_length:
+            raise Error(
+                f"the prompt has {len(tokens)} tokens, and this machine's memory has room for the KV cache "
+                f"of {self.max_length}"
+            )
+        return tokens
 
     def cache_usage(self) -> CacheUsage:
         """The state of the KV cache: one entry for each window size."""

@@ -107,6 +107,16 @@ def test_the_portable_cache_grows_without_losing_a_page(saved, monkeypatch):
         assert model.engine.scheduler.runner.pools[0].shape > before
 
 
+def test_the_cache_keeps_within_the_machines_memory(saved, monkeypatch):
+    monkeypatch.setattr("nxgraph.weights.memory.available", lambda: 2**30)
+    config = tiny.LLAMA | {"model_type": "llama", "max_position_embeddings": 2**22}
+    with nx.from_config(config) as model:
+        assert 0.85 * 2**30 < model.max_length * model.programs.token_bytes <= 0.9 * 2**30
+        assert model.cache_usage()[0].capacity * 16 == model.max_length
+        with pytest.raises(nx.Error, match=f"memory has room for the KV cache of {model.max_length}"):
+            model.generate([1] * (model.max_length + 1))
+
+
 def test_each_prompt_has_its_own_settings(model):
     prompts = [tiny.prompt(n) for n in (5, 9, 2)]
     settings = dict(max_new_tokens=[3, 0, 7], temperature=[0, 1, 0.7], top_k=[0, 3, None], seed=[1, 2, 3])

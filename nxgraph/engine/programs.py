@@ -1,5 +1,7 @@
 """Every program of a model, as HLO. Writing them needs a config, but no weights and no device."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +67,19 @@ class Programs:
         return min(
             pages, self.limits.max_batch * (self.pages(window) + 3) + self.pages(self.buckets.most_tokens)
         )
+
+    def sizes_for(self, tokens: int) -> PoolSizes:
+        """The part of each pool that holds this many tokens."""
+        return {window: min(size, 1 + self.pages(tokens)) for window, size in self.pool_sizes.items()}
+
+    def tokens_within(self, memory: int) -> int:
+        """The most tokens, up to `kv_tokens`, whose pages take no more bytes than this on all devices."""
+
+        def size(tokens: int) -> int:
+            pools = self.pools(self.sizes_for(tokens))
+            return self.definition.tp * sum(math.prod(pool.shape) * pool.dtype.itemsize for pool in pools)
+
+        return max(1, bisect_right(range(1, self.limits.kv_tokens + 1), memory, key=size))
 
     def pools(self, sizes: PoolSizes) -> list[Spec]:
         """Each layer's pool, on one device."""

@@ -29,11 +29,16 @@ class Drafter(Protocol):
 
 
 class Scheduler:
-    """Not thread-safe: `Engine` gives it a thread of its own."""
+    """Not thread-safe: `Engine` gives it a thread of its own. The cache keeps within `memory` bytes."""
 
-    def __init__(self, runner: Runner, drafter: Drafter | None = None, *, reuse: bool = True) -> None:
+    def __init__(
+        self, runner: Runner, drafter: Drafter | None = None, *, reuse: bool = True, memory: int | None = None
+    ) -> None:
         self.runner, self.drafter, self._reuse = runner, drafter, reuse
         self._buckets, self._needs = runner.programs.buckets, runner.programs.definition.needs
+        limits = runner.programs.limits
+        self._capacity = limits.kv_tokens if memory is None else runner.programs.tokens_within(memory)
+        self.max_length = min(limits.max_length, self._capacity)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []  # oldest first
         self.kept: dict[Request, None] = {}
@@ -42,12 +47,11 @@ class Scheduler:
 
     def _empty_cache(self) -> KVCache:
         programs = self.runner.programs
-        sizes, platform = programs.pool_sizes, programs.platform
-        if platform.host_memory:
-            first = _FIRST_LAZY_BYTES if platform.lazy_memory else _FIRST_RESIDENT_BYTES
-            tokens = first // max(1, programs.token_bytes * platform.target.tp)
-            sizes = dict.fromkeys(sizes, 2 + programs.pages(tokens))
-        return KVCache(programs.page_size, sizes, programs.pool_sizes, reuse=self._reuse)
+        sizes = limits = programs.sizes_for(self._capacity)
+        if programs.platform.host_memory:
+            first = _FIRST_LAZY_BYTES if programs.platform.lazy_memory else _FIRST_RESIDENT_BYTES
+            sizes = programs.sizes_for(programs.tokens_within(first))
+        return KVCache(programs.page_size, sizes, limits, reuse=self._reuse)
 
     def _resize(self) -> None:
         self.runner.resize({window: pool.size for window, pool in self.cache.pools.items()})
