@@ -1,4 +1,4 @@
-"""Running the torch model that `nx.check` compares with. Only this check imports it, as it needs torch."""
+"""Running the torch model that `nx.check` compares with. It is imported late, as it needs torch."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from nxgraph.graph.dtypes import Array
 
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _PRODUCTS |= {"scaled_dot_product_attention"}
-_ANGLES = {"cos", "sin"}
+_ANGLE_ROUNDING = 2**-26  # small, as most angles agree exactly and the rest within one float32 step
 
 
 class _Jitter(TorchFunctionMode):
@@ -23,17 +23,20 @@ class _Jitter(TorchFunctionMode):
 
     def __init__(self, rounding: float, seed: int) -> None:
         super().__init__()
-        self._sizes = dict.fromkeys(_PRODUCTS, rounding) | dict.fromkeys(
-            _ANGLES, torch.finfo(torch.float32).eps
-        )
-        self._generator = torch.Generator().manual_seed(seed)
+        self._rounding, self._generator = rounding, torch.Generator().manual_seed(seed)
+
+    def _noise(self, x: torch.Tensor) -> torch.Tensor:
+        return x * torch.randn(x.shape, generator=self._generator).to(x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if size := self._sizes.get(name := getattr(func, "__name__", "")):
-            at = int(name in ("addmm", "baddbmm", "einsum"))  # after the bias or the equation
-            if args[at:] and isinstance(x := args[at], torch.Tensor) and x.is_floating_point():
-                noise = torch.randn(x.shape, generator=self._generator).to(x)
-                args = (*args[:at], x + x * noise * max(size, torch.finfo(x.dtype).eps), *args[at + 1 :])
+        name = getattr(func, "__name__", "")
+        at = int(name in ("addmm", "baddbmm", "einsum"))  # after the bias or the equation
+        if args[at:] and isinstance(x := args[at], torch.Tensor) and x.is_floating_point():
+            if name in ("cos", "sin"):
+                return func(x.double() + self._noise(x) * _ANGLE_ROUNDING).to(x)
+            if name in _PRODUCTS:
+                x = x + self._noise(x) * max(self._rounding, torch.finfo(x.dtype).eps)
+                args = (*args[:at], x, *args[at + 1 :])
         return func(*args, **(kwargs or {}))
 
 
@@ -45,7 +48,10 @@ def require_module(module: Any) -> None:
 def from_folder(folder: Path) -> Any:
     """transformers' plainest float32 model of a checkpoint. Its faster attention leaves out soft caps."""
     from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import set_tqdm_hook
 
+    # Its bar would be written into pipes too.
+    hook = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": None}))
     try:
         return AutoModelForCausalLM.from_pretrained(
             folder,
@@ -56,6 +62,8 @@ def from_folder(folder: Path) -> Any:
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise Error(f"transformers cannot load these weights as the reference: {error}") from error
+    finally:
+        set_tqdm_hook(hook)
 
 
 def write_weights(folder: Path, module: Any) -> None:
