@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import platform
 import re
@@ -38,7 +39,7 @@ def _cpu_kernels() -> cpu.Kernels | None:
 @functools.cache
 def _machine() -> str:
     """XLA compiles for this very CPU, so its programs may not run on another."""
-    features = getattr(np._core._multiarray_umath, "__cpu_features__")  # noqa: B009 (private, and untyped)
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     facts = {platform.system(), platform.machine(), *(name for name, present in features.items() if present)}
     with contextlib.suppress(OSError):  # Linux lists more of the features that LLVM uses than numpy knows
         described = Path("/proc/cpuinfo").read_text()

@@ -16,11 +16,11 @@ from nxgraph.errors import Error
 class _Bar(tqdm):  # type: ignore[type-arg]
     """Shows only a download that takes a while, and never in a pipe."""
 
-    __init__ = functools.partialmethod(tqdm.__init__, disable=None, delay=1, leave=False)  # type: ignore[assignment]
+    __init__ = functools.partialmethod(tqdm.__init__, disable=None, delay=1, leave=False)
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
-    __init__ = functools.partialmethod(tqdm.__init__, disable=True)  # type: ignore[assignment]
+    __init__ = functools.partialmethod(tqdm.__init__, disable=True)
 
 
 def snapshot(repository: str, revision: str | None) -> tuple[Path, set[str] | None]:
