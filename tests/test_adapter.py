@@ -50,7 +50,8 @@ def eos(reference):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(101)}, "w0"))
+    ids = {"abcdef": 0} | {f"w{n}": n for n in range(1, 101)}  # transformers' stop strings need the first
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "w1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token=f"w{PAD}")
 
@@ -168,6 +169,20 @@ def test_settings_for_one_row(adapter, reference, name):
     value = reference if name == "assistant_model" else 3
     ours, theirs = both(adapter, reference, batch([PROMPTS[1] * 5]), **{name: value})
     assert ours.tolist() == theirs.tolist()
+
+
+def test_stop_strings(adapter, reference, tokenizer, steps):
+    assert torch.equal(*both(adapter, reference, tokenizer=tokenizer)) and not steps
+    stop = tokenizer.decode(tiny.greedy(reference, PROMPTS[0], 4)[-1])
+    ours, theirs = both(adapter, reference, batch(PROMPTS[:1]), tokenizer=tokenizer, stop_strings=stop)
+    assert ours.equal(theirs) and ours.shape[1] <= len(PROMPTS[0]) + 4
+
+
+def test_labels_and_saving_are_refused(adapter, tmp_path):
+    with pytest.raises(nx.Error, match="labels"):
+        adapter(**batch(), labels=batch()["input_ids"])
+    with pytest.raises(nx.Error, match="no weights"):
+        adapter.save_pretrained(tmp_path)
 
 
 def test_it_can_be_the_assistant(adapter, reference):

@@ -19,7 +19,7 @@ from nxgraph.model import Model
 
 # They configure torch's cache and compiler, which take no part here.
 _TORCH_ONLY = ("cache_implementation", "cache_config", "max_cache_len", "compile_config")
-_USUAL_INPUTS = {"attention_mask", "cache", "use_cache", "logits_to_keep"}
+_USUAL_INPUTS = {"attention_mask", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 
 
 @dataclass
@@ -74,6 +74,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
         **others: Any,
     ) -> Any:
         cache = others.pop("past_key_values", None) if cache is None else cache
+        others.pop("tokenizer", None)  # `generate` uses it for stop strings, and then hands it on
         _refuse(others)
         input_ids = _checked(input_ids)
         if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
