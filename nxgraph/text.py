@@ -59,12 +59,16 @@ def _tokenize(prompt: Any, tokenizer: Any, limit: int) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False))
 
 
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+
+
 def _templated(messages: Sequence[Any], tokenizer: Any) -> str:
     from jinja2 import TemplateError
 
-    if not all(
-        isinstance(message, Mapping) and "role" in message and "content" in message for message in messages
-    ):
+    if not all(map(_is_message, messages)):
         raise Error('each chat message is a dict with a "role" and a "content"')
     if not tokenizer.chat_template:
         raise Error("this model has no chat template: pass the prompt as a string")

@@ -120,10 +120,11 @@ def test_the_first_word_keeps_its_space(sentencepiece_like, prompt):
     [
         ([{"role": "user", "content": "hi"}], "no chat template"),
         ([{"content": "hi"}], '"role"'),
+        ([{"role": "user", "content": None}], '"content"'),
         ("\ud800", "not valid text"),
         ("a" * 10**7, "10000000 characters"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_bad_text_is_refused(model, prompt, message):
     with pytest.raises(nx.Error, match=message):
