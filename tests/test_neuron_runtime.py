@@ -1,6 +1,7 @@
 """The Neuron backend's use of libnrt, and its faults, through the stand-ins, whose fixture finds leaks."""
 
 import gc
+import json
 import os
 import threading
 
@@ -12,6 +13,7 @@ from families import CONFIGS
 import nxgraph as nx
 from nxgraph.backends.neuron import hardware
 from nxgraph.graph.node import Spec
+from nxgraph.weights.folder import Folder
 
 CONFIG = CONFIGS["llama"] | dict(model_type="llama", num_hidden_layers=1, eos_token_id=None)
 PROMPT = [5, 9, 2]
@@ -79,6 +81,14 @@ def test_a_model_that_does_not_fit_is_refused_before_compiling(stand_ins):
     ):
         nx.from_config(TOO_BIG, backend="neuron", max_length=128)
     assert not stand_ins.noted("start")
+
+
+def test_a_model_that_does_not_fit_is_refused_before_downloading(stand_ins, monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TOO_BIG))
+    (tmp_path / "model.safetensors").touch()  # opening it would be another error
+    monkeypatch.setattr(Folder, "to_download", lambda self, names: list(names))
+    with pytest.raises(nx.Error, match=r"does not fit .* It would fit with tp=2"):
+        nx.load(tmp_path, backend="neuron", max_length=128)
 
 
 def test_models_share_out_the_cores(stand_ins, monkeypatch):

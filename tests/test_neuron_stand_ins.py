@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from ctypes import c_void_p
 
 import numpy as np
@@ -159,6 +159,18 @@ class Session:
         self.nrt.nrt_tensor_free(tensor)
         self.nrt.nrt_tensor_free(copy)
 
+    def overwrite_an_input(self):
+        with Trace():
+            x = placeholder(Spec((1,), np.dtype("f4")))
+            model = self.load(self.compile(lower("m", [x.node], [(-x).node], Target()).proto))
+        self.nrt.nrt_execute(model, self.set(input0=(tensor := self.tensor())), self.set(output0=tensor))
+
+    def run_twice_on_a_core(self):
+        first, second = (self.load(core=rank, ranks=(rank, 2)) for rank in range(2))
+        with ThreadPoolExecutor() as threads:
+            wait([threads.submit(self.execute, first) for _ in range(2)], return_when=FIRST_COMPLETED)
+            self.execute(second, 1)  # which frees the one that waits
+
     def run_apart(self):
         models = [self.load(self.compile(module(2, f"m{rank}")), rank, (rank, 2)) for rank in range(2)]
         with ThreadPoolExecutor() as threads:
@@ -198,6 +210,8 @@ MISUSES = [
     ("the wrong size", lambda s: s.execute(input0=s.tensor(8))),
     ("on another core", lambda s: s.execute(input0=s.tensor(core=1))),
     ("an alias pair with two handles", lambda s: s.execute(output1=s.tensor(36))),
+    ("an output that shares a tensor", Session.overwrite_an_input),
+    ("two collectives at once", Session.run_twice_on_a_core),
     ("ranks running different NEFFs", Session.run_apart),
 ]
 

@@ -80,7 +80,7 @@ class Cores:
         futures: list[Future[None]] = []
         try:
             for _, tasks in self._ranks:
-                tasks.put(([located], future := Future()))
+                tasks.put(([located], future := Future[None]()))
                 futures.append(future)
             wait(futures)
         finally:
