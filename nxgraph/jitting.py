@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from nxgraph.hlo import Module, lower
 from nxgraph.weights.shards import shards
 
 T = TypeVar("T")
+_Options: TypeAlias = tuple[str, int, bool]  # backend, tp, kernels
 
+_AT_ONCE: _Options = ("cpu", 1, False)
 _PROGRAMS_KEPT = 128
 
 
@@ -88,7 +90,7 @@ def _traced(leaf: Any) -> Any:
     return placeholder(Spec(leaf.shape, leaf.dtype)) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[Any, Any]:
     if isinstance(leaf, np.ndarray):
         return leaf.shape, leaf.dtype
     try:
@@ -123,10 +125,11 @@ def _set_outputs_aside(result: Any) -> tuple[list[Node], Any]:
     return outputs, tree.map_leaves(set_aside, result)
 
 
-def _program(backend: Backend, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
+def _program(options: _Options, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
     """A function from the module's inputs to `result`, filled in."""
+    backend = _backend(*options)
     executable = _executables.get(
-        (backend, module.fingerprint),
+        (options, module.fingerprint),
         lambda: backend.compile([module], keep=backend.platform.ahead_of_time)[0],
     )
     ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
@@ -163,7 +166,7 @@ class Jitted:
         arguments = tree.map_leaves(_to_numpy, (args, kwargs))
         program = self._programs.get(
             tree.signature(_describe, arguments),
-            lambda: _program(_backend(*self._options), *self._trace(arguments)),
+            lambda: _program(self._options, *self._trace(arguments)),
         )
         return program([leaf for leaf in tree.leaves(arguments) if isinstance(leaf, np.ndarray)])
 
@@ -199,9 +202,9 @@ def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs[lifted := Node("input", (), node.spec)] = node.attrs["value"]
         return lifted
 
-    backend, outputs = _backend("cpu", 1, False), transform(outputs, lift)
-    module = lower("main", list(inputs), outputs, backend.platform.target)
-    return _program(backend, module, result)(list(inputs.values()))
+    outputs = transform(outputs, lift)
+    module = lower("main", list(inputs), outputs, _backend(*_AT_ONCE).platform.target)
+    return _program(_AT_ONCE, module, result)(list(inputs.values()))
 
 
 Trace.run_at_once = _run_at_once

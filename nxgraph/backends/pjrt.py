@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, version, xla_client
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
@@ -25,7 +24,8 @@ def hlo_text(proto: bytes) -> str:
 
 
 def register_kernel(name: str, handler: Any) -> None:
-    _private.register_custom_call_target(name, jax.ffi.pycapsule(handler), "cpu", 1)
+    capsule = jax.ffi.pycapsule(handler)  # type: ignore[no-untyped-call]
+    _private.register_custom_call_target(name, capsule, "cpu", 1)
 
 
 def release_arrays() -> None:
@@ -55,20 +55,22 @@ def _abstract(spec: Spec) -> Any:
 
 
 class Devices:
-    """Some devices as replicas. A buffer is a JAX array that claims to be replicated, though its shards differ."""
+    """Devices as replicas. A buffer is a JAX array that claims to be replicated, though its shards differ."""
 
     def __init__(self, client: Any, count: int) -> None:
         self._client, self._devices = client, client.local_devices()[:count]
         self._list = _private.DeviceList(tuple(self._devices))
         mesh = jax.sharding.Mesh(np.array(self._devices), ("tp",))
-        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
         self._alone = [jax.sharding.SingleDeviceSharding(device) for device in self._devices]
         self._options = _private.CompileOptions()
         self._options.num_replicas = count
         self._options.device_assignment = _private.DeviceAssignment.create(
             np.array([[d.id] for d in self._devices])
         )
-        self.version = f"jaxlib {jaxlib.__version__} {client.platform_version} {self._devices[0].device_kind}"
+        self.version = (
+            f"jaxlib {version.__version__} {client.platform_version} {self._devices[0].device_kind}"
+        )
 
     def compile(self, proto: bytes) -> Any:
         return self._client.compile_and_load(_private.mlir.hlo_to_stablehlo(proto), self._list, self._options)

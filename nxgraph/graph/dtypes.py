@@ -69,5 +69,6 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     if dtype == bool_:
         return False, True
     if dtype in FLOATS:
-        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+        greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        return -greatest, greatest
     return np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -236,7 +236,7 @@ def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> 
 @op
 def isfinite(x: Operand) -> Tensor:
     (x,) = _typed("isfinite", "floats", x)
-    return abs(x) <= dtypes.limits(x.dtype)[1]
+    return less_equal(abs(x), dtypes.limits(x.dtype)[1])
 
 
 @op

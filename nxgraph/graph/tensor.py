@@ -55,7 +55,8 @@ class Tensor:
                 sharding.layout.size,
                 *node.shape[sharding.axis + 1 :],
             )
-        self.partial, self.settled = (node, None) if partial else (None, node)
+        self.partial: Node | None = node if partial else None
+        self.settled: Node | None = None if partial else node
 
     @property
     def node(self) -> Node:

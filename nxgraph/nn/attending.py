@@ -103,7 +103,7 @@ def _attend(
     scale: float,
     window: int | None,
     softcap: float | None,
-    custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None,
+    custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
     causal: bool = True,
 ) -> Tensor:
     """`q` is [tokens, heads, width]; `k` and `v` are [rows, keys, heads, width]. Rows share tokens evenly."""
@@ -170,7 +170,7 @@ def _paged_attention(
     pool = indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
     seen = indexing.gather(pool, tables, 0).reshape(len(tables), -1, *entries.shape[1:]).astype(q.dtype)
     width = k.shape[-1]
-    return _attend(q, seen[..., :width], seen[..., width:], positions, **{"custom": None} | options), pool
+    return _attend(q, seen[..., :width], seen[..., width:], positions, **options), pool
 
 
 _replaceable_paged_attention = composite(_paged_attention)

@@ -69,7 +69,7 @@ def _longrope(frequencies: Array, p: _Settings, lengths: Tensor) -> tuple[Tensor
 def _dynamic(frequencies: Array, p: _Settings, lengths: Tensor) -> Tensor:
     original, width = p["max_position_embeddings"], 2 * len(frequencies)
     growth = elementwise.maximum(lengths[..., None] - original, 0) * (p["factor"] / original) + 1.0
-    return growth ** (-np.arange(0, width, 2) / (width - 2)) * frequencies
+    return elementwise.power(growth, -np.arange(0, width, 2) / (width - 2)) * frequencies
 
 
 @op
