@@ -1,0 +1,66 @@
+"""Holding a tiny model to transformers."""
+
+import copy
+
+import numpy as np
+import tiny
+import torch
+from families import CONFIGS
+
+import nxgraph as nx
+
+# Logits reach 10 and differ from transformers' by 5e-6. The wrong GELU moves them by 1e-3.
+TOLERANCE = 5e-5
+VOCABULARY = 101
+
+
+def config(family, **changes):
+    """A fresh copy, as transformers edits the dicts that it is given."""
+    no_special_tokens = dict(bos_token_id=None, eos_token_id=None, pad_token_id=None)
+    return copy.deepcopy({"model_type": family} | no_special_tokens | CONFIGS[family] | changes)
+
+
+def save(folder, family, **changes):
+    """Save a tiny checkpoint, and return transformers' model of it."""
+    return tiny.save(folder, **config(family, **changes))
+
+
+def load(folder, **options):
+    return nx.load(folder, **{"max_length": 64} | options)
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=TOLERANCE, rtol=0, equal_nan=False)
+
+
+def log_softmax(logits):
+    return torch.as_tensor(logits).log_softmax(-1).numpy()
+
+
+def decode(model, prompts, count):
+    """For each prompt of one batch: its greedy tokens, and all the log-probabilities of each cached step."""
+    completions = model.generate(prompts, max_new_tokens=count, temperature=0, logprobs=VOCABULARY)
+    assert [len(completion.tokens) for completion in completions] == [count] * len(prompts)
+    return [
+        (c.tokens, np.array([[step[n] for n in range(VOCABULARY)] for step in c.top_logprobs]))
+        for c in completions
+    ]
+
+
+def assert_logits(model, reference, prompts):
+    for prompt, logits in zip(prompts, model.logits(prompts), strict=True):
+        assert_close(logits, tiny.logits(reference, prompt))
+
+
+def assert_decodes_as(model, reference, prompts, count):
+    for prompt, (tokens, logprobs) in zip(prompts, decode(model, prompts, count), strict=True):
+        expected = tiny.logits(reference, prompt + tokens[:-1])[len(prompt) - 1 :]
+        assert_close(logprobs, log_softmax(expected))
+        assert tokens == expected.argmax(-1).tolist()
+
+
+def assert_matches(model, reference, lengths=(3, 13), count=8):
+    """A ragged batch: its logits at every position, then cached decoding past a window and a page."""
+    prompts = [tiny.prompt(length) for length in lengths]
+    assert_logits(model, reference, prompts)
+    assert_decodes_as(model, reference, prompts, count)

@@ -1,0 +1,226 @@
+"""Every built-in family against transformers. A new file in models/ needs an entry in families.py."""
+
+import functools
+import itertools
+import json
+import shutil
+
+import harness
+import numpy as np
+import pytest
+import tiny
+import torch
+from families import CONFIGS, VARIANTS, WINDOW
+from safetensors import safe_open
+
+import nxgraph as nx
+from nxgraph import registry
+
+FAMILIES = registry.built_in()
+DEGREES = (1, 2, 3, 4, 8)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, harness.save(folder, family)
+
+    return saved
+
+
+def edited(folder, copy, drop=(), **changes):
+    """A copy of a checkpoint with another config.json, which transformers has not normalised."""
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    values = json.loads((folder / "config.json").read_text())
+    (copy / "config.json").write_text(
+        json.dumps({k: v for k, v in values.items() if k not in drop} | changes)
+    )
+    return copy
+
+
+def test_every_built_in_family_has_a_tiny_config_and_variants():
+    assert FAMILIES == sorted(CONFIGS) == sorted(VARIANTS)
+
+
+def matrix():
+    for family, tp, kernels in itertools.product(FAMILIES, DEGREES, (True, False)):
+        marks = () if tp == 1 and kernels else pytest.mark.slow
+        yield pytest.param(family, tp, kernels, marks=marks)
+
+
+@pytest.mark.parametrize(("family", "tp", "kernels"), list(matrix()))
+def test_a_family_matches_transformers_in_ragged_batches_and_across_buckets(saved, family, tp, kernels):
+    folder, reference = saved(family)
+    with harness.load(folder, tp=tp, kernels=kernels, buckets=[16], max_length=32) as model:
+        harness.assert_matches(model, reference)
+
+
+@pytest.mark.parametrize("tp", DEGREES[1:])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sharded_family_matches_transformers(saved, family, tp):
+    """The whole matrix is slow to compile. Here a family decodes at one degree, on the portable path."""
+    folder, reference = saved(family)
+    portable = tp == DEGREES[1 + FAMILIES.index(family) % 4]
+    with harness.load(folder, tp=tp, kernels=not portable) as model:
+        if portable:
+            harness.assert_matches(model, reference, lengths=[13])
+        else:
+            harness.assert_logits(model, reference, [tiny.prompt(3), tiny.prompt(13)])
+
+
+@pytest.mark.parametrize(("family", "variant"), [(f, v) for f in VARIANTS for v in VARIANTS[f]])
+def test_a_config_switch_matches_transformers_in_every_layer(tmp_path, family, variant):
+    reference, prompt = harness.save(tmp_path, family, **VARIANTS[family][variant]), tiny.prompt(21)
+    with harness.load(tmp_path, tp=2) as model:
+        taps = model.taps(prompt)
+    logits, outputs = taps.pop("logits"), {}
+    for name in taps:
+        reference.get_submodule(name).register_forward_hook(
+            lambda _, __, out, name=name: outputs.update({name: out[0] if isinstance(out, tuple) else out})
+        )
+    harness.assert_close(logits, tiny.logits(reference, prompt))
+    assert len(taps) == 2
+    for name, tapped in taps.items():
+        harness.assert_close(tapped, outputs[name][0].numpy())
+
+
+@pytest.mark.parametrize(
+    ("family", "mistake"),
+    [
+        ("gpt2", dict(activation_function="gelu")),
+        ("mistral", dict(sliding_window=WINDOW + 1)),
+        ("llama", dict(rope_parameters=dict(rope_type="default", rope_theta=10100.0))),
+    ],
+)
+def test_the_harness_notices_a_wrong_activation_mask_or_rotation(saved, tmp_path, family, mistake):
+    folder, reference = saved(family)
+    edited(folder, tmp_path, **mistake)
+    with harness.load(tmp_path) as model, pytest.raises(AssertionError, match="Not equal to tolerance"):
+        harness.assert_matches(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("mixtral", "model.layers.0.mlp.experts.gate_up_proj"),
+        ("gemma3", "model.language_model.norm.weight"),
+        ("gpt_neox", "lm_head.weight"),
+    ],
+)
+def test_transformers_own_tensor_names_load_as_the_published_ones_do(saved, tmp_path, family, key):
+    (folder, reference), prompt = saved(family), tiny.prompt(21)
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    for place, has_it in ((folder, False), (tmp_path, True)):
+        with safe_open(place / "model.safetensors", "numpy") as tensors:
+            assert (key in set(tensors.keys())) == has_it
+    with harness.load(tmp_path, tp=3) as model:
+        harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
+
+
+def test_gemma3_takes_its_length_limit_from_its_text_config(saved):
+    with nx.load(saved("gemma3")[0]) as model:
+        assert model.max_length == 256
+
+
+def test_mistral_with_layer_types_is_the_ministral_that_transformers_makes_of_it(saved, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    edited(saved("mistral")[0], tmp_path, layer_types=["sliding_attention", "full_attention"])
+    reference, prompt = AutoModelForCausalLM.from_pretrained(tmp_path), tiny.prompt(21)
+    assert reference.config.model_type == "ministral"
+    with harness.load(tmp_path) as model:
+        harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "name"),
+    [
+        ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
+        ("gpt2", dict(activation_function="gelu_newest"), "gelu_newest"),
+        ("bloom", dict(slow_but_exact=True, pretraining_tp=2), "slow_but_exact"),
+        ("llama", dict(is_causal=False), "is_causal"),
+        ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("llama", dict(rope_scaling=dict(rope_type="spiral", factor=2.0)), "spiral"),
+        ("qwen2", dict(layer_types=["full_attention", "chunked_attention"]), "chunked_attention"),
+        ("qwen3", dict(layer_types=["full_attention", "sliding_attention"]), "sliding_window"),
+        ("mixtral", dict(num_experts_per_tok=6), "6 of 5 experts"),
+        ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
+        ("gemma3", dict(text_config=dict(final_logit_softcapping=30.0)), "final_logit_softcapping"),
+        ("gemma3", dict(text_config=dict(is_causal=False)), "is_causal"),
+    ],
+)
+def test_a_switch_that_is_not_implemented_is_refused_by_name(family, changes, name):
+    with pytest.raises(nx.Error, match=name):
+        nx.from_config(harness.config(family, **changes))
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("mistral", True), ("gemma3_text", False)])
+def test_decoding_is_right_as_a_window_wraps(saved, family, kernels):
+    folder, reference = saved(family)
+    with harness.load(folder, kernels=kernels) as model:
+        harness.assert_decodes_as(model, reference, [tiny.prompt(n) for n in (3, 7, 8, 9, 20)], 20)
+
+
+def test_decoding_is_right_on_both_sides_of_each_bucket(saved):
+    folder, reference = saved("llama")
+    with harness.load(folder, buckets=[16, 32, 64]) as model:
+        for length in (15, 16, 17, 32):
+            harness.assert_decodes_as(model, reference, [tiny.prompt(length)], 20)
+
+
+@pytest.mark.parametrize("spelling", ["longrope", "su", "yarn"])
+def test_longrope_follows_each_sequences_own_length_across_its_threshold(tmp_path, spelling):
+    factors = dict(short_factor=np.linspace(1, 2, 6).tolist(), long_factor=np.linspace(3, 9, 6).tolist())
+    scaling = dict(original_max_position_embeddings=16, rope_scaling=dict(type="longrope", **factors))
+    reference = harness.save(tmp_path / "saved", "phi3", **scaling)
+    folder = edited(
+        tmp_path / "saved", tmp_path / "old", ["rope_parameters"], rope_scaling=dict(type=spelling, **factors)
+    )
+    prompts = [tiny.prompt(length) for length in (3, 12, 20)]
+    with harness.load(folder) as model:
+        for prompt, (tokens, logprobs) in zip(prompts, harness.decode(model, prompts, 10), strict=True):
+            expected = [tiny.logits(reference, prompt + tokens[:n])[-1] for n in range(10)]
+            harness.assert_close(logprobs, harness.log_softmax(np.stack(expected)))
+
+
+def test_dynamic_rope_follows_transformers_cached_generate_on_each_sequence_alone(tmp_path):
+    scaling = dict(max_position_embeddings=16, rope_scaling=dict(rope_type="dynamic", factor=4.0))
+    reference = harness.save(tmp_path, "llama", **scaling)
+    prompts = [tiny.prompt(length) for length in (3, 12, 20)]
+    with nx.load(tmp_path) as model:
+        assert model.max_length == 64
+        decoded = harness.decode(model, prompts, 10)
+    for prompt, (tokens, logprobs) in zip(prompts, decoded, strict=True):
+        tiny.logits(
+            reference, [0]
+        )  # transformers keeps the last call's frequencies until it sees a short one
+        expected = reference.generate(
+            torch.tensor([prompt]), max_new_tokens=10, output_logits=True, return_dict_in_generate=True
+        )
+        assert tokens == expected.sequences[0, len(prompt) :].tolist()
+        harness.assert_close(logprobs, harness.log_softmax(torch.cat(expected.logits)))
+
+
+def test_every_spelling_of_rope_gives_the_same_logits(tmp_path):
+    newest = dict(rope_parameters=dict(rope_type="linear", factor=2.0, rope_theta=500000.0))
+    reference, prompt = harness.save(tmp_path / "saved", "llama", **newest), tiny.prompt(200)
+    older = [
+        dict(rope_theta=500000, rope_scaling={key: "linear", "factor": 2.0}) for key in ("type", "rope_type")
+    ]
+    for spelling in [newest, *older]:
+        with nx.load(edited(tmp_path / "saved", tmp_path / "copy", ["rope_parameters"], **spelling)) as model:
+            harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
+
+
+@pytest.mark.parametrize(("family", "tp"), [(family, 1 + n % 2) for n, family in enumerate(FAMILIES)])
+def test_int8_stays_close_to_the_unquantised_model(saved, family, tp):
+    (folder, reference), prompt = saved(family), tiny.prompt(16)
+    with harness.load(folder, quantize="int8", tp=tp) as model:
+        ours, theirs = model.logits(prompt), tiny.logits(reference, prompt)
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    # Each matrix is off by about 0.5%. The median, as rounding may send a token to another expert.
+    assert 1e-3 < np.median(errors) < 0.05
