@@ -52,7 +52,7 @@ NX_INLINE V load(const void* from) {
 }
 
 NX_INLINE void store(float* to, Vec v) {
-  using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+  typedef Vec Unaligned __attribute__((aligned(4)));  // Clang ignores the attribute on a `using`
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
