@@ -5,10 +5,10 @@ import functools
 import harness
 import novel
 import pytest
+from nxgraph.models import llama
 
 import nxgraph as nx
 from nxgraph import nn, registry
-from nxgraph.models import llama
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,12 @@ import importlib.util
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nxgraph.backends.neuron import lowering
+from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
@@ -47,7 +49,17 @@ def _import_torch_xla() -> Any:
         ) from error
 
 
+class _Graph(NamedTuple):
+    """A compiled program, whose parameters and results are the module's in another order."""
+
+    hash: bytes
+    parameters: list[int]
+    results: list[int]
+
+
 def _platform(device_type: str) -> Platform:
+    if device_type == "NEURON":
+        return lowering.platform(1)
     on_cpu = device_type == "CPU"
     return Platform(Target("torch-xla"), float32=on_cpu, host_memory=on_cpu)
 
@@ -68,6 +80,8 @@ class TorchXlaBackend:
 
     def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
         """Keeping programs on disk is the business of torch-xla and of the device's plugin."""
+        for module in modules if self.platform.target.name == "neuron" else ():
+            audit(module)
         executables: list[Executable] = []
         name = modules[0].name if len(modules) == 1 else "programs"
         with progress_bar(f"Compiling {name}", len(modules), "program", show=keep) as bar:
@@ -76,25 +90,32 @@ class TorchXlaBackend:
                 bar.update()
         return executables
 
-    def _compile(self, module: Module) -> bytes:
-        """The hash under which torch-xla keeps the compiled program."""
+    def _compile(self, module: Module) -> _Graph:
         parameters = [
             self._builder.create_placeholder_tensor(shape, getattr(self._torch, dtype.name))
             for shape, dtype in [*module.inputs, *module.weights.values()]
         ]
         computation = self._builder.computation_from_module_proto(module.name, module.proto)
         outputs = self._xlac._xla_user_computation(f"xla::{module.name}", parameters, computation)
-        # Our module becomes a callee, whose own aliases count for nothing.
+        numbers = {self._xlac._xla_get_tensor_id(tensor): n for n, tensor in enumerate(parameters)}
+        order = [numbers[id] for id in self._xlac._get_tensors_xla_device_data_node(outputs)[0]]
+        # Our module becomes a callee, whose own aliases count for nothing. XLA pairs the donated buffers
+        # with results of their size in order, and a wrong pair costs a copy.
+        aliased = sorted(module.aliases, key=lambda output: order.index(module.aliases[output]))
+        results = aliased + [n for n in range(len(outputs)) if n not in module.aliases]
         for number in module.aliases.values():
             self._xlac._set_buffer_donation(parameters[number], True)
+        outputs = [outputs[n] for n in results]
         with _compiling, self._donations.alias_with_buffer_donor_config():
-            graph: bytes = self._xlac._get_graph_hash(outputs)
+            graph = _Graph(self._xlac._get_graph_hash(outputs), order, results)
             self._xlac._xla_warm_up_cache(outputs, [])
         return graph
 
-    def _run(self, graph: bytes, arguments: Sequence[Buffer | Array]) -> list[Buffer]:
+    def _run(self, graph: _Graph, arguments: Sequence[Buffer | Array]) -> list[Buffer]:
         tensors = [self.put([x]) if isinstance(x, np.ndarray) else x for x in arguments]
-        return list(self._xlac._run_cached_graph(graph, tensors))
+        results = self._xlac._run_cached_graph(graph.hash, [tensors[n] for n in graph.parameters])
+        by_number = dict(zip(graph.results, results, strict=True))
+        return [by_number[n] for n in range(len(results))]
 
     def put(self, shards: Sequence[Array]) -> Buffer:
         (array,) = shards
