@@ -47,7 +47,7 @@ def _against_peers(model: str, name: str, figures: results.Figures) -> list[list
     peers = {label: x for label, x in figures["speeds"].items() if label not in COLUMNS["nxgraph"]}
     goal, rival = _GOALS[name] if model == SMOL else (1, None)
     rival = rival or max(peers, key=peers.__getitem__, default=None)
-    if rival not in peers:
+    if rival is None or rival not in peers:
         return []
     return [[model, TITLES[name], rival, *ratio_cells(by_column(figures)["nxgraph"] / peers[rival], goal)]]
 

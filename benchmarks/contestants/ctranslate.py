@@ -27,7 +27,7 @@ def converted(model: str) -> Path:
 
 class Contestant:
     def __init__(self, model: str) -> None:
-        import ctranslate2
+        import ctranslate2  # type: ignore[import-untyped]
 
         folder = converted(model)
         self._generator = ctranslate2.Generator(

@@ -23,9 +23,8 @@ class _Clock(list[float]):
 
 class Contestant:
     def __init__(self, model: str) -> None:
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint(model), dtype=torch.float32
-        )
+        loader: Any = transformers.AutoModelForCausalLM
+        self._model = loader.from_pretrained(checkpoint(model), dtype=torch.float32)
         self._model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False)
 
     def generate(self, prompts: list[list[int]], count: int, streamer: _Clock | None = None) -> Any:
