@@ -15,16 +15,22 @@ using Any = ffi::AnyBuffer;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 
-// The best build that this CPU runs, unless NXGRAPH_ISA asks for the baseline.
+// The best build that this CPU runs, unless NXGRAPH_ISA names a lesser one.
 const Kernels& kernels() {
   static const Kernels& chosen = []() -> const Kernels& {
     const char* setting = std::getenv("NXGRAPH_ISA");
-    if (setting && std::string_view(setting) == baseline::kKernels.isa) return baseline::kKernels;
+    std::vector<const Kernels*> usable{&baseline::kKernels};
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      return avx2::kKernels;  // implies F16C
+    // Every CPU with AVX2 has F16C, and every one with these two has AVX-512's F and VL.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2::kKernels);
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+      usable.push_back(&avx512::kKernels);
+    }
 #endif
-    return baseline::kKernels;
+    for (const Kernels* build : usable) {
+      if (setting && std::string_view(setting) == build->isa) return *build;
+    }
+    return *usable.back();
   }();
   return chosen;
 }

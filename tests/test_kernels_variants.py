@@ -11,6 +11,8 @@ import test_kernels as kernel_tests
 
 from nxgraph.backends.cpu import kernels
 
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
+
 
 def python(*arguments, **environment):
     done = subprocess.run(
@@ -37,10 +39,11 @@ def test_results_do_not_depend_on_the_thread_count(threads):
     assert python(__file__, NXGRAPH_THREADS=str(threads)).split() == [str(threads), digest()]
 
 
-def test_the_baseline_instruction_set():
-    check = "from nxgraph.backends.cpu import kernels; assert kernels().isa == 'baseline'"
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(kernels().isa)])
+def test_a_lesser_instruction_set(isa):
+    check = f"from nxgraph.backends.cpu import kernels; assert kernels().isa == {isa!r}"
     tests = f"import pytest; exit(pytest.main(['-xq', {str(Path(kernel_tests.__file__))!r}]))"
-    python("-c", f"{check}; {tests}", NXGRAPH_ISA="baseline")
+    python("-c", f"{check}; {tests}", NXGRAPH_ISA=isa)
 
 
 if __name__ == "__main__":

@@ -63,30 +63,27 @@ void finish(const Linear& call, const Task& task, const Index* order, const floa
 }  // namespace
 
 void linear(const Linear& call, Threads& threads) {
-  const Index depth = call.depth, size = call.rows * depth;
+  const Index depth = call.depth;
   const Scratch<Index> order(call.rows);
   const Scratch<Block> blocks(call.rows);
   const Index block_count = plan_blocks(call, order, blocks);
 
-  const float* x = call.x;
-  const bool normed = call.norm.kind != NormKind::kNone;
-  const Scratch<float> prepared(normed || call.chosen ? size : 0);
-  if (call.chosen) {
-    threads.for_each(call.rows, size, [&](Index row) {
-      std::memcpy(prepared + row * depth, call.x + order[row] / call.fan_out * depth, depth * sizeof(float));
-    });
-    x = prepared;
-  }
-  if (normed) {
-    norm(call.norm, x, call.rows, depth, prepared, threads);
-    x = prepared;
-  }
   const Index groups = call.projections->matrix.type == Type::kInt8 ? ceil_div(depth, kGroup) : 0;
+  const Index floats = groups ? 0 : round_up(depth, kChunk);
   const Scratch<QuantisedGroup> quantised(call.rows * groups);
-  if (groups) {
-    threads.for_each(call.rows, size,
-                     [&](Index row) { quantise(x + row * depth, depth, quantised + row * groups); });
-  }
+  const Scratch<float> interleaved(call.rows * floats);
+  threads.for_each(call.rows, call.rows * depth, [&](Index row) {
+    const float* x = call.x + order[row] / call.fan_out * depth;
+    const Scratch<float> normed(depth);
+    if (call.norm.kind != NormKind::kNone) {
+      norm_row(call.norm, x, depth, normed);
+      x = normed;
+    }
+    if (groups) return quantise(x, depth, quantised + row * groups);
+    const Block* block = blocks;
+    while (row >= block->first + block->count) ++block;
+    interleave(x, depth, row - block->first, block->count, interleaved + block->first * floats);
+  });
 
   Index strips = 0;
   for (Index i = 0; i < (call.gated ? 1 : call.count); ++i) strips += strips_of(call.projections[i]);
@@ -99,8 +96,8 @@ void linear(const Linear& call, Threads& threads) {
   threads.for_each(count, [&](Index i) {
     const Task task = task_at(i);
     const Strip next = task_at(min(i + 1, count - 1)).weights();
-    const Rows rows{x + task.block->first * depth, quantised + task.block->first * groups, task.block->count,
-                    depth};
+    const Rows rows{interleaved + task.block->first * floats, quantised + task.block->first * groups,
+                    task.block->count, depth};
     alignas(64) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
     multiply(rows, task.weights(), call.gated ? task.gate_partner().weights() : next, sums);
     if (call.gated) multiply(rows, task.gate_partner().weights(), next, ups);

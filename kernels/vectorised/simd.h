@@ -18,7 +18,9 @@
 
 namespace nxgraph::NX_ISA {
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
 #elif defined(__x86_64__)
 constexpr int kLanes = 4, kAccumulators = 8;
@@ -80,22 +82,41 @@ NX_INLINE Ints lane_numbers() {
 NX_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
 NX_INLINE Vec abs(Vec v) { return Vec(Ints(v) & 0x7fffffff); }
 
+// Combines the two halves of a vector, then those of the result, and so on.
+template <int Lanes, class T, class Combine>
+NX_INLINE T fold(const T* lanes, const Combine& combine) {
+  if constexpr (Lanes == 2) {
+    return combine(lanes[0], lanes[1]);
+  } else {
+    typedef T Half __attribute__((vector_size(2 * Lanes)));
+    const Half half = combine(load<Half>(lanes), load<Half>(lanes + Lanes / 2));
+    return fold<Lanes / 2>(reinterpret_cast<const T*>(&half), combine);
+  }
+}
+
 template <class V>
 NX_INLINE auto sum_lanes(V v) {
-  auto sum = v[0];
-  NX_UNROLL for (int i = 1; i < kLanes; ++i) sum += v[i];
-  return sum;
+  using Lane = std::decay_t<decltype(v[0])>;
+  return fold<kLanes>(reinterpret_cast<const Lane*>(&v), [](auto a, auto b) { return a + b; });
 }
 
 NX_INLINE float max_lanes(Vec v) {
-  float top = v[0];
-  NX_UNROLL for (int i = 1; i < kLanes; ++i) top = max<float>(v[i], top);
-  return top;
+  return fold<kLanes>(reinterpret_cast<const float*>(&v), [](auto a, auto b) { return max(a, b); });
 }
 
 // fma(a, b, c) is a * b + c. `load_pairs` widens 2 * kLanes int8 to int16, and `dot_pairs` multiplies
 // two such vectors and adds each pair of neighbours.
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+
+NX_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+NX_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+NX_INLINE Vec load_float16(const uint16_t* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+}
+NX_INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
+NX_INLINE Ints dot_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+#elif defined(__AVX2__)
 
 NX_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 NX_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }

@@ -6,6 +6,9 @@
 namespace nxgraph::NX_ISA {
 namespace {
 
+// Products are summed this many at a time. One sum along the whole depth has three times the rounding error.
+constexpr Index kSpan = 8 * kChunk;
+
 // Strip `index` of a packed matrix that has `length` elements for each output.
 template <class T>
 const T* strip_at(const void* panels, Index index, Index length) {
@@ -45,13 +48,17 @@ template <class Format, int Rows, int Panels>
 __attribute__((noinline)) void float_tile(const float* x, Index depth,
                                           const typename Format::Element* weights, Prefetcher ahead,
                                           float* out) {
-  Sums<Rows, Panels> sums;
   const auto* second = weights + depth * kPanel;
-  for (Index k = 0; k < depth; ++k) {
-    if (Rows > 1) ahead.advance();  // One row only streams, which the hardware's prefetcher does better.
-    sums.template add<Format>(x + k, depth, weights + k * kPanel, second + k * kPanel);
+  for (Index k = 0; k < depth;) {
+    Sums<Rows, Panels> sums;
+    for (const Index stop = min(k + kSpan, depth); k < stop; x += (Rows - 1) * kChunk) {
+      _Pragma("GCC unroll 1") for (const Index end = min(k + kChunk, stop); k < end; ++k, ++x) {
+        if (Rows > 1) ahead.advance();  // One row only streams, which the hardware's prefetcher does better.
+        sums.template add<Format>(x, kChunk, weights + k * kPanel, second + k * kPanel);
+      }
+    }
+    sums.add_to(out, kStrip);
   }
-  sums.write(out, kStrip);
 }
 
 template <class Format>
@@ -61,8 +68,9 @@ void multiply_floats(const Rows& x, Strip strip, Strip next, float* out) {
   Lookahead lookahead(strip_at<Element>(next.matrix->panels, next.index, x.depth), x.count, x.depth,
                       kPanel * sizeof(Element));
   for_each_tile(x.count, [&](auto rows, auto panels, Index row, Index panel) {
-    float_tile<Format, rows, panels>(x.floats + row * x.depth, x.depth, weights + panel * x.depth * kPanel,
-                                     lookahead.share(rows, panels), out + row * kStrip + panel * kPanel);
+    float_tile<Format, rows, panels>(x.floats + row * round_up(x.depth, kChunk), x.depth,
+                                     weights + panel * x.depth * kPanel, lookahead.share(rows, panels),
+                                     out + row * kStrip + panel * kPanel);
   });
 }
 
@@ -103,7 +111,6 @@ void multiply_int8(const Rows& x, Strip strip, Strip next, float* out) {
   Lookahead ahead(strip_at<int8_t>(next.matrix->panels, next.index, depth), x.count, depth / 2, 2 * kPanel);
   Lookahead scales_ahead(strip_at<uint16_t>(next.matrix->scales, next.index, groups), x.count, groups,
                          2 * kPanel);
-  std::memset(out, 0, x.count * kStrip * sizeof(float));
   for_each_tile(x.count, [&](auto rows, auto panels, Index row, Index panel) {
     int8_tile<rows, panels>(x.groups + row * groups, groups, weights + panel * depth * kPanel,
                             scales + panel * groups * kPanel, ahead.share(rows, panels),
@@ -132,7 +139,16 @@ void quantise(const float* x, Index depth, QuantisedGroup* out) {
   }
 }
 
+void interleave(const float* x, Index depth, Index row, Index count, float* rows) {
+  const Index first = row / kTileRows * kTileRows, tile_rows = min<Index>(kTileRows, count - first);
+  float* to = rows + first * round_up(depth, kChunk) + (row - first) * kChunk;
+  for (Index k = 0; k < depth; k += kLanes) {
+    store(to + k / kChunk * tile_rows * kChunk + k % kChunk, load_first(x + k, depth - k));
+  }
+}
+
 void multiply(const Rows& rows, Strip strip, Strip next, float* out) {
+  std::memset(out, 0, rows.count * kStrip * sizeof(float));
   switch (strip.matrix->type) {
     case Type::kFloat32:
       return multiply_floats<Float32>(rows, strip, next, out);

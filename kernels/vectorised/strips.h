@@ -13,8 +13,15 @@ struct QuantisedGroup {
 
 void quantise(const float* x, Index depth, QuantisedGroup* out);
 
+// For other weights each tile's rows lie as [depth / kChunk, rows, kChunk], so that one pointer reads them
+// all.
+constexpr Index kChunk = 16;
+
+// Puts `x` in its place, as row `row` of the `count` that begin at `rows`.
+void interleave(const float* x, Index depth, Index row, Index count, float* rows);
+
 struct Rows {
-  const float* floats;           // [count, depth]
+  const float* floats;           // interleaved
   const QuantisedGroup* groups;  // [count, groups], for int8 weights
   Index count, depth;
 };

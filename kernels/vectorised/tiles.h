@@ -1,5 +1,5 @@
-// The register tile behind every product: a few rows times one or two panels. Each output has a single
-// accumulator that runs along the depth, so the shape of the tile never changes a result.
+// The register tile behind every product: a few rows times one or two panels. Each output has an
+// accumulator of its own that follows the depth, so the shape of the tile never changes a result.
 #pragma once
 
 #include "simd.h"
@@ -7,17 +7,17 @@
 namespace nxgraph::NX_ISA {
 
 constexpr int kPanelVecs = kPanel / kLanes;
-constexpr int kTileRows = kAccumulators / kPanelVecs;
+constexpr int kTileRows = kAccumulators / (kPanelVecs > 1 ? kPanelVecs : 2);
 
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
 // Covers `rows` rows and two panels with calls of tile(Constant<rows>, Constant<panels>, row, panel).
-// Few rows take both panels at once, to have enough independent sums in flight.
+// A tile takes both panels at once if the registers hold their sums.
 template <int Rows = kTileRows, class Tile>
 NX_INLINE void for_each_tile(Index rows, const Tile& tile, Index row = 0) {
   for (; row + Rows <= rows; row += Rows) {
-    if constexpr (2 * Rows <= kTileRows) {
+    if constexpr (2 * Rows * kPanelVecs <= kAccumulators) {
       tile(Constant<Rows>{}, Constant<2>{}, row, 0);
     } else {
       for (int panel = 0; panel < 2; ++panel) tile(Constant<Rows>{}, Constant<1>{}, row, panel);
@@ -40,8 +40,15 @@ struct Float16 {
 struct BFloat16 {
   using Element = uint16_t;
   static NX_INLINE Vec read(const uint16_t* from, int v) {
+#if defined(__AVX512F__)
+    // One shuffle within 128-bit lanes: a byte whose index has its top bit set becomes 0.
+    const Ints lane = lane_numbers(), byte = lane % 4 * 4 + lane / 8 * 2;
+    const __m512i twice = _mm512_maskz_broadcast_i64x4(0xff, load<__m256i>(from + v * kLanes));
+    return Vec(_mm512_shuffle_epi8(twice, __m512i((byte + 1) << 24 | byte << 16 | 0x8080)));
+#else
     const Words words = load<Words>(from + v % (kPanelVecs / 2) * 2 * kLanes);
     return Vec(v < kPanelVecs / 2 ? words << 16 : words & 0xffff0000);
+#endif
   }
 };
 
@@ -54,9 +61,10 @@ struct Sums {
   template <class Format>
   NX_INLINE void add(const float* x, Index stride, const typename Format::Element* first,
                      const typename Format::Element* second) {
-    if constexpr (Panels == 1) {
+    const auto read = [&](int v) { return Format::read(v < kPanelVecs ? first : second, v % kPanelVecs); };
+    if constexpr (kVecs <= Rows) {
       Vec weights[kVecs];
-      NX_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = Format::read(first, v);
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = read(v);
       NX_UNROLL for (int row = 0; row < Rows; ++row) {
         const Vec input = splat(x[row * stride]);
         NX_UNROLL for (int v = 0; v < kVecs; ++v) sums[row][v] = fma(input, weights[v], sums[row][v]);
@@ -65,10 +73,17 @@ struct Sums {
       Vec inputs[Rows];
       NX_UNROLL for (int row = 0; row < Rows; ++row) inputs[row] = splat(x[row * stride]);
       NX_UNROLL for (int v = 0; v < kVecs; ++v) {
-        const Vec weight = Format::read(v < kPanelVecs ? first : second, v % kPanelVecs);
+        const Vec weight = read(v);
         NX_UNROLL for (int row = 0; row < Rows; ++row) sums[row][v] = fma(inputs[row], weight, sums[row][v]);
       }
     }
+  }
+
+  NX_INLINE void add_to(float* out, Index stride) {
+    NX_UNROLL for (int row = 0; row < Rows; ++row) {
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) sums[row][v] += load(out + row * stride + v * kLanes);
+    }
+    write(out, stride);
   }
 
   NX_INLINE void write(float* out, Index stride) const {
