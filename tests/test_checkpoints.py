@@ -174,14 +174,17 @@ def test_a_bin_without_torch_names_the_extra(tmp_path, monkeypatch):
     assert "`torch` extra" in refusal(tmp_path)
 
 
-def test_commands_import_torch_only_to_read_a_bin(tmp_path):
+def test_commands_need_torch_only_to_read_a_bin(tmp_path):
     safe, pickled = write_tokenizer(write(tmp_path / "safe", weights())), write(tmp_path / "bin")
     save_bin(weights(), pickled / "pytorch_model.bin")
     code = f"""
-import sys, nxgraph as nx
+import sys, pytest, nxgraph as nx
 from nxgraph.weights.importing import leave_out_torch
 leave_out_torch()
 first = nx.load({str(safe)!r}).logits("a b")
+for model_type, cause in [("bert", "an encoder model"), ("mamba", "unknown model type")]:
+    with pytest.raises(nx.Error, match=cause):
+        nx.from_config(dict(model_type=model_type))
 assert "torch" not in sys.modules
 assert (nx.load({str(pickled)!r}).logits([1, 2]) == first).all()
 """

@@ -1,6 +1,7 @@
 """A model's config and generation config, checked before anything is built from them."""
 
 import copy
+import importlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -93,8 +94,8 @@ def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
         registry.lookup(model_type)
     except Error:
         import_transformers()
-        from transformers.models.auto import modeling_auto as kinds
-
+        # As an attribute of its package, this module is a stub where there is no torch.
+        kinds = importlib.import_module("transformers.models.auto.modeling_auto")
         paired = (
             values.get("is_encoder_decoder")
             or model_type in kinds.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
