@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from nxgraph import backends, planner, registry
 from nxgraph.backends.neuron.backend import NeuronBackend
 from nxgraph.backends.neuron.bundle import Bundle
-from nxgraph.backends.protocol import Platform
+from nxgraph.backends.protocol import Backend, Platform
 from nxgraph.engine.definition import Definition
 from nxgraph.engine.drafts import DraftModel, Lookup
 from nxgraph.engine.programs import Programs
@@ -22,9 +22,12 @@ from nxgraph.engine.scheduler import Drafter, Scheduler
 from nxgraph.engine.worker import Engine
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.sources import Stored
 from nxgraph.graph.weights import Index, Manifest
 from nxgraph.interactive import release_leftovers
 from nxgraph.model import Model
+from nxgraph.progress import progress_bar
 from nxgraph.validation import whole_number
 from nxgraph.weights import memory
 from nxgraph.weights.audit import audit
@@ -32,9 +35,11 @@ from nxgraph.weights.checkpoint import Checkpoint
 from nxgraph.weights.config import end_of_text, generation_config, parse_config
 from nxgraph.weights.folder import Folder, read_json
 from nxgraph.weights.random import random_tensor
+from nxgraph.weights.shards import Reader
 from nxgraph.weights.tokenizer import load_tokenizer, require_same_tokens
 
 Source: TypeAlias = str | os.PathLike[str]
+_QUIET_SECONDS = 1
 
 
 class _Draft(NamedTuple):
@@ -162,16 +167,29 @@ def _runner(
     try:
         with planner.advising(replan):
             if isinstance(weights, int):
-                return Runner(planned(None), device, functools.partial(random_tensor, weights))
+                return _placed(planned(None), device, functools.partial(random_tensor, weights))
             if weights.to_download(weights.weight_files()):
                 planned(None, narrowest=True)  # so that a mistake costs no download
             checkpoint = Checkpoint(weights)
-            runner = Runner(planned(checkpoint), device, checkpoint.read)
+            runner = _placed(planned(checkpoint), device, checkpoint.read)
         checkpoint.release()
         return runner
     except BaseException:
         device.close()
         raise
+
+
+def _placed(programs: Programs, device: Backend, read: Reader) -> Runner:
+    """Puts the weights on the devices, with a bar if that takes a while."""
+    unread = set(programs.definition.manifest.declared)
+
+    def counting(stored: Stored) -> Array:
+        bar.update(stored.name in unread)
+        unread.discard(stored.name)
+        return read(stored)
+
+    with progress_bar("Loading weights", len(unread), "tensor", delay=_QUIET_SECONDS) as bar:
+        return Runner(programs, device, counting)
 
 
 def _require_memory(programs: Programs, kv_tokens: int | None, narrowest: bool) -> None:

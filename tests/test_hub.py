@@ -1,6 +1,7 @@
 """Loading by Hub id, from a stand-in for the Hub on the loopback interface."""
 
 import hashlib
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +10,7 @@ from urllib.parse import urlparse
 import pytest
 from folders import IDS, weights, write, write_shards, write_tokenizer
 from huggingface_hub import constants, hf_hub_download
+from tqdm import tqdm
 
 import nxgraph as nx
 
@@ -100,6 +102,18 @@ def test_only_the_files_needed_are_downloaded_and_in_silence(hub, capfd):
     small = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"}
     assert downloaded(hub) == {*small, *shards}
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_slow_download_has_one_bar_that_counts_its_bytes(hub, monkeypatch):
+    size, bars = (write(hub.root / "model/main", weights()) / "model.safetensors").stat().st_size, []
+
+    def progress_bar(description, total, *_, **__):
+        bars.append(tqdm(desc=description, total=total, file=io.StringIO()))
+        return bars[-1]
+
+    monkeypatch.setattr("nxgraph.weights.hub.progress_bar", progress_bar)
+    nx.load("own/model").close()
+    assert [(bar.desc, bar.n, bar.total) for bar in bars] == [("Downloading own/model", size, size)]
 
 
 def test_a_warm_cache_costs_one_request_and_works_offline(hub, monkeypatch):

@@ -4,11 +4,14 @@ import contextlib
 import gc
 import io
 import os
+import re
 import sys
 import weakref
 
 import pytest
+from folders import CONFIG, weights
 
+import nxgraph as nx
 from nxgraph.progress import progress_bar
 
 LOAD = """
@@ -48,6 +51,14 @@ def test_a_bar_leaves_the_terminals_line_as_it_was(monkeypatch, total, text):
     assert all(frame.endswith("\x1b8") for frame in frames)
     assert last == "\x1b[?7l\x1b[K\x1b[?7h\x1b8"
     assert not {"\r", "\n"} & set(drawn)
+
+
+def test_a_slow_load_counts_its_tensors(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("nxgraph.loading._QUIET_SECONDS", 0)
+    with contextlib.redirect_stderr(Terminal()) as stream:
+        nx.from_config(CONFIG).close()
+    assert re.search(f"Loading weights +0/{len(weights())} ", stream.getvalue())
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nxgraph.errors import Error
+from nxgraph.weights.importing import import_tqdm
 
 MAX_CONFIG_BYTES = 4 * 10**6
 MAX_INDEX_BYTES = 100 * 10**6
@@ -44,6 +45,7 @@ class Folder:
             raise Error(f"{source} is a file: give the folder that holds config.json and the weights")
         if not isinstance(source, str) or re.match(r"[./~]", source):
             raise Error(f"there is no folder {source}")
+        import_tqdm()
         from nxgraph.weights import hub
 
         snapshot, names = hub.snapshot(source, revision)

@@ -8,15 +8,12 @@ from pathlib import Path
 
 from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from nxgraph.errors import Error
+from nxgraph.progress import progress_bar
 
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    """Shows only a download that takes a while, and never in a pipe."""
-
-    __init__ = functools.partialmethod(tqdm.__init__, disable=None, delay=1, leave=False)
+_QUIET_SECONDS = 1
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
@@ -37,10 +34,19 @@ def snapshot(repository: str, revision: str | None) -> tuple[Path, set[str] | No
 
 def download(repository: str, folder: Path, names: Sequence[str]) -> None:
     """Add files to a snapshot's folder. Its name is the commit, so they all come from one."""
-    bar = _NoBar if are_progress_bars_disabled() else _Bar
-    patterns = [glob.escape(name) for name in names]
-    with _explained(repository, folder.name):
-        snapshot_download(repository, revision=folder.name, allow_patterns=patterns, tqdm_class=bar)
+    patterns, show = [glob.escape(name) for name in names], not are_progress_bars_disabled()
+    size = sum(f.size for f in get_cached_repo_tree(repository, revision=folder.name) if f.path in names)
+    bar = progress_bar(f"Downloading {repository}", size, "B", delay=_QUIET_SECONDS, show=show)
+
+    class Count(_NoBar):
+        """The library counts bytes received, bytes written and files. Our one bar follows the furthest."""
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            bar.update(max(0, min(self.n, size) - bar.n))
+
+    with bar, _explained(repository, folder.name):
+        snapshot_download(repository, revision=folder.name, allow_patterns=patterns, tqdm_class=Count)
 
 
 def _cached_listing(repository: str, commit: str) -> set[str] | None:

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import sys
+import warnings
 from typing import Any
 
 _without_torch = False
@@ -23,8 +24,15 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "PyTorch was not found" not in record.getMessage()
 
 
+def import_tqdm() -> None:
+    """Call before the Hub's library imports it: in a notebook it asks for widgets, which our bars do not need."""
+    with warnings.catch_warnings(action="ignore"):
+        import tqdm.auto  # noqa: F401
+
+
 @functools.cache
 def import_transformers() -> Any:
+    import_tqdm()
     with contextlib.ExitStack() as undo:
         logging.getLogger("transformers").addFilter(_is_news)
         undo.callback(logging.getLogger("transformers").removeFilter, _is_news)
