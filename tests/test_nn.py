@@ -203,6 +203,23 @@ def test_attention_with_padded_and_copied_heads(tp, count):
     check(make, count, tp)
 
 
+@pytest.mark.parametrize("tp", [2, 4])
+def test_a_score_function_may_use_split_weights_and_mix_heads(tp):
+    random, (heads, kv_heads) = np.random.default_rng(0), nx.heads(6, 2)
+    arrays = [random.standard_normal(shape) for shape in [(3, 6, 4), (3, 2, 4), (6,)]]
+
+    def attend(score, q, k, rates):
+        q, k, rates = nx.shard(q, 1, heads), nx.shard(k, 1, kv_heads), nx.shard(rates, 0, heads)
+        return nn.attention(q, k, k, score=lambda s, head, *_: score(s, head, rates))
+
+    def score(s, head, rates):
+        return s * rates[:, None, None] + s.mean(1, keepdims=True) * nx.replicate(rates)[head]
+
+    np.testing.assert_allclose(*(nx.jit(attend, tp=n)(score, *arrays) for n in (1, tp)), atol=1e-5)
+    with pytest.raises(nx.Error, match=r"indices .* are split: write nx.replicate"):
+        nx.jit(attend, tp=tp).lower(lambda s, head, rates: s * rates[head], *arrays)
+
+
 @pytest.mark.parametrize("queries, causal", [(4, True), (4, False), (11, False)])
 def test_attention_equals_torch(queries, causal):
     def reference(*qkv):
@@ -326,6 +343,34 @@ def test_routed_experts(tp, tokens, monkeypatch):
         return [normal(d, tokens, 5), normal(d, tokens, 4)], ours, reference
 
     check(make, 1, tp)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_expert_may_be_chosen_twice(kernels, monkeypatch):
+    matrices, x = np.arange(24.0).reshape(3, 2, 4), np.arange(8.0).reshape(2, 4)
+    monkeypatch.setattr(jitting, "_no_checkpoint", lambda _: matrices)
+    w, chosen = nx.Weights(Manifest(nx.float32))["experts"], np.array([[1, 1], [2, 0]])
+    got = nx.jit(lambda x, chosen: nn.expert_linear(w, x, chosen, 2, experts=3), kernels=kernels)(x, chosen)
+    np.testing.assert_array_equal(got, np.einsum("tkni,ti->tkn", matrices[chosen], x))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("dtype", [nx.bfloat16, nx.float16])
+def test_16_bit_partial_sums_round_after_their_one_all_reduce(dtype, kernels, monkeypatch):
+    """Each device's part is too large for float16, and too fine for bfloat16."""
+    matrix = np.array([[512, 1, -512, 2]], dtype)
+    monkeypatch.setattr(jitting, "_no_checkpoint", lambda weight: matrix.reshape(weight.shape))
+
+    def sums(x):
+        w, x = nx.Weights(Manifest(dtype)), nx.shard(x, 1)
+        routed = nn.expert_linear(
+            w["experts"], x, nx.zeros((1, 1), "int32"), 1, experts=1, shares=nx.ones((1, 1))
+        )
+        return nn.linear(w["linear"], x, 1) + routed + x @ matrix.T + 1
+
+    run, x = nx.jit(sums, tp=2, kernels=kernels), np.array([[512, 1, 512, 1]], dtype)
+    assert run(x).dtype == dtype and run(x).item() == 3 * 3 + 1
+    assert collectives(run.lower(x)) == ["all-reduce"]
 
 
 def test_an_attention_block_needs_one_all_reduce():

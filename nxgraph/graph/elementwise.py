@@ -1,5 +1,6 @@
 """Operations on each entry, with numpy's broadcasting."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy.typing as npt
 from nxgraph.errors import Error
 from nxgraph.graph import devices, dtypes, shapes
 from nxgraph.graph.dtypes import FLOATS, DType
-from nxgraph.graph.node import Node, Shape, Spec
-from nxgraph.graph.tensor import Operand, Tensor, tensor
-from nxgraph.graph.trace import emit, op
+from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.tensor import Operand, Tensor, tensor, wide_sum
+from nxgraph.graph.trace import current, emit, op
 
 _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32, np.float64: dtypes.float32}
 
@@ -21,6 +22,10 @@ def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
     x, dtype = tensor(x), dtypes.canonical(dtype)
     if x.dtype == dtype:
         return x
+    if x.partial and x.dtype == dtypes.float32 and dtype in FLOATS:
+        narrow = copy.copy(x)
+        narrow.dtype = dtype  # it rounds after its all-reduce
+        return narrow
     return Tensor(emit("convert", (x.node,), Spec(x.node.shape, dtype)), x.sharding)
 
 
@@ -183,13 +188,12 @@ def add(a: Operand, b: Operand) -> Tensor:
         return _apply("add", [a, b], a.dtype)
     shape = common_shape(a, b)
     a, b = shapes.broadcast_to(a, shape), shapes.broadcast_to(b, shape)
-    total = Tensor(a.partial or a.node)
-    total.partial, total.settled = _sum_of(a.partial, b.partial), _sum_of(a.settled, b.settled)
+    if not (a.partial or b.partial):  # broadcasting needed their values
+        return _apply("add", [a, b], a.dtype)
+    total = copy.copy(a)
+    total.trace = current()
+    total.partial, total.settled = wide_sum(a.partial, b.partial), wide_sum(a.settled, b.settled)
     return total
-
-
-def _sum_of(a: Node | None, b: Node | None) -> Node | None:
-    return emit("add", (a, b), a.spec) if a and b else a or b
 
 
 def _signs_differ(remainder: Tensor, divisor: Tensor) -> Tensor:
@@ -219,6 +223,8 @@ def power(a: Operand, b: Operand) -> Tensor:
     if type(b) is int and b in (2, 3):
         return square(a) * a if b == 3 else square(a)
     operands = _typed("power", "numbers", a, b)
+    if type(b) is int and b < 0 and operands[0].dtype not in FLOATS:
+        raise Error(f"{operands[0]} has no negative power, as it holds integers: convert with .astype")
     return _apply("power", operands, operands[0].dtype)
 
 

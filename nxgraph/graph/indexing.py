@@ -47,7 +47,9 @@ def take(x: Operand, indices: Any, axis: int | None = None) -> Tensor:
     x, axis = shapes.along(x, axis)
     index = in_range(indices, x, axis)
     if x.sharding and index.sharding:
-        raise devices.ambiguous([x, index])
+        raise Error(
+            f"the sharding is ambiguous, as both {x} and its indices {index} are split: write nx.replicate(x)"
+        )
     if x.sharding and x.sharding.axis == axis:
         place, mine = local_places(x, index)
         mine = mine.reshape(*mine.shape, *[1] * (x.ndim - axis - 1))

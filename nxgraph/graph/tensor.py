@@ -12,7 +12,7 @@ import numpy.typing as npt
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array, DType
-from nxgraph.graph.node import Node, Shape, Spec
+from nxgraph.graph.node import Node, Shape, Spec, ordered
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.trace import current, emit, mistake, op, tracing
 
@@ -35,11 +35,23 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     return apply
 
 
+def _converted(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else emit("convert", (node,), Spec(node.shape, dtype))
+
+
+def wide_sum(a: Node | None, b: Node | None) -> Node | None:
+    """The float32 sum of two terms, or the one that there is."""
+    if not (a and b):
+        return a or b
+    a, b = _converted(a, dtypes.float32), _converted(b, dtypes.float32)
+    return emit("add", (a, b), a.spec)
+
+
 class Tensor:
     """An array that is being traced: a shape, a dtype and a sharding, but no values.
 
     A contraction over a split axis leaves each device with a `partial` sum. The all-reduce waits until
-    the value is needed, so that partial sums that are added together share one.
+    the value is needed, so that partial sums that are added together share one. So does rounding to 16 bits.
     """
 
     __slots__ = ("dtype", "partial", "settled", "shape", "sharding", "trace")
@@ -63,7 +75,7 @@ class Tensor:
         """Each device's part of the value."""
         if self.partial:
             total = emit("all-reduce", (self.partial,), self.partial.spec)
-            self.settled = emit("add", (self.settled, total), total.spec) if self.settled else total
+            self.settled = _converted(wide_sum(self.settled, total) or total, self.dtype)
             self.partial = None
         assert self.settled
         return self.settled
@@ -188,9 +200,15 @@ def tensor(value: Any, dtype: DType | None = None) -> Tensor:
     if not isinstance(value, Tensor):
         array = np.array(dtypes.as_array(value, dtype))
         return Tensor(emit("constant", (), Spec(array.shape, array.dtype), value=array))
-    if value.trace is not tracing():
+    if value.trace is not tracing() and not _is_of_weights_alone(value):
         raise Error(escaped(value))
     return value
+
+
+def _is_of_weights_alone(x: Tensor) -> bool:
+    """Such a tensor is the same in every trace, so a model's head, which is traced apart, may use it."""
+    operations = {node.op for node in ordered([x.node])}
+    return "weight" in operations and "input" not in operations and x.trace.tp == current().tp
 
 
 def escaped(x: Tensor) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn, Protocol, TypeAlias
+from typing import NoReturn, Protocol, TypeAlias, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -77,16 +77,26 @@ class Weights:
         """Python would otherwise count through `__getitem__` for ever."""
         raise mistake(f"cannot loop over the weights {self.path!r}: loop over a range, and index them")
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise Error(f"{self.path!r} only names weights: declare a tensor with w.tensor(name, shape)")
+
     def __contains__(self, name: str) -> bool:
         """Whether the checkpoint has this tensor. With random weights it has none."""
         return bool(self.manifest.index and self.manifest.index.spec(self[name].path))
 
     @op
     def tensor(
-        self, name: str, shape: Sequence[Size], *, init: Init = "normal", dtype: npt.DTypeLike | None = None
+        self,
+        name: str,
+        shape: Size | Sequence[Size],
+        *,
+        init: Init = "normal",
+        dtype: npt.DTypeLike | None = None,
     ) -> Tensor:
         """Declare a weight, in the compute type unless `dtype` is given. One size may be an `nx.split`."""
-        sizes, sharding = sizes_and_sharding(shape)
+        if init not in get_args(Init):
+            raise Error(f"init is one of {', '.join(get_args(Init))}, not {init!r}")
+        sizes, sharding = sizes_and_sharding(shape if isinstance(shape, Sequence) else [shape])
         dtype = self.manifest.dtype if dtype is None else dtypes.canonical(dtype)
         return placed(self.declare(name, sizes, init), sizes, sharding, dtype)
 

@@ -26,7 +26,7 @@ Score: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 def alibi_slopes(count: int) -> Array:
     """ALiBi's slope for each of `count` heads."""
-    power = 2 ** (count.bit_length() - 1)
+    power = 2 ** (int(count).bit_length() - 1)
     steps = np.concatenate([np.arange(1, power + 1), np.arange(count - power) + 0.5])
     slopes: Array = (2.0 ** (-8 * steps / power)).astype(float32)
     return slopes
@@ -83,9 +83,12 @@ def local_heads(
 
     def custom(scores: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         assert score
-        changed = tensor(call_back(score, scores, head[:, None, None], q_pos, k_pos))
-        if changed.shape != scores.shape or changed.sharding:
+        # Both differ from device to device, and only their types can tell the DSL so.
+        scores, index = Tensor(scores.node, sharding), Tensor(head.node, sharding and sharding.at(0))
+        changed = tensor(call_back(score, scores, index[:, None, None], q_pos, k_pos))
+        if changed.shape != scores.shape:
             raise Error(f"a score function must return the type it was given, {scores}, not {changed}")
+        changed = devices.resharded(changed, sharding).local if sharding else devices.replicate(changed)
         return maximum(changed.astype(float32), MASKED / 2)  # no visible key may sink below a hidden one
 
     scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)

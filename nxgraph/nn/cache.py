@@ -41,7 +41,7 @@ class Pages(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """`positions` holds each token's place in its own sequence. Without pages, the tokens are one sequence."""
+    """`positions` holds each token's place in its own sequence. Without pages, there is one sequence."""
 
     positions: Tensor
     sequence_lengths: Tensor

@@ -9,7 +9,7 @@ from nxgraph.graph import devices, indexing
 from nxgraph.graph.composite import composite
 from nxgraph.graph.contraction import einsum
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.graph.elementwise import clip, where
+from nxgraph.graph.elementwise import clip, maximum, where
 from nxgraph.graph.reduction import top_k
 from nxgraph.graph.shapes import arange
 from nxgraph.graph.sources import Derived, Source
@@ -41,11 +41,12 @@ def _expert_linear(x: Tensor, weight: Tensor, scales: Tensor | None, chosen: Ten
     if chosen.size < experts:
         own_scales = None if scales is None else indexing.gather(scales, chosen, 0)
         own = quantize.widened(indexing.gather(weight, chosen, 0), own_scales, columns, x.dtype)
-        return einsum("...i,...ni->...n", x, own)
+        return einsum("...i,...ni->...n", x, own, dtype=float32)
     # With this many tokens every expert is read anyway, and one product for each is far quicker.
     uses = (chosen[..., None] == arange(experts))[..., None]
-    inputs = where(uses, x[:, :, None], 0).sum(1)
-    outputs = einsum("tei,eni->ten", inputs, quantize.widened(weight, scales, columns, x.dtype))
+    inputs = where(uses, x[:, :, None], 0).sum(1) / maximum(uses.sum(1), 1)  # a choice may repeat
+    matrices = quantize.widened(weight, scales, columns, x.dtype)
+    outputs = einsum("tei,eni->ten", inputs, matrices, dtype=float32)
     return where(uses, outputs[:, None], 0).sum(2)
 
 
@@ -68,6 +69,7 @@ def expert_linear(
 
     `w` lists each expert's linear layer, or names one tensor of `experts` stacked matrices. `part=(i, n)`
     reads the i-th of n fused parts. The result is [tokens, k, out], or its sum weighted by `shares`.
+    A token that chooses an expert twice must give it the same input both times.
     """
     x, output, count = (
         x[:, None] if x.ndim == 2 else x,
@@ -101,5 +103,6 @@ def expert_linear(
     weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
     y = _expert_linear(devices.masked(x, 0), weight, scales, clip(devices.replicate(chosen), 0, count - 1))
     if shares is not None:
-        y = (y * shares[..., None]).sum(1).astype(x.dtype)
-    return devices.summed(y) if columns else output.unflatten(y, y.shape[:-1])
+        y = (y * shares[..., None]).sum(1)
+    y = output.unflatten(y, y.shape[:-1])
+    return (devices.summed(y) if columns else y).astype(x.dtype)

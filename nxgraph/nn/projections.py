@@ -1,4 +1,4 @@
-"""Linear layers and embeddings. A split output gives a column-parallel layer, a split input a row-parallel one."""
+"""Linear layers and embeddings. A split output makes a layer column-parallel, a split input row-parallel."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias, overload
@@ -100,8 +100,8 @@ def _project(
     local = devices.masked(x, 0) if across_devices else x.local
     flat = local.reshape(math.prod(local.shape[:-1]), local.shape[-1])
     if across_devices:
-        y = devices.summed(output.unflatten(_linear(flat, weight, scales, None, dtype), local.shape[:-1]))
-        return y if bias is None else y + bias.reshape(output.shape).astype(dtype)
+        y = devices.summed(output.unflatten(_linear(flat, weight, scales, None, float32), local.shape[:-1]))
+        return (y if bias is None else y + bias.reshape(output.shape)).astype(dtype)
     y = output.unflatten(
         _linear(flat, weight, scales, None if bias is None else bias.local, dtype), local.shape[:-1]
     )
