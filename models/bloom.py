@@ -12,8 +12,8 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> tuple[Tens
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    x = nn.linear(w["dense_h_to_4h"], x, nx.split(4 * cfg.hidden_size), bias=True)
-    return nn.linear(w["dense_4h_to_h"], nn.activation("gelu_new", x), cfg.hidden_size, bias=True)
+    wide = nn.linear(w["dense_h_to_4h"], x, nx.split(4 * cfg.hidden_size), bias=True)
+    return nn.linear(w["dense_4h_to_h"], nn.activation("gelu_new", wide), x.shape[-1], bias=True)
 
 
 @nx.architecture("bloom")

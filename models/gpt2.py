@@ -13,9 +13,9 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, depth: int) -
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    x = nn.linear(w["c_fc"], x, nx.split(cfg.n_inner or 4 * cfg.n_embd), bias=True, transposed=True)
+    wide = nn.linear(w["c_fc"], x, nx.split(cfg.n_inner or 4 * cfg.n_embd), bias=True, transposed=True)
     return nn.linear(
-        w["c_proj"], nn.activation(cfg.activation_function, x), cfg.n_embd, bias=True, transposed=True
+        w["c_proj"], nn.activation(cfg.activation_function, wide), x.shape[-1], bias=True, transposed=True
     )
 
 

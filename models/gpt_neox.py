@@ -16,8 +16,8 @@ def attention(
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    x = nn.linear(w["dense_h_to_4h"], x, nx.split(cfg.intermediate_size), bias=True)
-    return nn.linear(w["dense_4h_to_h"], nn.activation(cfg.hidden_act, x), cfg.hidden_size, bias=True)
+    wide = nn.linear(w["dense_h_to_4h"], x, nx.split(cfg.intermediate_size), bias=True)
+    return nn.linear(w["dense_4h_to_h"], nn.activation(cfg.hidden_act, wide), x.shape[-1], bias=True)
 
 
 @nx.architecture("gpt_neox")

@@ -16,8 +16,8 @@ def attention(
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    x = nn.linear(w["fc_in"], x, nx.split(cfg.n_inner or 4 * cfg.n_embd), bias=True)
-    return nn.linear(w["fc_out"], nn.activation(cfg.activation_function, x), cfg.n_embd, bias=True)
+    wide = nn.linear(w["fc_in"], x, nx.split(cfg.n_inner or 4 * cfg.n_embd), bias=True)
+    return nn.linear(w["fc_out"], nn.activation(cfg.activation_function, wide), x.shape[-1], bias=True)
 
 
 @nx.architecture("gptj")

@@ -17,7 +17,8 @@ def head_dim(cfg: Config) -> int:
 
 
 def rotary(cfg: Config, cache: nn.Cache, width: int, parameters: Mapping[str, Any] | None = None) -> Rotate:
-    if (parameters or cfg.rope_parameters).get("partial_rotary_factor") not in (None, 1):
+    own = parameters or getattr(cfg, "rope_parameters", None) or {}
+    if own.get("partial_rotary_factor", getattr(cfg, "partial_rotary_factor", None)) not in (None, 1):
         raise nx.Error(f"partial_rotary_factor is not supported, as {cfg.model_type} rotates whole heads")
     return nn.rotary(cfg, cache, width, parameters)
 

@@ -18,9 +18,9 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> tuple[Tens
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    x = nn.linear(w["fc1"], x, nx.split(cfg.ffn_dim), bias=cfg.enable_bias)
+    wide = nn.linear(w["fc1"], x, nx.split(cfg.ffn_dim), bias=cfg.enable_bias)
     return nn.linear(
-        w["fc2"], nn.activation(cfg.activation_function, x), cfg.hidden_size, bias=cfg.enable_bias
+        w["fc2"], nn.activation(cfg.activation_function, wide), x.shape[-1], bias=cfg.enable_bias
     )
 
 

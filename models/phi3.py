@@ -17,7 +17,7 @@ def attention(
 
 def mlp(cfg: Config, layer: Weights, x: Tensor) -> Tensor:
     gate, up = nn.linear(layer["mlp.gate_up_proj"], x, [nx.split(cfg.intermediate_size)] * 2)
-    return nn.linear(layer["mlp.down_proj"], nn.activation(cfg.hidden_act, gate) * up, cfg.hidden_size)
+    return nn.linear(layer["mlp.down_proj"], nn.activation(cfg.hidden_act, gate) * up, x.shape[-1])
 
 
 @nx.architecture("phi3")

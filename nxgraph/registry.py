@@ -29,7 +29,7 @@ def architecture(*model_types: str) -> Callable[[A], A]:
         raise Error('name the model type: write @nx.architecture("name")')
 
     def register(function: A) -> A:
-        ships = getattr(function, "__module__", "").startswith(f"{_BUILT_IN}.")
+        ships = str(getattr(function, "__module__", "")).startswith(f"{_BUILT_IN}.")
         for name in model_types:
             # A built-in function that is registered a second time is the user's choice.
             (_built_in if ships and name not in _built_in else _users)[name] = function

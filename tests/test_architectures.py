@@ -139,6 +139,27 @@ def test_scores_and_kv_shapes_of_ones_own_work_with_the_cache_and_with_taps(tmp_
     harness.assert_close(taps["layers.0.q"], twin.layers[0].q(twin.embed.weight[prompts[0]]).view(3, 6, 8))
 
 
+def test_a_head_may_use_the_bodys_weights_but_not_its_activations():
+    def tied(cfg, w, ids, cache):
+        table = 2 * w.tensor("table", [nx.split(cfg.vocab_size), 8])
+        hidden = table[ids]
+        return hidden, lambda x: (hidden if cfg.leaks else x) @ table.T, cache
+
+    nx.architecture("bigram")(tied)
+    with nx.from_config(BIGRAM | {"leaks": False}, tp=2) as model:
+        table = model.hidden_states(list(range(11)))
+        harness.assert_close(model.logits([1, 2, 3]), table[1:4] @ table.T)
+    with pytest.raises(nx.Error, match="escaped"):
+        nx.from_config(BIGRAM | {"leaks": True})
+
+
+def test_a_type_of_ones_own_may_keep_its_rotation_in_the_old_spelling():
+    nx.architecture("relative")(registry.lookup("llama"))
+    config = harness.config("llama", rope_theta=500.0, hidden_act="silu", tie_word_embeddings=False)
+    with nx.from_config(config) as known, nx.from_config(config | {"model_type": "relative"}) as own:
+        assert own.lower().module.proto == known.lower().module.proto
+
+
 def test_a_random_model_of_an_unknown_type_saves_a_checkpoint_that_loads(tmp_path, monkeypatch):
     run_cell(SOURCE)
     monkeypatch.setattr(saving, "FILE_BYTES", 400)

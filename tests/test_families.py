@@ -143,6 +143,9 @@ def test_mistral_with_layer_types_is_the_ministral_that_transformers_makes_of_it
         ("llama", dict(is_causal=False), "is_causal"),
         ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama", dict(rope_scaling=dict(rope_type="spiral", factor=2.0)), "spiral"),
+        ("llama", dict(rope_theta=0), "rope_theta"),
+        ("llama", dict(rope_scaling=dict(rope_type="linear", factor=None)), "factor"),
+        ("gemma3_text", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("qwen2", dict(layer_types=["full_attention", "chunked_attention"]), "chunked_attention"),
         ("qwen3", dict(layer_types=["full_attention", "sliding_attention"]), "sliding_window"),
         ("mixtral", dict(num_experts_per_tok=6), "6 of 5 experts"),
@@ -203,6 +206,27 @@ def test_dynamic_rope_follows_transformers_cached_generate_on_each_sequence_alon
         )
         assert tokens == expected.sequences[0, len(prompt) :].tolist()
         harness.assert_close(logprobs, harness.log_softmax(torch.cat(expected.logits)))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [dict(type="yarn", factor=4.0), dict(type="longrope", short_factor=[2] * 7, long_factor=[5] * 7)],
+)
+def test_an_original_length_beside_the_scaling_counts(saved, tmp_path, scaling):
+    from transformers import AutoModelForCausalLM
+
+    changes = dict(original_max_position_embeddings=16, rope_scaling=scaling)
+    folder, prompt = edited(saved("llama")[0], tmp_path, ["rope_parameters"], **changes), tiny.prompt(21)
+    with harness.load(folder) as model:
+        harness.assert_close(
+            model.logits(prompt), tiny.logits(AutoModelForCausalLM.from_pretrained(folder), prompt)
+        )
+
+
+def test_yarn_lengthens_the_context():
+    scaling = dict(type="yarn", factor=4.0, original_max_position_embeddings=256)
+    with nx.from_config(harness.config("qwen2", rope_scaling=scaling)) as model:
+        assert model.max_length == 1024
 
 
 def test_every_spelling_of_rope_gives_the_same_logits(tmp_path):

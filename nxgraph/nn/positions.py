@@ -20,8 +20,27 @@ _SCHEMES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "propo
 
 
 class _Settings(dict[str, Any]):
-    def __missing__(self, key: str) -> Any:
-        raise Error(f"rotary scaling {self.get('rope_type', 'default')!r} needs {key!r}")
+    def __getitem__(self, key: str) -> Any:
+        """A setting that the scheme cannot do without. All are positive numbers, or lists of them."""
+        value = self.get(key)
+        if np.asarray(value).dtype.kind not in "iuf" or not (np.asarray(value) > 0).all():
+            scheme = self.get("rope_type", "default")
+            raise Error(f"rotary scaling {scheme!r} needs {key!r} to be positive, not {value!r:.80}")
+        return value
+
+
+def _configured(cfg: Any) -> dict[str, Any]:
+    """`cfg.rope_parameters` and the settings beside it, in the order in which transformers prefers them."""
+
+    def beside(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(cfg, name, None)) is not None}
+
+    own = getattr(cfg, "rope_parameters", None) or {}
+    return {
+        **beside("rope_theta", "partial_rotary_factor"),
+        **own,
+        **beside("original_max_position_embeddings"),
+    }
 
 
 def _llama3(frequencies: Array, p: _Settings) -> Array:
@@ -85,7 +104,7 @@ def rotary_angles(
     scheme = p.setdefault("rope_type", p.get("type", "default"))
     if scheme not in _SCHEMES:
         raise Error(f"unknown rotary scaling {scheme!r}: choose from {', '.join(_SCHEMES)}")
-    share = 1 if p.get("partial_rotary_factor") is None else p["partial_rotary_factor"]
+    share = 1 if p.get("partial_rotary_factor") is None else parameters["partial_rotary_factor"]
     width = head_dim if scheme == "proportional" else p.get("rotary_dim") or int(head_dim * share)
     if not 0 < width + width % 2 <= head_dim:
         raise Error(f"cannot rotate {width} channels of a head of {head_dim} in pairs")
@@ -151,8 +170,8 @@ def rotary(
     *,
     interleaved: bool = False,
 ) -> Callable[[Tensor], Tensor]:
-    """The function that rotates this step's queries and keys, by `parameters` or `cfg.rope_parameters`."""
-    p = _Settings(cfg.rope_parameters if parameters is None else parameters)
+    """The function that rotates this step's queries and keys, by `parameters` or the config's own."""
+    p = _Settings(_configured(cfg) if parameters is None else parameters)
     if limit := getattr(cfg, "max_position_embeddings", None):
         p["max_position_embeddings"] = limit
     lengths, scheme = None, p.get("rope_type", p.get("type"))
@@ -161,5 +180,7 @@ def rotary(
     elif scheme == "dynamic":
         lengths = cache.lengths(past=p["max_position_embeddings"], restart=False)
         cache.extend_context(int(p["max_position_embeddings"] * p["factor"]))
+    elif scheme == "yarn":  # Qwen's recipe for long texts leaves max_position_embeddings as it was
+        cache.extend_context(round(p["original_max_position_embeddings"] * _stretch(p)))
     cos, sin = rotary_angles(cache.positions, head_dim, p, lengths)
     return lambda x: rotate(x, cos, sin, interleaved=interleaved)
