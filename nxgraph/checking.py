@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nxgraph import backends, loading, saving
@@ -65,6 +64,10 @@ def check(
             sharded = _compare(_resharded(model, 1 if model.tp > 1 else tp, tokens, notes), whole, tolerances)
         else:
             notes.append("sharding was not checked, as tp=1")
+        needs = model.programs.definition.needs
+        edges = {layer.window or 0 for layer in needs.layers} | needs.restarts | needs.drifts
+        if unreached := [edge for edge in edges if len(tokens) <= edge < model.max_length]:
+            notes.append(f"a window or a rotation changes past {max(unreached)} tokens: pass a longer prompt")
         return Report(model.name, layers, cached, sharded, tp, notes)
 
 
@@ -107,7 +110,8 @@ def _default_prompt(model: Model) -> list[int]:
 
 def _rounding(model: Model) -> float:
     manifest = model.programs.definition.manifest
-    return max(float(ml_dtypes.finfo(manifest.dtype).eps), _INT8_ROUNDING if manifest.quantize else 0)
+    step = float(np.spacing(manifest.dtype.type(1)))
+    return max(step, _INT8_ROUNDING if manifest.quantize else 0)
 
 
 def _error(ours: Array | None, theirs: Array) -> float:
@@ -127,6 +131,21 @@ def _compare(
     ours: Mapping[str, Array | None], theirs: Mapping[str, Array], tolerances: Mapping[str, float]
 ) -> list[Comparison]:
     return [Comparison(name, _error(x, theirs[name]), tolerances[name]) for name, x in ours.items()]
+
+
+def _and_more(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]
+
+
+def _from_transformers(model: Model, folder: Path, notes: list[str]) -> Any:
+    reference, missing = _torch_side().from_folder(folder)
+    manifest = model.programs.definition.manifest
+    if manifest.index is None:  # with no checkpoint to audit, a forgotten bias would be zero on both sides
+        ignored = tuple(f"{name}." for name in manifest.ignored)
+        missing = {name for name in missing if not f"{name}.".startswith(ignored)}
+        if forgotten := _torch_side().randomise(reference, missing):
+            notes.append(f"the model does not declare the reference's {_and_more(forgotten)}")
+    return reference
 
 
 def _against_reference(
@@ -149,12 +168,11 @@ def _against_reference(
         if reference is None:
             if folder is None:
                 model.save(scratch)
-            reference = torch_side.from_folder(folder or Path(scratch))
+            reference = _from_transformers(model, folder or Path(scratch), notes)
         theirs = torch_side.run(reference, tokens, whole)
         jittered = [torch_side.run(reference, tokens, whole, rounding, n) for n in range(_JITTERED_RUNS)]
     if unmatched := [name for name in whole if name not in theirs]:
-        more = f" and {len(unmatched) - 1} more taps" if unmatched[1:] else ""
-        notes.append(f"no module of the reference ran under the name of {unmatched[0]}{more}")
+        notes.append(f"no module of the reference ran under the name of {_and_more(unmatched)}")
     ours, tolerances = {name: x for name, x in whole.items() if name in theirs}, {}
     for name, x in ours.items():
         if x.size != theirs[name].size:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,25 +45,40 @@ def require_module(module: Any) -> None:
         raise Error(f"reference is a torch module that turns [1, tokens] ids into logits, not {module!r}")
 
 
-def from_folder(folder: Path) -> Any:
-    """transformers' plainest float32 model of a checkpoint. Its faster attention leaves out soft caps."""
+def from_folder(folder: Path) -> tuple[Any, set[str]]:
+    """transformers' plainest float32 model of a checkpoint, and the weights that it had to make up.
+
+    Its faster attention leaves out soft caps.
+    """
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import set_tqdm_hook
 
     # Its bar would be written into pipes too.
     hook = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": None}))
     try:
-        return AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
             trust_remote_code=False,
+            output_loading_info=True,
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise Error(f"transformers cannot load these weights as the reference: {error}") from error
     finally:
         set_tqdm_hook(hook)
+    module, problems = loaded
+    return module, set(problems["missing_keys"])
+
+
+def randomise(module: Any, names: Collection[str]) -> list[str]:
+    """Move these weights off the zeros and ones at which they do nothing. Gives them in the model's order."""
+    generator = torch.Generator().manual_seed(0)
+    found = {name: x for name, x in module.named_parameters() if name in names}
+    for x in found.values():
+        x.data += torch.randn(x.shape, generator=generator)
+    return list(found)
 
 
 def write_weights(folder: Path, module: Any) -> None:

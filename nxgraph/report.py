@@ -18,7 +18,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Report:
-    """Each list is in the model's order, and ends with "logits". `notes` say why one is empty."""
+    """Each list is in the model's order, and ends with "logits". `notes` say what was left unchecked."""
 
     model: str
     layers: list[Comparison]  # with the reference

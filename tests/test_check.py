@@ -47,6 +47,18 @@ def test_the_wrong_gelu_in_one_layer_is_named():
     assert "MISMATCH" in str(report) and "model.layers.1 departs first" in str(report)
 
 
+def test_forgotten_biases_are_found_with_random_weights_too():
+    nx.architecture("qwen2")(llama.llama)
+    report = nx.check(harness.config("qwen2"), prompt=[5, 1, 4, 2], tp=1)
+    assert report.first_departure == "model.layers.0"
+    assert "does not declare the reference's model.layers.0.self_attn.q_proj.bias and 5 more" in str(report)
+
+
+def test_an_ignored_part_raises_no_alarm_and_a_window_out_of_reach_is_noted():
+    report = nx.check(harness.config("gemma3"), prompt=[5, 1, 4, 2], tp=1)
+    assert report.ok and "declare" not in str(report) and "past 8 tokens" in str(report), str(report)
+
+
 def test_a_users_torch_module_is_the_reference_and_is_left_as_it_was():
     nx.architecture("novel")(novel.novel)
     module = novel.Novel()  # in training mode, where its dropout is on
