@@ -155,6 +155,9 @@ def _runner(
         return plan(config, platform, **options | changes)
 
     def planned(checkpoint: Checkpoint | None, *, narrowest: bool = False) -> Programs:
+        if device.platform.host_memory and device.platform.target.tp > 1:
+            # First whole, as a sharded trace itself takes memory in proportion to the model's widths.
+            _require_memory(replan(1, index=checkpoint), None, narrowest)
         programs = plan(config, device.platform, index=checkpoint, **options)
         if checkpoint:
             audit(programs.definition.manifest, checkpoint)

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import psutil
 import pytest
 from folders import CONFIG, weights, write
 
 import nxgraph as nx
+from nxgraph.loading import read_config
 from nxgraph.weights import memory
 
 
@@ -30,6 +32,16 @@ from nxgraph.weights import memory
 def test_configs_that_are_too_large(config, figure):
     with pytest.raises(nx.Error, match=figure):
         nx.from_config(CONFIG | config, tp=2)
+
+
+def test_refusing_a_sharded_model_takes_little_memory():
+    read_config(CONFIG)  # the imports
+    tracemalloc.start()
+    with pytest.raises(nx.Error, match="weights need"):
+        nx.from_config(CONFIG | dict(hidden_size=2**22, num_attention_heads=4096), tp=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22 * 4  # less than one index for each entry of the width
 
 
 def test_a_config_file_that_is_too_large(tmp_path):
