@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import nxgraph as nx
 from nxgraph import loading
 from nxgraph.backends.protocol import Platform
+from nxgraph.cli import prompt_files
 from nxgraph.hlo import Target
 from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
@@ -253,6 +254,7 @@ def test_a_git_lfs_pointer(tmp_path, name):
         ("generation_config.json", "", "generation_config.json is not valid JSON"),
         ("model.safetensors.index.json", "{}", "weight_map"),
         ("tokenizer.json", "{}", "cannot load the tokenizer"),
+        ("tokenizer.json", '{"model": {"voc', "tokenizer.json is not valid JSON"),
         ("model-q4.gguf", "GGUF", "GGUF, a quantised format"),
         ("adapter_config.json", "{}", "an adapter"),
         ("consolidated.safetensors", "", "only consolidated.safetensors"),
@@ -330,6 +332,12 @@ def test_generation_settings_that_are_not_applied_are_named_once(tmp_path, name)
                 assert model.generation_config["top_k"] == 7
     (warning,) = caught
     assert "asks for num_beams=4, no_repeat_ngram_size=3, which" in str(warning.message)
+
+
+@pytest.mark.parametrize("line", ["[", "{", "Why is the sky blue?"])
+def test_a_file_of_prompts_in_another_form_is_told_the_right_one(line):
+    with pytest.raises(nx.Error, match="each line is one JSON object"):
+        prompt_files.parse_line(line)
 
 
 def test_a_drafts_tokenizer_must_agree(tmp_path):

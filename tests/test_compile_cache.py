@@ -16,7 +16,6 @@ from folders import CONFIG, IDS
 import nxgraph as nx
 from nxgraph import nn
 from nxgraph.backends import disk_cache, pjrt, xla
-from nxgraph.models import llama
 
 KEY, OTHER = disk_cache.key("one"), disk_cache.key("other")
 SMALL = CONFIG | dict(num_hidden_layers=1)
@@ -77,7 +76,7 @@ def test_a_changed_setting_flag_or_function_never_meets_an_old_program(compiled,
 def test_another_process_in_another_folder_compiles_nothing(folder, tmp_path):
     logits()
     moved = shutil.copytree(folder, tmp_path / "moved cache")
-    shutil.copytree(Path(llama.__file__).parent, tmp_path / "elsewhere/moved_models")
+    shutil.copytree(Path(__file__).parents[1] / "models", tmp_path / "elsewhere/moved_models")
     code = f"""
 import sys; sys.modules["torch"] = None
 import nxgraph as nx, moved_models.llama

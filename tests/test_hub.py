@@ -113,7 +113,7 @@ def test_a_slow_download_has_one_bar_that_counts_its_bytes(hub, monkeypatch):
 
     monkeypatch.setattr("nxgraph.weights.hub.progress_bar", progress_bar)
     nx.load("own/model").close()
-    assert [(bar.desc, bar.n, bar.total) for bar in bars] == [("Downloading own/model", size, size)]
+    assert [(bar.desc, bar.n, bar.total) for bar in bars] == [("Downloading", size, size)]
 
 
 def test_a_warm_cache_costs_one_request_and_works_offline(hub, monkeypatch):

@@ -82,7 +82,9 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def parse_line(line: str) -> dict[str, Any]:
-    value = _parse(line)
+    # For plain text or a line of indented JSON, the parser's own message would explain nothing.
+    text = _decoded(line).lstrip()
+    value = _parse(text) if text.startswith(("{", "[")) and text[1:] else None
     if not isinstance(value, dict):
         raise Error('each line is one JSON object, as in {"prompt": "Hello"}')
     return value

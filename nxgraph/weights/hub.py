@@ -36,7 +36,7 @@ def download(repository: str, folder: Path, names: Sequence[str]) -> None:
     """Add files to a snapshot's folder. Its name is the commit, so they all come from one."""
     patterns, show = [glob.escape(name) for name in names], not are_progress_bars_disabled()
     size = sum(f.size for f in get_cached_repo_tree(repository, revision=folder.name) if f.path in names)
-    bar = progress_bar(f"Downloading {repository}", size, "B", delay=_QUIET_SECONDS, show=show)
+    bar = progress_bar("Downloading", size, "B", delay=_QUIET_SECONDS, show=show)
 
     class Count(_NoBar):
         """The library counts bytes received, bytes written and files. Our one bar follows the furthest."""

@@ -25,7 +25,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def import_tqdm() -> None:
-    """Call before the Hub's library imports it: in a notebook it asks for widgets, which our bars do not need."""
+    """Call before the Hub's library imports it: in a notebook it asks for widgets, which we never use."""
     with warnings.catch_warnings(action="ignore"):
         import tqdm.auto  # noqa: F401
 

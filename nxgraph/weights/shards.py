@@ -37,7 +37,7 @@ def _part(whole: Array, sharding: Sharding, rank: int) -> Array:
     index, before = sharding.layout.index[rank], (slice(None),) * sharding.axis
     if index[0] >= 0 and (np.diff(index) == 1).all():
         return np.asarray(whole[(*before, slice(index[0], index[-1] + 1))])
-    part = whole.take(np.maximum(index, 0), sharding.axis)
+    part: Array = whole.take(np.maximum(index, 0), sharding.axis)
     part[(*before, index < 0)] = 0
     return part
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nxgraph.errors import Error
-from nxgraph.weights.folder import Folder, check_readable
+from nxgraph.weights.folder import MAX_INDEX_BYTES, Folder, check_readable, read_json
 from nxgraph.weights.importing import import_transformers
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -33,6 +33,9 @@ def load_tokenizer(folder: Folder, config: Any) -> Any:
                 Path(copies, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
             return _load(Path(copies), config)
     except Exception as error:  # the tokenizers library raises plain Exception
+        for file in files:  # the libraries do not say which file they could not parse
+            if file.suffix == ".json":
+                read_json(file, MAX_INDEX_BYTES)
         reason = "it needs the checkpoint's own code" if "trust_remote_code" in str(error) else repr(error)
         raise Error(f"cannot load the tokenizer of {folder}: {reason}") from None
 
