@@ -162,11 +162,14 @@ def test_model_has_a_row_for_each_bucket_shown(model):
     assert pieces[at + 1 : at + 4] == ["1", "64", "23.6 kFLOP"]
     assert pieces[at + 5 : at + 7] == [f"{cache:.3g} kB", "5 all-reduce, 640 B"]
     assert "21.9 k" in pieces  # parameters
+    assert pieces[pieces.index("step_512x64") + 5] == f"{model.max_batch * cache:.3g} kB"
 
 
 def test_lower_names_the_buckets(model):
     assert model.lower().module.name == "step_1x64"
-    assert "0.input_layernorm" in Page(model.lower()).pieces
+    page = Page(model.lower())
+    assert "0.input_layernorm" in page.pieces
+    assert ", 2 × float32[" in page.text  # the layers' pools
     with pytest.raises(nx.Error, match=r"no bucket 'decode': it has .*step_1x64"):
         model.lower("decode")
 

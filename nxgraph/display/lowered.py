@@ -1,5 +1,6 @@
 """A lowered function: its cost, its graph, and its HLO beside the lines that wrote it."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -33,7 +34,9 @@ def html(module: Module) -> str:
 
 
 def _listed(specs: Sequence[Spec]) -> str:
-    return ", ".join([*map(str, specs[:4]), *[f"and {len(specs) - 4} more"] * (len(specs) > 4)])
+    runs = [(spec, len(list(run))) for spec, run in itertools.groupby(specs)]
+    names = [f"{count} × {spec}" if count > 1 else str(spec) for spec, count in runs[:4]]
+    return ", ".join(names + [f"and {sum(count for _, count in runs[4:])} more"] * (len(runs) > 4))
 
 
 def _listing(module: Module) -> Markup:

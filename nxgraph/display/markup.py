@@ -14,7 +14,7 @@ _STYLE = Markup("""
 .nxgraph .nx-note{opacity:.72}
 .nxgraph div.nx-note{margin:4px 0;max-width:60em}
 .nxgraph .nx-code{font-family:ui-monospace,Menlo,Consolas,"DejaVu Sans Mono",monospace;font-size:12px}
-.nxgraph .nx-scroll{max-height:560px;overflow:auto;margin:6px 0}
+.nxgraph .nx-scroll{max-height:860px;overflow:auto;margin:6px 0}
 .nxgraph .nx-text{white-space:pre-wrap;overflow-wrap:anywhere;max-width:60em;font-size:14px;line-height:1.7}
 .nxgraph .nx-key{display:inline-block;width:.9em;height:.9em;margin-right:.35em;vertical-align:-.1em}
 .nxgraph table{border-collapse:collapse;margin:8px 0;font-size:inherit;color:inherit;table-layout:auto}
@@ -37,7 +37,7 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     pairs = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"' for key, value in values.items()
     )
-    return Markup(f"<{name}{pairs}>{Markup().join(children)}</{name}>")
+    return Markup(f"<{name}{pairs}>{Markup().join(map(escape, children))}</{name}>")
 
 
 def card(title: object, subtitle: str, *body: object) -> str:

@@ -66,7 +66,8 @@ def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
         layer.heads * layer.width * min(bucket.length, (ragged and layer.window) or bucket.length)
         for layer in programs.layers
     )
-    return bucket.rows * entries * programs.cache_dtype.itemsize
+    # Past the batch's size, a step's rows are tokens of the same sequences.
+    return min(bucket.rows, programs.limits.max_batch) * entries * programs.cache_dtype.itemsize
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:
