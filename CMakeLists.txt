@@ -24,7 +24,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 include_directories(kernels)
 
-add_library(nxgraph_kernels MODULE kernels/handlers.cc kernels/pack.cc kernels/scratch.cc kernels/threads.cc)
+add_library(nxgraph_kernels MODULE kernels/handlers.cc kernels/scratch.cc kernels/threads.cc)
 target_include_directories(nxgraph_kernels SYSTEM PRIVATE "${xla_headers}")
 target_link_libraries(nxgraph_kernels PRIVATE Threads::Threads)
 install(TARGETS nxgraph_kernels LIBRARY DESTINATION nxgraph/backends/cpu)

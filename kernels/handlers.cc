@@ -53,11 +53,11 @@ const T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
 }
 
-Matrix matrix(const Any& panels, const Any& scales, Index outputs) {
-  return {panels.untyped_data(), optional<uint16_t>(scales), type_of(panels), outputs};
+Matrix matrix(const Any& strips, const Any& scales, Index outputs) {
+  return {strips.untyped_data(), optional<uint16_t>(scales), type_of(strips), outputs};
 }
 
-// `weights` holds the panels, scales and bias of each projection in turn.
+// `weights` holds the strips, scales and bias of each projection in turn.
 ffi::Error linear(F32 x, F32 norm_weight, F32 norm_bias, F32 residual, S32 chosen, ffi::RemainingArgs weights,
                   ffi::RemainingRets outs, Index norm, float eps, float offset, Index activation,
                   Index experts, Index replicas) {
@@ -81,8 +81,8 @@ ffi::Error linear(F32 x, F32 norm_weight, F32 norm_bias, F32 residual, S32 chose
   return ffi::Error::Success();
 }
 
-ffi::Error embedding(Any panels, S32 ids, ffi::Result<F32> out, Index rows) {
-  kernels().embedding({panels.untyped_data(), nullptr, type_of(panels), rows}, out->dimensions().back(),
+ffi::Error embedding(Any strips, S32 ids, ffi::Result<F32> out, Index rows) {
+  kernels().embedding({strips.untyped_data(), nullptr, type_of(strips), rows}, out->dimensions().back(),
                       ids.typed_data(), ids.element_count(), out->typed_data());
   return ffi::Error::Success();
 }
@@ -147,6 +147,13 @@ ffi::Error empty(ffi::Result<Any>) { return ffi::Error::Success(); }
 extern "C" const char* nxgraph_isa() { return kernels().isa; }
 extern "C" const char* nxgraph_sources_hash() { return NX_SOURCES_HASH; }
 extern "C" Index nxgraph_thread_count() { return thread_count(); }
+
+extern "C" void nxgraph_pack(const void* from, Index element_bytes, Index bfloat16, Index outputs,
+                             Index depth, Index output_stride, Index depth_stride, void* to) {
+  Threads threads(1);
+  kernels().pack({from, element_bytes, outputs, depth, output_stride, depth_stride, bfloat16 != 0}, to,
+                 threads);
+}
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_linear, linear, ffi::Ffi::Bind()

@@ -5,23 +5,19 @@
 #include <cstdint>
 
 #define NX_INLINE inline __attribute__((always_inline))
-#define NX_EXPORT __attribute__((visibility("default")))
 
 namespace nxgraph {
 
 using Index = int64_t;
 
-// A packed matrix is [outputs / kPanel, depth, kPanel], with its outputs padded to whole strips.
-// bfloat16 keeps outputs j and j + 8 in one 32-bit word, so that a shift or a mask widens eight.
+// A packed matrix is [outputs / kStrip, depth, kStrip], so that a thread reads it as one stream.
 // int8 is packed as 16-bit elements, each a pair of neighbours along the depth.
-constexpr Index kPanel = 16;
-constexpr Index kStrip = 2 * kPanel;
+constexpr Index kStrip = 32;
 constexpr Index kGroup = 32;  // int8 weights that share a scale
 constexpr Index kPage = 16;   // tokens in a page of the KV pool
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-constexpr Index bfloat16_slot(Index output) { return output % 8 * 2 + output / 8; }
 
 enum class Type { kFloat32, kBFloat16, kFloat16, kInt8 };
 
@@ -35,8 +31,15 @@ struct Norm {
   float eps, offset;
 };
 
+// Elements have 2 or 4 bytes, and strides count elements.
+struct Unpacked {
+  const void* data;
+  Index element_bytes, outputs, depth, output_stride, depth_stride;
+  bool bfloat16;
+};
+
 struct Matrix {
-  const void* panels;
+  const void* strips;
   const uint16_t* scales;  // int8 only: a packed bfloat16 matrix [outputs, groups]
   Type type;
   Index outputs;
@@ -92,6 +95,7 @@ class Threads;
 
 struct Kernels {
   const char* isa;
+  void (*pack)(const Unpacked&, void* to, Threads&);
   void (*linear)(const Linear&, Threads&);
   void (*embedding)(const Matrix&, Index depth, const int32_t* ids, Index rows, float* out);
   void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);

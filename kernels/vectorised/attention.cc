@@ -15,6 +15,10 @@ static_assert(kPage == kPanel, "a page of keys is read as one panel");
 constexpr Index kSegment = 8 * kPage;
 constexpr Index kRunRows = 24;
 
+NX_INLINE auto panels_at(const float* first, const float* second) {
+  return [=](int v) { return Float32::read(v < kPanelVecs ? first : second, v % kPanelVecs); };
+}
+
 // Consecutive tokens of one sequence. For one KV head, its rows are its tokens times the head's group.
 struct Run {
   Index token, count, position;
@@ -159,8 +163,8 @@ class Pass {
         for (Index i = 0; i < size; ++i) {
           __builtin_prefetch(first + i * kPage, 0, 2);
           if (panels == 2) __builtin_prefetch(second + i * kPage, 0, 2);
-          sums.template add<Float32>(queries + row * size + i, size, first + keys + i * kPage,
-                                     second + keys + i * kPage);
+          sums.add(queries + row * size + i, size,
+                   panels_at(first + keys + i * kPage, second + keys + i * kPage));
         }
         sums.write(scores + row * kSegment + (pair + panel) * kPage, kSegment);
       });
@@ -208,8 +212,8 @@ class Pass {
           const float* ahead = next[page] + (strip + panel * kPanel) * kPage;
           for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
             for (int i = 0; i < panels; ++i, ahead += kPanel) __builtin_prefetch(ahead, 0, 2);
-            sums.template add<Float32>(weights + row * kSegment + key, kSegment, values + columns[panel],
-                                       values + columns[1]);
+            sums.add(weights + row * kSegment + key, kSegment,
+                     panels_at(values + columns[panel], values + columns[1]));
           }
         }
         sums.write(partial + row * stride_ + strip + panel * kPanel, stride_);

@@ -7,6 +7,7 @@
 
 namespace nxgraph::NX_ISA {
 
+void pack(const Unpacked& from, void* to, Threads& threads);
 void linear(const Linear& call, Threads& threads);
 void embedding(const Matrix& table, Index depth, const int32_t* ids, Index rows, float* out);
 void norm_row(const Norm& norm, const float* x, Index width, float* out);

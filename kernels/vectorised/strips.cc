@@ -11,30 +11,37 @@ constexpr Index kSpan = 8 * kChunk;
 
 // Strip `index` of a packed matrix that has `length` elements for each output.
 template <class T>
-const T* strip_at(const void* panels, Index index, Index length) {
-  return static_cast<const T*>(panels) + index * length * kStrip;
+const T* strip_at(const void* strips, Index index, Index length) {
+  return static_cast<const T*>(strips) + index * length * kStrip;
 }
 
-// Fetches a little of both panels of the next strip at every step, so that reading overlaps arithmetic.
+// Fetches a little of the next strip at every step, so that reading overlaps arithmetic.
 struct Prefetcher {
   uintptr_t address;
-  Index panel_bytes, step;
+  Index step;
 
   NX_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address));
-    __builtin_prefetch(reinterpret_cast<const void*>(address + panel_bytes));
     address += step;
   }
 };
 
+// One tile passes over the weights just once, and then it is faster to stay a little ahead in the same
+// stream.
+uintptr_t fetch_from(const Rows& x, const void* weights, const void* next) {
+  constexpr Index kLead = 4096;
+  return x.count <= kTileRows ? reinterpret_cast<uintptr_t>(weights) + kLead
+                              : reinterpret_cast<uintptr_t>(next);
+}
+
 // Deals the next strip out over the tiles, in proportion to the time each takes.
 class Lookahead {
  public:
-  Lookahead(const void* next, Index rows, Index steps, Index bytes_a_step)
-      : address_(reinterpret_cast<uintptr_t>(next)), rows_(rows), steps_(steps), bytes_(bytes_a_step) {}
+  Lookahead(uintptr_t next, Index rows, Index steps, Index bytes_a_step)
+      : address_(next), rows_(rows), steps_(steps), bytes_(bytes_a_step) {}
 
   Prefetcher share(Index rows, Index panels) {
-    const Prefetcher ahead{address_, steps_ * bytes_, ceil_div(bytes_ * rows * panels, 2 * rows_)};
+    const Prefetcher ahead{address_, ceil_div(bytes_ * rows * panels, 2 * rows_)};
     address_ += ahead.step * steps_;
     return ahead;
   }
@@ -48,13 +55,12 @@ template <class Format, int Rows, int Panels>
 __attribute__((noinline)) void float_tile(const float* x, Index depth,
                                           const typename Format::Element* weights, Prefetcher ahead,
                                           float* out) {
-  const auto* second = weights + depth * kPanel;
   for (Index k = 0; k < depth;) {
     Sums<Rows, Panels> sums;
     for (const Index stop = min(k + kSpan, depth); k < stop; x += (Rows - 1) * kChunk) {
       _Pragma("GCC unroll 1") for (const Index end = min(k + kChunk, stop); k < end; ++k, ++x) {
-        if (Rows > 1) ahead.advance();  // One row only streams, which the hardware's prefetcher does better.
-        sums.template add<Format>(x, kChunk, weights + k * kPanel, second + k * kPanel);
+        ahead.advance();
+        sums.add(x, kChunk, [&](int v) { return Format::read(weights + k * kStrip, v); });
       }
     }
     sums.add_to(out, kStrip);
@@ -64,12 +70,12 @@ __attribute__((noinline)) void float_tile(const float* x, Index depth,
 template <class Format>
 void multiply_floats(const Rows& x, Strip strip, Strip next, float* out) {
   using Element = typename Format::Element;
-  const Element* weights = strip_at<Element>(strip.matrix->panels, strip.index, x.depth);
-  Lookahead lookahead(strip_at<Element>(next.matrix->panels, next.index, x.depth), x.count, x.depth,
-                      kPanel * sizeof(Element));
+  const Element* weights = strip_at<Element>(strip.matrix->strips, strip.index, x.depth);
+  Lookahead lookahead(fetch_from(x, weights, strip_at<Element>(next.matrix->strips, next.index, x.depth)),
+                      x.count, x.depth, kStrip * sizeof(Element));
   for_each_tile(x.count, [&](auto rows, auto panels, Index row, Index panel) {
     float_tile<Format, rows, panels>(x.floats + row * round_up(x.depth, kChunk), x.depth,
-                                     weights + panel * x.depth * kPanel, lookahead.share(rows, panels),
+                                     weights + panel * kPanel, lookahead.share(rows, panels),
                                      out + row * kStrip + panel * kPanel);
   });
 }
@@ -79,23 +85,20 @@ __attribute__((noinline)) void int8_tile(const QuantisedGroup* x, Index groups, 
                                          const uint16_t* scales, Prefetcher ahead, Prefetcher scales_ahead,
                                          float* out) {
   constexpr int kVecs = Panels * kPanelVecs;
-  for (Index group = 0; group < groups; ++group, ++x, weights += kGroup * kPanel, scales += kPanel) {
+  for (Index group = 0; group < groups; ++group, ++x, weights += kGroup * kStrip, scales += kStrip) {
     scales_ahead.advance();
     Ints sums[Rows][kVecs] = {};
     _Pragma("GCC unroll 1") for (Index k = 0; k < kGroup; k += 2) {
       ahead.advance();
       Ints pairs[kVecs];
-      NX_UNROLL for (int v = 0; v < kVecs; ++v) {
-        pairs[v] = load_pairs(weights + (v / kPanelVecs * groups * kGroup + k) * kPanel +
-                              v % kPanelVecs * 2 * kLanes);
-      }
+      NX_UNROLL for (int v = 0; v < kVecs; ++v) pairs[v] = load_pairs(weights + k * kStrip + v * 2 * kLanes);
       NX_UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints input = load<int32_t>(x[row * groups].values + k) + Ints{};
         NX_UNROLL for (int v = 0; v < kVecs; ++v) sums[row][v] += dot_pairs(input, pairs[v]);
       }
     }
     NX_UNROLL for (int v = 0; v < kVecs; ++v) {
-      const Vec scale = BFloat16::read(scales + v / kPanelVecs * groups * kPanel, v % kPanelVecs);
+      const Vec scale = BFloat16::read(scales, v);
       NX_UNROLL for (int row = 0; row < Rows; ++row) {
         float* total = out + row * kStrip + v * kLanes;
         store(total, fma(to_float(sums[row][v]), scale * x[row * groups].scale, load(total)));
@@ -106,14 +109,16 @@ __attribute__((noinline)) void int8_tile(const QuantisedGroup* x, Index groups, 
 
 void multiply_int8(const Rows& x, Strip strip, Strip next, float* out) {
   const Index groups = ceil_div(x.depth, kGroup), depth = groups * kGroup;
-  const int8_t* weights = strip_at<int8_t>(strip.matrix->panels, strip.index, depth);
+  const int8_t* weights = strip_at<int8_t>(strip.matrix->strips, strip.index, depth);
   const uint16_t* scales = strip_at<uint16_t>(strip.matrix->scales, strip.index, groups);
-  Lookahead ahead(strip_at<int8_t>(next.matrix->panels, next.index, depth), x.count, depth / 2, 2 * kPanel);
-  Lookahead scales_ahead(strip_at<uint16_t>(next.matrix->scales, next.index, groups), x.count, groups,
-                         2 * kPanel);
+  Lookahead ahead(fetch_from(x, weights, strip_at<int8_t>(next.matrix->strips, next.index, depth)), x.count,
+                  depth / 2, 2 * kStrip);
+  Lookahead scales_ahead(
+      reinterpret_cast<uintptr_t>(strip_at<uint16_t>(next.matrix->scales, next.index, groups)), x.count,
+      groups, 2 * kStrip);
   for_each_tile(x.count, [&](auto rows, auto panels, Index row, Index panel) {
-    int8_tile<rows, panels>(x.groups + row * groups, groups, weights + panel * depth * kPanel,
-                            scales + panel * groups * kPanel, ahead.share(rows, panels),
+    int8_tile<rows, panels>(x.groups + row * groups, groups, weights + panel * 2 * kPanel,
+                            scales + panel * kPanel, ahead.share(rows, panels),
                             scales_ahead.share(rows, panels), out + row * kStrip + panel * kPanel);
   });
 }

@@ -1,11 +1,13 @@
-// The register tile behind every product: a few rows times one or two panels. Each output has an
-// accumulator of its own that follows the depth, so the shape of the tile never changes a result.
+// The register tile behind every product: a few rows times a strip or a panel, which is half of one. Each
+// output has an accumulator of its own that follows the depth, so the shape of the tile never changes a
+// result.
 #pragma once
 
 #include "simd.h"
 
 namespace nxgraph::NX_ISA {
 
+constexpr Index kPanel = kStrip / 2;
 constexpr int kPanelVecs = kPanel / kLanes;
 constexpr int kTileRows = kAccumulators / (kPanelVecs > 1 ? kPanelVecs : 2);
 
@@ -26,7 +28,7 @@ NX_INLINE void for_each_tile(Index rows, const Tile& tile, Index row = 0) {
   if constexpr (Rows > 1) for_each_tile<Rows - 1>(rows, tile, row);
 }
 
-// Each format reads vector `v` of the kPanel weights at `from`.
+// Each format reads vector `v` of the weights at `from`.
 struct Float32 {
   using Element = float;
   static NX_INLINE Vec read(const float* from, int v) { return load(from + v * kLanes); }
@@ -37,18 +39,15 @@ struct Float16 {
   static NX_INLINE Vec read(const uint16_t* from, int v) { return load_float16(from + v * kLanes); }
 };
 
+// Two vectors share their 32-bit words, so that a shift widens one and a mask the other.
 struct BFloat16 {
   using Element = uint16_t;
+  static constexpr Index slot(Index i) {
+    return i / (2 * kLanes) * 2 * kLanes + i % kLanes * 2 + i / kLanes % 2;
+  }
   static NX_INLINE Vec read(const uint16_t* from, int v) {
-#if defined(__AVX512F__)
-    // One shuffle within 128-bit lanes: a byte whose index has its top bit set becomes 0.
-    const Ints lane = lane_numbers(), byte = lane % 4 * 4 + lane / 8 * 2;
-    const __m512i twice = _mm512_maskz_broadcast_i64x4(0xff, load<__m256i>(from + v * kLanes));
-    return Vec(_mm512_shuffle_epi8(twice, __m512i((byte + 1) << 24 | byte << 16 | 0x8080)));
-#else
-    const Words words = load<Words>(from + v % (kPanelVecs / 2) * 2 * kLanes);
-    return Vec(v < kPanelVecs / 2 ? words << 16 : words & 0xffff0000);
-#endif
+    const Words words = load<Words>(from + v / 2 * 2 * kLanes);
+    return Vec(v % 2 ? words & 0xffff0000 : words << 16);
   }
 };
 
@@ -57,11 +56,9 @@ struct Sums {
   static constexpr int kVecs = Panels * kPanelVecs;
   Vec sums[Rows][kVecs] = {};
 
-  // sums[row] += x[row * stride] * (the weights at `first`, then those at `second`)
-  template <class Format>
-  NX_INLINE void add(const float* x, Index stride, const typename Format::Element* first,
-                     const typename Format::Element* second) {
-    const auto read = [&](int v) { return Format::read(v < kPanelVecs ? first : second, v % kPanelVecs); };
+  // sums[row][v] += x[row * stride] * read(v)
+  template <class Read>
+  NX_INLINE void add(const float* x, Index stride, const Read& read) {
     if constexpr (kVecs <= Rows) {
       Vec weights[kVecs];
       NX_UNROLL for (int v = 0; v < kVecs; ++v) weights[v] = read(v);

@@ -1,4 +1,4 @@
-"""Lays weights out in the panels that the kernels read, once, while loading."""
+"""Lays weights out in the strips that the kernels read, once, while loading."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.sources import derive
 
 # As in kernels/kernels.h.
-_PANEL, _STRIP = 16, 32
+_STRIP = 32
 
 
 class _Slabs:
@@ -50,11 +50,11 @@ _slabs = _Slabs()
 
 def _packed_spec(spec: Spec) -> Spec:
     *experts, outputs, depth = spec.shape
-    return Spec((*experts, (outputs + -outputs % _STRIP) // _PANEL, depth * _PANEL), spec.dtype)
+    return Spec((*experts, -(-outputs // _STRIP), depth * _STRIP), spec.dtype)
 
 
 def pack(matrices: Array) -> Array:
-    """`[..., outputs, depth]` in panels. A transposed view is read where it lies."""
+    """`[..., outputs, depth]` in strips. A transposed view is read where it lies."""
     loaded = library()
     assert loaded
     out = _slabs.allocate(_packed_spec(Spec(matrices.shape, matrices.dtype)))
