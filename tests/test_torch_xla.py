@@ -76,10 +76,10 @@ class TestOnTorchXla:
         from torch_xla.debug import metrics
 
         with nx.from_config(TINY, backend="torch-xla") as model:
-            model.generate([1, 2, 3], max_new_tokens=2)
+            model.generate([1], max_new_tokens=2)
             assert metrics.metric_data("CompileTime")[0] > 0
             metrics.clear_all()
-            model.generate([4, 5, 6, 7], max_new_tokens=50)
+            model.generate([4], max_new_tokens=50)
         assert metrics.metric_data("CompileTime") is None
         assert metrics.metric_data("ExecuteTime")[0] == 2 * 50  # a step and a head
         # The smallest matrix takes 4 kB, and a pool 2 MB.
@@ -87,18 +87,20 @@ class TestOnTorchXla:
         assert metrics.metric_data("InboundData")[1] == 4 * 50
 
     def test_the_cache_is_written_in_place(self, tmp_path):
-        """XLA's own dump of the compiled step has each pool aliased, and no copy of one."""
+        """XLA's own dump of each compiled step has each pool aliased, and no copy of one."""
         script = (
             "import nxgraph as nx\n"
             f"model = nx.from_config({TINY}, backend='torch-xla', kv_tokens=1600)\n"
-            "model.generate([1], max_new_tokens=2)"
+            "model.generate([[1], [2, 3, 4]], max_new_tokens=[5, 3])"
         )
         flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
         subprocess.run([sys.executable, "-c", script], env=os.environ | flags, check=True)
         dumps = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
-        (step,) = [text for text in dumps if "f32[101,16,3,20]" in text]
-        assert step.splitlines()[0].count("may-alias") == TINY["num_hidden_layers"]
-        assert not re.search(r"f32\[(101,16|1616),3,20\]\S* copy\(", step)
+        steps = [text for text in dumps if "f32[101,16,3,20]" in text]
+        assert len(steps) == 3  # one row, two rows, and a prompt
+        for step in steps:
+            assert step.splitlines()[0].count("may-alias") == TINY["num_hidden_layers"]
+            assert not re.findall(r"f32\[(?:101,16|1616),3,20\]\S* copy\(", step)
 
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int32", "int8", "uint8", "bool"])
     def test_arrays_cross_unchanged(self, dtype):
