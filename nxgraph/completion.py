@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
-from nxgraph.text import Transcript
+from nxgraph.text import Transcript, require_tokenizer
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Completion:
 
 
 class Generation:
-    """A request under way. Wait for its `result()` or `await` it; iterate over it, also with `async for`, for text.
+    """A request under way. Call `result()` or `await` it; or iterate, also with `async for`, for its text.
 
     Leaving a loop over it early, or interrupting a wait, cancels it.
     """
@@ -54,6 +54,7 @@ class Generation:
         self._listeners: list[Callable[[str | None], object]] = []
         self._lock = threading.Lock()
         self._fed, self._ended = 0, False
+        self._error: Exception | None = None
         if live or stops:
             request.watch, request.on_end = self._on_token, self._end
 
@@ -72,13 +73,17 @@ class Generation:
     def _end(self) -> None:
         with self._lock:
             if not self._ended and not self.request.done.exception():
-                self._publish(self._transcript.feed(self.request.new_tokens[self._fed :], final=True))
+                try:
+                    self._publish(self._transcript.feed(self.request.new_tokens[self._fed :], final=True))
+                except Exception as error:  # raised on the engine's thread, it would fail every request
+                    self._error = error
             self._ended = True
             while self._listeners:
                 self._listeners.pop()(None)
 
     def _listen(self, listener: Callable[[str | None], object]) -> None:
         """Have `listener` called with every piece so far and to come, and then with None."""
+        require_tokenizer(self._tokenizer, "it has no text to stream")
         with self._lock:
             for piece in [*self._pieces, None] if self._ended else self._pieces:
                 listener(piece)
@@ -97,12 +102,13 @@ class Generation:
         finally:
             self.cancel()
         self._end()
+        if self._error:
+            raise self._error
         assert request.finish_reason
-        scores = () if request.settings.logprobs is None else (request.logprobs, request.top_logprobs)
+        scored = request.settings.logprobs is not None
+        logprobs, top = (request.logprobs, request.top_logprobs) if scored else (None, None)
         reason = "stop" if self._transcript.stopped else request.finish_reason
-        return Completion(
-            request.new_tokens, "".join(self._pieces), reason, *scores, tokenizer=self._tokenizer
-        )
+        return Completion(request.new_tokens, "".join(self._pieces), reason, logprobs, top, self._tokenizer)
 
     def __iter__(self) -> Generator[str, None, None]:
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -110,7 +116,7 @@ class Generation:
             self._listen(pieces.put)
             while (piece := pieces.get()) is not None:
                 yield piece
-            self.request.done.result()
+            self.result()
         finally:
             self.cancel()
 
@@ -126,7 +132,7 @@ class Generation:
             self._listen(deliver)
             while (piece := await pieces.get()) is not None:
                 yield piece
-            self.request.done.result()
+            self.result()
         finally:
             self.cancel()
 

@@ -41,7 +41,8 @@ class Model:
         self.dtype = programs.definition.manifest.dtype.name
 
     def __repr__(self) -> str:
-        return f"<Model {self.name!r} on {self.backend}, tp={self.tp}, {self.dtype}, up to {self.max_length} tokens>"
+        where = f"on {self.backend}, tp={self.tp}"
+        return f"<Model {self.name!r} {where}, {self.dtype}, up to {self.max_length} tokens>"
 
     def _repr_html_(self) -> str:
         from nxgraph.display.model import html
@@ -70,13 +71,11 @@ class Model:
 
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
         """Pieces of text that join to the completion's."""
-        if self.tokenizer is None:
-            raise Error("this model has no tokenizer, so it has no text to stream")
+        text.require_tokenizer(self.tokenizer, "it has no text to stream")
         generation = self._prepare_one(prompt, options)
 
-        def pieces() -> Generator[
-            str, None, None
-        ]:  # submits on first use, so a stream that nobody reads costs nothing
+        # It submits on first use, so a stream that nobody reads costs nothing.
+        def pieces() -> Generator[str, None, None]:
             self.engine.submit([generation.request])
             yield from generation
 
@@ -131,7 +130,7 @@ class Model:
         saving.save(folder, self.programs.definition, read, self.tokenizer, self.generation_config)
 
     def as_transformers(self) -> Any:
-        """An object that transformers' `generate` and `pipeline` drive. docs/transformers.md has the details."""
+        """An object that transformers' `generate` and `pipeline` drive: see docs/transformers.md."""
         try:
             import torch  # noqa: F401
         except ImportError:
@@ -165,8 +164,8 @@ class Model:
         self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
     ) -> list[Any]:
         encoded, stops = self._encode_all(batch, return_errors), settings.stop_strings(options.get("stop"))
-        if stops and self.tokenizer is None:
-            raise Error("this model has no tokenizer, so it cannot stop at a string")
+        if stops:
+            text.require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
         return [
             tokens

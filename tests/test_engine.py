@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,26 @@ def test_a_thousand_prompts_keep_their_order(model, solo):
     assert model.generate(prompts, max_new_tokens=3) == (expected * 15)[:1000]
 
 
+def test_the_hosts_work_in_a_step_does_not_grow_with_the_queue(folder):
+    def lines_run(waiting):
+        with nx.load(folder, max_batch=2) as model:
+            scheduler, lines, outer = model.engine.scheduler, [], sys.gettrace()
+            for _ in range(waiting):
+                scheduler.add(Request([1], Settings(2)))
+
+            def trace(frame, *_):
+                lines.append(frame.f_globals.get("__name__", "").startswith("nxgraph.engine"))
+                return trace
+
+            for tracer in (outer, trace):  # the first round compiles
+                sys.settrace(tracer)
+                scheduler.step(), scheduler.step()
+            sys.settrace(outer)
+            return sum(lines)
+
+    assert lines_run(1000) == lines_run(10) > 0
+
+
 def test_a_shared_prefix_and_earlier_turns_are_not_computed_again(model, solo):
     system, steps = tiny.prompt(64), record_steps(model)
     answer = model.generate([*system, 1, 2], max_new_tokens=15).tokens
@@ -136,9 +157,10 @@ def test_a_window_frees_its_pages():
 @pytest.mark.parametrize("draft", ["lookup", "itself", "unrelated"])
 @pytest.mark.parametrize("options", [dict(), dict(kernels=False, tp=2)], ids=["kernels", "portable-tp2"])
 def test_speculation_changes_no_token(tmp_path, draft, options):
-    tiny.save(tmp_path / "itself", "mistral", **WINDOWED)
+    vocabulary = 3 if draft == "lookup" else 101  # with few ids, phrases recur
+    tiny.save(tmp_path / "itself", "mistral", **WINDOWED | {"vocab_size": vocabulary})
     tiny.save(tmp_path / "unrelated", "mistral", seed=1, **WINDOWED)
-    prompts = [tiny.prompt(5) * 3, tiny.prompt(3) * 5]
+    prompts = [tiny.prompt(5, 0, vocabulary) * 3, tiny.prompt(3, 0, vocabulary) * 5]
     settings = dict(
         max_new_tokens=17, temperature=[0, 0.8], repetition_penalty=[0.2, 1.1], seed=1, logprobs=0
     )
@@ -153,7 +175,7 @@ def test_speculation_changes_no_token(tmp_path, draft, options):
     np.testing.assert_allclose(
         [c.logprobs for c in found], [c.logprobs for c in expected], atol=1e-4 if options else 0
     )
-    assert max(max(step) for step in steps[2:]) > 1
+    assert any(1 < count < 15 for step in steps for count in step)  # guesses, as a prompt has 15 tokens
     assert draft != "itself" or len(steps) < 9
 
 
@@ -224,6 +246,24 @@ def test_an_exception_in_a_callback_fails_its_request_alone(model, solo):
     assert isinstance(failing.done.exception(), ZeroDivisionError)
     other.done.result()
     assert other.new_tokens == solo.generate([2], max_new_tokens=5).tokens
+
+
+@pytest.mark.parametrize("read", [list, nx.Generation.result])
+def test_a_tokenizer_that_fails_on_the_last_text_fails_its_request_alone(model, solo, read):
+    go, model.tokenizer = pause(model), Digits()
+    other = model.submit([2], max_new_tokens=5)
+    model.tokenizer = object()
+    failing = model.submit([1], max_new_tokens=0)
+    go.set()
+    assert other.result().tokens == solo.generate([2], max_new_tokens=5).tokens
+    with pytest.raises(AttributeError, match="decode"):
+        read(failing)
+
+
+def test_there_is_no_text_to_stream_without_a_tokenizer(model):
+    for start in (model.stream, model.submit):
+        with pytest.raises(nx.Error, match="no tokenizer"):
+            list(start([1]))
 
 
 def test_a_failed_step_leaves_the_model_usable(model, solo, monkeypatch):

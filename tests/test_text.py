@@ -110,9 +110,50 @@ def test_one_bos(sentencepiece_like, prompt):
     assert text.encode(prompt, sentencepiece_like, 4, 10) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(("kind", "message"), [("text", "as a string"), ("image", "text models")])
+def test_content_that_the_template_would_garble_is_refused(sentencepiece_like, kind, message):
+    with pytest.raises(nx.Error, match=message):
+        text.encode([{"role": "user", "content": [{"type": kind, kind: "hi"}]}], sentencepiece_like, 4, 99)
+
+
 @pytest.mark.parametrize("prompt", [[0, 1], [1, 0, 0, 0, 0, 0]])
 def test_the_first_word_keeps_its_space(sentencepiece_like, prompt):
     assert text.Transcript(sentencepiece_like, prompt, ()).feed([2], final=True) == " there"
+
+
+@pytest.fixture(scope="module")
+def byte_fallback():
+    """Llama 2's decoder, for which rare characters and line breaks are bytes. 256 is " x"; 257 is special."""
+    words = {f"<0x{n:02X}>": n for n in range(256)} | {"▁x": 256, "<|end|>": 257}
+    inner, decoders = tokenizers.Tokenizer(tokenizers.models.BPE(words, [])), tokenizers.decoders
+    inner.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|end|>")
+
+
+def streamed_and_whole(tokenizer, prompt, tokens, stops=()):
+    """The texts of a stream and of `generate`, as a set."""
+    live, late = (text.Transcript(tokenizer, prompt, stops) for _ in range(2))
+    pieces = [live.feed([token]) for token in tokens]
+    return {"".join(pieces) + live.feed([], final=True), late.feed(tokens, final=True)}
+
+
+def test_bytes_are_read_right_wherever_the_prompt_and_the_completion_end(byte_fallback):
+    data = "a🔥🔥\n語é🔥\n\n語".encode()
+    for start in range(1, len(data)):
+        before = data[:start].decode(errors="ignore")
+        found = streamed_and_whole(byte_fallback, list(data[:start]), [*data[start:], 256])
+        assert found == {data.decode().removeprefix(before) + " x"}
+    assert streamed_and_whole(byte_fallback, [256], list(data[:7])) == {"a🔥\ufffd\ufffd"}
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [("<|end|>", "a\n"), ("\n<|end|>b", "a"), ("<|end|>c", "a\nb x"), ("end", "a\nb x"), ("\nb", "a")],
+)
+def test_a_stop_string_may_name_a_special_token(byte_fallback, stop, expected):
+    assert streamed_and_whole(byte_fallback, [256], [*b"a\n", 257, *b"b", 256], [stop]) == {expected}
 
 
 @pytest.mark.parametrize(
