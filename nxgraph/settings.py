@@ -40,6 +40,11 @@ def token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(whole_number(name, token, 0) for token in ids if token != -1)  # old configs say -1 for none
 
 
+def nth_seed(seed: int, index: int) -> int:
+    """The seed with which a prompt draws alone as it does at `index` of a batch with `seed`."""
+    return seed + (index << 64)
+
+
 def for_prompts(
     options: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int]
 ) -> list[Settings]:
@@ -63,7 +68,7 @@ def for_prompts(
     ]
 
 
-def _settle(given: Mapping[str, Any], defaults: Mapping[str, Any], room: int, stream: int) -> Settings:
+def _settle(given: Mapping[str, Any], defaults: Mapping[str, Any], room: int, index: int) -> Settings:
     def value(name: str, fallback: Any) -> Any:
         return next((v for v in (given.get(name), defaults.get(name)) if v is not None), fallback)
 
@@ -74,14 +79,16 @@ def _settle(given: Mapping[str, Any], defaults: Mapping[str, Any], room: int, st
         raise Error(f"min_new_tokens={least} is more than max_new_tokens={most}")
     seed, logprobs = given.get("seed"), given.get("logprobs")
     seed = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0)
+    stream, seed = divmod(nth_seed(seed, index), 2**64)
+    temperature = value("temperature", 1) if samples or defaults.get("do_sample") else 0
+    if samples and given.get("temperature") is None:
+        temperature = temperature or 1  # a checkpoint's 0 must not cancel the caller's top_k
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None
     return Settings(
         max_new_tokens=min(most, room),
         min_new_tokens=least,
-        temperature=real_number("temperature", value("temperature", 1), 0, 1e30)
-        if samples or defaults.get("do_sample")
-        else 0,
+        temperature=real_number("temperature", temperature, 0, 1e30),
         top_k=whole_number("top_k", value("top_k", 0), 0),
         top_p=real_number("top_p", value("top_p", 1), 0, 1),
         min_p=real_number("min_p", value("min_p", 0), 0, 1),

@@ -18,7 +18,7 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
 
 
 def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e308
-    if not real or not least <= value <= most:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and abs(value) < 1e308 and least <= value <= most):
         raise Error(f"{name} must be a number {_span(least, most)}, not {value!r}")
     return float(value)

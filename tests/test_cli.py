@@ -117,12 +117,13 @@ def test_a_file_of_prompts_in_which_bad_lines_fail_alone(run, folder, model, tmp
         assert record["line"] == number and cause in record["error"]
 
 
-def test_one_seed_gives_each_line_its_own_sample(run, folder, tmp_path):
+def test_one_seed_gives_each_line_its_own_sample(run, folder, model, tmp_path):
     write_lines(tmp_path / "in.jsonl", [{"prompt": "w7"}] * 2 + [{"prompt": "w7", "seed": 3}] * 2)
     command = ["generate", folder, "--prompts=in.jsonl", "--seed=1", "--temperature=2", "--max-new-tokens=9"]
     result = run(*command)
     a, b, c, d = [record["text"] for record in records(result[1])]
     assert a != b and c == d and result == run(*command)
+    assert [a, b] == [one.text for one in model.generate(["w7"] * 2, seed=1, temperature=2, max_new_tokens=9)]
 
 
 def test_reading_stays_a_bounded_way_ahead_of_writing(model, tmp_path, monkeypatch):

@@ -152,6 +152,20 @@ def test_the_generation_config_gives_the_defaults(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "defaults", "temperature"),
+    [
+        ({}, dict(temperature=0.6), 0),
+        ({}, dict(temperature=0, do_sample=True), 0),
+        (dict(top_k=5), dict(temperature=0.6), 0.6),
+        (dict(top_k=5), dict(temperature=0), 1),
+        (dict(top_k=5, temperature=0), dict(temperature=0.6, do_sample=True), 0),
+    ],
+)
+def test_what_makes_a_request_sample(given, defaults, temperature):
+    assert nx.settings.for_prompts(given, defaults, [9])[0].temperature == temperature
+
+
+@pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
         ([], {}, "empty"),

@@ -12,6 +12,7 @@ from nxgraph.completion import Completion, Generation
 from nxgraph.errors import Error
 from nxgraph.model import Model
 from nxgraph.progress import progress_bar
+from nxgraph.settings import nth_seed
 
 _BATCHES_AHEAD = 8  # so that the batch stays full while one long result holds up the writing
 
@@ -61,7 +62,7 @@ def run(
             record |= {"id": fields["id"]} if "id" in fields else {}
             prompt, own = prompt_files.prompt_and_settings(fields)
             # Each prompt has its own stream, so that a repeated one gives another sample.
-            seed = {"seed": settings["seed"] + (index << 64)} if "seed" in settings else {}
+            seed = {"seed": nth_seed(settings["seed"], index)} if "seed" in settings else {}
             return record, model.submit(dress(prompt), **{**settings, **seed, **own})
         except Error as error:
             return record, error
