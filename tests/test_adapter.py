@@ -1,6 +1,7 @@
 """`model.as_transformers()` against transformers' own model on the same checkpoint."""
 
 import contextlib
+import copy
 import logging
 import signal
 import threading
@@ -223,6 +224,25 @@ def test_a_returned_cache_continues(adapter, reference):
     longer = torch.cat([first.sequences, torch.tensor([[4, 5]])], 1)
     ours = adapter.generate(longer, cache=first.cache, max_new_tokens=5)
     assert ours.equal(reference.generate(longer, max_new_tokens=5))
+
+
+def test_copies_of_a_cache_go_their_own_ways(adapter, reference):
+    prompt = batch(PROMPTS[:1])["input_ids"]
+    cache = adapter(prompt).cache
+    for token in (4, 5):
+        whole = torch.cat([prompt, torch.tensor([[token]])], 1)
+        logits = adapter(whole[:, -1:], cache=copy.deepcopy(cache)).logits
+        torch.testing.assert_close(logits, reference(whole).logits[:, -1:], atol=2e-4, rtol=0)
+        ours = adapter.generate(whole, cache=copy.deepcopy(cache), max_new_tokens=4)
+        assert ours.equal(reference.generate(whole, max_new_tokens=4))
+
+
+@pytest.mark.parametrize(("new", "mask"), [(2, None), (25, torch.ones(1, 19 + 25))])
+def test_a_cache_with_only_the_new_tokens_is_refused(adapter, new, mask):
+    cache = adapter(**batch(PROMPTS[:1])).cache
+    with pytest.raises(nx.Error, match="whole sequence"):
+        adapter.generate(torch.ones(1, new).long(), attention_mask=mask, cache=cache, max_new_tokens=2)
+    cache.release()
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

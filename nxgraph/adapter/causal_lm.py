@@ -113,6 +113,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
             prompts, mask = _checked(prompts), options.get("attention_mask")
             if mask is None:
                 mask = _inferred_mask(prompts, setting("pad_token_id"), setting("eos_token_id"))
+            _require_whole(prompts, mask, options.get("cache", options.get("past_key_values")))
             longest = max(len(self.source.encode(row)) for row in unpadded(prompts, mask))
             if longest == self.source.max_length:
                 raise Error(f"the prompt has {longest} tokens, the model's limit, so none can follow")
@@ -197,6 +198,15 @@ def _checked(ids: Any) -> torch.Tensor:
         found = f"the shape {tuple(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
         raise Error(f"input_ids must be a tensor of [rows, tokens] that is not empty, not {found}")
     return ids
+
+
+def _require_whole(ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> None:
+    """`generate` reads the earlier tokens from `ids`, and so would lose those that only a cache has."""
+    cached = cache.get_seq_length() if isinstance(cache, PagedCache) else 0
+    if cached and (ids.shape[1] < cached or ids.shape[1] < mask.shape[-1]):
+        raise Error(
+            f"with a cache, input_ids must be the whole sequence, its {cached} cached tokens included"
+        )
 
 
 def _inferred_mask(ids: torch.Tensor, pad: Any, eos: Any) -> torch.Tensor:

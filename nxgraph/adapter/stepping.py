@@ -35,6 +35,12 @@ class PagedCache:
         self._kept: list[Request] = []
         weakref.finalize(self, model.engine.cancel, self._kept)
 
+    def __deepcopy__(self, _: object) -> "PagedCache":
+        """transformers' way to share a prompt. The copy starts from these pages while they are kept."""
+        twin = PagedCache(self.model)
+        twin.ids, twin._parents = None if self.ids is None else self.ids.clone(), self._parents
+        return twin
+
     def advance(self, ids: torch.Tensor, mask: torch.Tensor | None, last: int) -> torch.Tensor:
         """Add the columns `ids`, and return the logits of the `last` ones. `mask` covers every column so far.
 
