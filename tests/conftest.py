@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 # torch's threads spin between a tiny model's ops, which triples the tests' time on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On a Neuron instance too, a test or its subprocess uses the devices only by asking for that backend.
+os.environ["NXGRAPH_AUTO_NEURON"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)

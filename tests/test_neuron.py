@@ -112,6 +112,23 @@ def test_a_draft_model_lives_beside_its_target(llama):
         assert model.generate(PROMPTS[0], **GREEDY).tokens == tiny.greedy(reference, PROMPTS[0], 6)
 
 
+def test_transformers_drives_it(llama):
+    """Beams fork the cache, which copies pages on every rank."""
+    folder, reference = llama
+    ids = torch.tensor([PROMPTS[0], [0] * 26 + PROMPTS[1]])
+    inputs = dict(input_ids=ids, attention_mask=(torch.arange(29) >= torch.tensor([[0], [26]])).long())
+    with nx.load(folder, backend="neuron", tp=2, **SMALL) as model:
+        for beams in (1, 3):
+            options = inputs | dict(num_beams=beams, max_new_tokens=6, pad_token_id=0)
+            assert model.as_transformers().generate(**options).equal(reference.generate(**options))
+
+
+def test_preempted_requests_keep_their_tokens(llama):
+    prompts = [tiny.prompt(30, seed) for seed in range(3)]  # each grows into a second page, of three in all
+    with nx.load(llama[0], backend="neuron", tp=2, kv_tokens=96, **SMALL) as model:
+        assert_same(model.generate(prompts, **GREEDY), on_cpu(llama[0], prompts))
+
+
 def test_long_prompts_cross_chunks_and_buckets(tmp_path):
     reference = tiny.save(tmp_path, **CONFIGS["llama"] | dict(max_position_embeddings=1024))
     prompt = tiny.prompt(300)

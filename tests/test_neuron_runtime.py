@@ -39,6 +39,7 @@ def tokens(model, count=3):
 
 def test_auto_picks_neuron_where_there_are_devices(stand_ins, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "DEVICES", str(tmp_path / "neuron[0-9]*"))
+    monkeypatch.delenv("NXGRAPH_AUTO_NEURON")
     assert nx.backends.create("auto").platform.target.name == "cpu"
     (tmp_path / "neuron0").touch()
     with load(backend="auto") as model:
@@ -46,6 +47,8 @@ def test_auto_picks_neuron_where_there_are_devices(stand_ins, monkeypatch, tmp_p
     monkeypatch.setenv("NXGRAPH_LIBNRT", str(tmp_path / "libnrt.so.1"))
     with pytest.raises(nx.Error, match=r"install .*aws-neuronx-runtime-lib"):
         load(backend="auto")
+    monkeypatch.setenv("NXGRAPH_AUTO_NEURON", "0")
+    assert nx.backends.create("auto").platform.target.name == "cpu"
 
 
 @pytest.mark.parametrize(("family", "core_size"), [("trn1", ""), ("trn1n", ""), ("trn2", ""), ("trn2", "1")])

@@ -55,7 +55,7 @@ _FAMILIES = {2: "trn1", 3: "trn1n", 4: "inf2", 7: "inf2"} | dict.fromkeys((5, 6,
 
 
 def present() -> bool:
-    return bool(glob.glob(DEVICES))
+    return os.environ.get("NXGRAPH_AUTO_NEURON") != "0" and bool(glob.glob(DEVICES))
 
 
 def _chip(target: str) -> Chip:
