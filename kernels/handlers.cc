@@ -129,10 +129,12 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
   return ffi::Error::Success();
 }
 
-ffi::Error sample(F32 logits, F32 settings, F32 waits, ffi::Result<S32> out, Index replicas) {
+ffi::Error choose(Any marks, F32 logits, F32 penalties, F32 settings, F32 waits, ffi::Result<S32> out,
+                  Index replicas) {
   Threads threads(replicas);
-  kernels().sample({logits.typed_data(), settings.typed_data(), waits.typed_data(), out->typed_data(),
-                    logits.dimensions()[0], logits.dimensions()[1], waits.dimensions()[2]},
+  kernels().choose({optional<uint8_t>(marks), logits.typed_data(), penalties.typed_data(),
+                    optional<float>(settings), waits.typed_data(), out->typed_data(), logits.dimensions()[0],
+                    logits.dimensions()[1], waits.dimensions().back()},
                    threads);
   return ffi::Error::Success();
 }
@@ -174,8 +176,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
     .Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap").Attr<Index>("interleaved")
     .Attr<Index>("replicas"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_sample, sample, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_choose, choose, ffi::Ffi::Bind()
+    .Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_empty, empty, ffi::Ffi::Bind().Ret<Any>());
 // clang-format on

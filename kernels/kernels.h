@@ -85,8 +85,11 @@ struct Attention {
   float softcap;  // 0 for none
 };
 
-struct Sample {
-  const float *logits, *settings, *waits;
+// As in nxgraph/nn/sampling.py.
+struct Choice {
+  const uint8_t* marks;
+  const float *logits, *penalties;
+  const float *settings, *waits;  // or null, for greedy
   int32_t* out;
   Index rows, vocabulary, side;
 };
@@ -100,7 +103,7 @@ struct Kernels {
   void (*embedding)(const Matrix&, Index depth, const int32_t* ids, Index rows, float* out);
   void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);
   void (*attention)(const Attention&, Threads&);
-  void (*sample)(const Sample&, Threads&);
+  void (*choose)(const Choice&, Threads&);
 };
 
 namespace baseline {

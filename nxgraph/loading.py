@@ -218,12 +218,15 @@ def _start(
         options |= Bundle(folder).options(config.model_type, options)
     runner = _runner(config, weights, **options)
     try:
-        drafter = _drafter(draft, runner.programs, options)
-        room = int(memory.available() * memory.CACHE_SHARE) if runner.programs.platform.host_memory else None
-        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=room))
+        drafter = _drafter(draft, runner.programs, options, prefix_reuse)
+        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=_cache_room(runner)))
     except BaseException:
         runner.close()
         raise
+
+
+def _cache_room(runner: Runner) -> int | None:
+    return int(memory.available() * memory.CACHE_SHARE) if runner.programs.platform.host_memory else None
 
 
 def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["lookup"] | None:
@@ -237,14 +240,14 @@ def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["looku
 
 
 def _drafter(
-    draft: _Draft | Literal["lookup"] | None, target: Programs, options: Mapping[str, Any]
+    draft: _Draft | Literal["lookup"] | None, target: Programs, options: Mapping[str, Any], reuse: bool
 ) -> Drafter | None:
     if not isinstance(draft, _Draft):
         return Lookup() if draft else None
     folder, config = draft
     shared = {
         name: options[name]
-        for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch")
+        for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch", "kv_tokens")
         if name in options
     }
     length = min(
@@ -257,4 +260,4 @@ def _drafter(
             f"the draft model has {own} token ids and the model {target.definition.vocabulary}: "
             "they must agree"
         )
-    return DraftModel(Scheduler(runner))
+    return DraftModel(Scheduler(runner, reuse=reuse, memory=_cache_room(runner)))

@@ -18,6 +18,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
 from nxgraph.settings import Options
+from nxgraph.weights import memory
 
 R = TypeVar("R")
 
@@ -188,6 +189,8 @@ class Model:
     def _read(self, prompts: Any, what: Literal["hidden", "logits", "score"]) -> Any:
         batch, is_batch = text.split_batch(prompts)
         requests = [Request(tokens, reads=what) for tokens in self._encode_all(batch)]
+        width = {"logits": self.vocab_size, "hidden": self.programs.definition.hidden_size, "score": 1}[what]
+        memory.require_results([4 * width * len(request.tokens) for request in requests])
 
         def joined(n: int) -> Array:
             requests[n].done.result()

@@ -28,10 +28,10 @@ class NotebookBar(tqdm):  # type: ignore[type-arg]
         content = {}
         if msg is None:
             # With no value, a bar shows that work goes on, which is all there is to say of a single step.
-            position = f' value="{self.n}" max="{self.total}"' if self.total > 1 else ""
-            label = self.format_meter(
-                **self.format_dict | {"bar_format": self.bar_format.replace("{bar:20}", "")}
-            )
+            position = f' value="{self.n}" max="{self.total}"' if (self.total or 0) > 1 else ""
+            fields = dict(self.format_dict)
+            fields["bar_format"] = fields["bar_format"].replace("{bar:20}", "")
+            label = self.format_meter(**fields)
             content = {
                 "text/html": f"<progress{position}></progress> {html.escape(label)}",
                 "text/plain": label,

@@ -54,6 +54,23 @@ def test_registering_again_from_a_cell_never_reuses_a_stale_program():
         assert len(first.generate([1], max_new_tokens=3).tokens) == 3
 
 
+def test_a_new_type_may_name_its_keys_like_generation_settings():
+    run_cell(SOURCE.replace("FACTOR *", "cfg.top_k *"))
+    with nx.from_config(BIGRAM | {"top_k": 2}) as doubled, nx.from_config(BIGRAM | {"top_k": 1}) as plain:
+        np.testing.assert_allclose(doubled.logits([1, 2]), 2 * plain.logits([1, 2]), atol=1e-6)
+
+
+def test_a_key_that_only_the_head_needs_is_named():
+    run_cell(SOURCE.replace("x, cfg.vocab_size)", "x, cfg.labels)"))
+    with pytest.raises(nx.Error, match="bigram needs 'labels'"):
+        nx.from_config(BIGRAM)
+
+
+def test_settings_for_single_layers_are_refused():
+    with pytest.raises(nx.Error, match="per_layer_config"):
+        nx.from_config({"model_type": "llama", "per_layer_config": {"1": {"rms_norm_eps": 0.5}}})
+
+
 def test_a_users_function_replaces_a_built_in_one():
     run_cell(SOURCE.replace('"bigram"', '"llama"'))
     with nx.from_config(harness.config("llama")) as model:

@@ -179,6 +179,13 @@ def test_speculation_changes_no_token(tmp_path, draft, options):
     assert draft != "itself" or len(steps) < 9
 
 
+def test_a_draft_model_keeps_no_prefixes_when_told_not_to(folder):
+    with nx.load(folder, draft=folder, prefix_reuse=False, kv_tokens=256) as model:
+        model.generate(tiny.prompt(40), max_new_tokens=4)
+        (usage,) = model.engine.scheduler.drafter.scheduler.cache.usage()
+        assert (usage.held, usage.idle, usage.capacity) == (0, 0, 256 // usage.page_size)
+
+
 def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):
     tiny.save(tmp_path, **tiny.LLAMA | {"vocab_size": 90})
     with pytest.raises(nx.Error, match=r"90.*101"):
@@ -266,11 +273,19 @@ def test_there_is_no_text_to_stream_without_a_tokenizer(model):
             list(start([1]))
 
 
-def test_a_failed_step_leaves_the_model_usable(model, solo, monkeypatch):
+class Panic(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, Panic])
+def test_a_failed_step_leaves_the_model_usable(model, solo, monkeypatch, error):
+    def fail(*_):
+        raise error
+
     prompt = tiny.prompt(40)
     model.generate(prompt, max_new_tokens=1)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(model.engine.scheduler.runner, "step", lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(model.engine.scheduler.runner, "step", fail)
         model.generate(prompt)
     assert model.generate(prompt, max_new_tokens=3) == solo.generate(prompt, max_new_tokens=3)
 

@@ -9,6 +9,7 @@ import tiny
 import torch
 
 import nxgraph as nx
+from nxgraph.backends import pjrt
 
 BOUND = 1e-4  # ten times what float32 summation order costs on this model
 
@@ -105,6 +106,23 @@ def test_the_portable_cache_grows_without_losing_a_page(saved, monkeypatch):
             saved[1], tiny.prompt(9), 20
         )
         assert model.engine.scheduler.runner.pools[0].shape > before
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_step_does_not_copy_the_pool(saved, kernels, rows):
+    with nx.load(saved[0], kernels=kernels, kv_tokens=2**16) as model:
+        programs = model.programs
+        module = programs.step(programs.buckets.step(rows, 1), programs.pool_sizes)
+    temporaries = pjrt.devices("cpu", 1).compile(module.proto).get_compiled_memory_stats().temp_size_in_bytes
+    assert temporaries < 2**16 * programs.token_bytes / 10
+
+
+def test_a_forked_process_is_refused_and_does_not_hang(monkeypatch):
+    nx.jit(lambda x: x + 1)(np.ones(2))
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(nx.Error, match="spawn"):
+        nx.jit(lambda x: x + 12345)(np.ones(2))
 
 
 def test_the_cache_keeps_within_the_machines_memory(saved, monkeypatch):

@@ -322,8 +322,17 @@ def test_attention_does_not_depend_on_chunks_neighbours_or_tables(layer):
     np.testing.assert_array_equal(layer.attend(lengths, chunks(in_turns, 5)), whole)
 
 
-def sample(w, logits, options, waits):
-    return [sampling.choose(logits, logits, options, waits)]
+def sample(w, *operands):
+    return [sampling.choose(*operands)]
+
+
+def marks_and_penalties(rows, vocabulary):
+    random = np.random.default_rng(1)
+    marks = random.choice(
+        np.uint8([0, sampling.SEEN, sampling.BANNED]), (rows, vocabulary), p=[0.9, 0.05, 0.05]
+    )
+    marks[::2, 20:] = 0
+    return marks, random.choice(np.float32([1, 0.5, 2]), rows)
 
 
 def draws(rows, vocabulary):
@@ -335,18 +344,26 @@ def test_sampling_picks_the_portable_tokens(vocabulary):
     rows, random = 400, np.random.default_rng(vocabulary)
     logits = normal(rows, vocabulary) * random.choice([0.01, 1, 3, 30], (rows, 1)).astype(np.float32)
     logits[::4] = logits[::4].round()  # ties
-    logits[::3, 1::2] = attending.MASKED
     choices = [0, 0.3, 1, 1, 5], [0, 0, 1, 7, 900, 10**6], [1, 1, 0.0101, 0.503, 0.951], [0, 0, 0.05, 1]
-    arrays = logits, np.stack([random.choice(values, rows) for values in choices], 1).astype(np.float32)
-    arrays += (draws(rows, vocabulary),)
-    tuned = Program(sample, arrays)
-    assert "kernel:sample" in tuned.work
-    np.testing.assert_array_equal(tuned(*arrays), run(sample, *arrays, kernels=False))
+    options = np.stack([random.choice(values, rows) for values in choices], 1).astype(np.float32)
+    marks, penalties = marks_and_penalties(rows, vocabulary)
+    marks[::3, 1::2] = sampling.BANNED
+    for randomness in [(), (options, draws(rows, vocabulary))]:
+        arrays = logits, marks, penalties, *randomness
+        tuned = Program(sample, arrays)
+        assert tuned.work == ["kernel:choose"]
+        np.testing.assert_array_equal(tuned(*arrays), run(sample, *arrays, kernels=False))
 
 
 def test_sampling_survives_logits_that_are_not_finite():
     logits = normal(6, 100)
     logits[0], logits[1], logits[2] = np.nan, np.inf, -np.inf
     logits[3:, 7] = np.nan, np.inf, -np.inf
-    (tokens,) = run(sample, logits, np.tile(np.float32([1, 5, 0.9, 0.1]), (6, 1)), draws(6, 100))
+    (tokens,) = run(
+        sample,
+        logits,
+        *marks_and_penalties(6, 100),
+        np.tile(np.float32([1, 5, 0.9, 0.1]), (6, 1)),
+        draws(6, 100),
+    )
     assert (tokens == sampling.NOT_FINITE).all()

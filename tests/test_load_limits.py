@@ -87,6 +87,14 @@ def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):
         nx.load(folder, kv_tokens=10**7)
 
 
+def test_results_must_fit(groups):
+    with nx.from_config(CONFIG) as model:
+        groups({"own": "0::/", "memory.stat": "anon 0", "memory.max": 2 * 4 * 3 * model.vocab_size})
+        assert len(model.logits([1, 2, 3])) == len(model.score([1, 2, 3, 4])) == 3
+        with pytest.raises(nx.Error, match="the results need"):
+            model.logits([1, 2, 3, 4])
+
+
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_long_context_takes_no_memory_until_it_is_used(kernels):
     config = CONFIG | dict(max_position_embeddings=2**17, head_dim=1024)  # 4.3 GB of cache when full

@@ -51,7 +51,7 @@ def test_the_portable_path(case):
         assert_continues(model, tokens, logits, 37)
 
 
-@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize("tp", [2, 3, 4])
 def test_tensor_parallel_equals_one_device(case, tp):
     alone, _, tokens, logits = case
     with nx.load(alone.name, tp=tp, max_length=64) as model:

@@ -28,7 +28,7 @@ LOGITS = table_of_logits()
 
 @nx.architecture("test_logit_table")
 def logit_table(cfg, w, ids, cache):
-    return nx.take(LOGITS, ids), lambda x: nx.shard(x, 1), cache
+    return nx.take(LOGITS, ids, 0), lambda x: nx.shard(x, 1), cache
 
 
 @pytest.fixture(scope="module", params=[dict(), dict(kernels=False, tp=2)], ids=["kernels", "portable-tp2"])
@@ -78,7 +78,10 @@ def test_extreme_settings_give_the_best_token(model, options):
 @pytest.fixture(scope="module", params=[True, False], ids=["kernels", "portable"])
 def choose(request):
     return nx.jit(
-        lambda logits, *randomness: sampling.choose(logits, logits, *randomness), kernels=request.param
+        lambda logits, *randomness: sampling.choose(
+            logits, nx.zeros(logits.shape, "uint8"), nx.ones(len(logits)), *randomness
+        ),
+        kernels=request.param,
     )
 
 

@@ -5,6 +5,6 @@
 
 namespace nxgraph::NX_ISA {
 
-const Kernels kKernels = {NX_NAME(NX_ISA), pack, linear, embedding, norm, attention, sample};
+const Kernels kKernels = {NX_NAME(NX_ISA), pack, linear, embedding, norm, attention, choose};
 
 }  // namespace nxgraph::NX_ISA

@@ -1,4 +1,4 @@
-// Drawing a token: temperature, top-k, top-p and min-p, with no sort.
+// Choosing a token: penalty, temperature, top-k, top-p and min-p, with no sort.
 //
 // A token's gap is how far its scaled logit lies below the best. Every filter keeps the tokens up to some
 // gap. Gaps are not negative, so their bits order as they do, and a bisection of the bits finds it exactly.
@@ -8,7 +8,8 @@
 namespace nxgraph::NX_ISA {
 namespace {
 
-constexpr int32_t kInfiniteGap = 0x7f800000, kNoToken = 0x7fffffff;
+constexpr int32_t kInfiniteGap = 0x7f800000, kNoToken = 0x7fffffff, kNotFinite = -1;
+constexpr float kMasked = -3e38f;
 constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
 constexpr Index kStep = kChains * kLanes;
 
@@ -117,14 +118,11 @@ Index draw(const float* masses, Index count, const float* waits, Index side) {
 
 Index sample_row(const float* logits, Index count, const float* settings, const float* waits, Index side) {
   const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
-  const Index best = first_argmax(logits, count);
-  if (!(temperature > 0)) return best;
-
   const Index padded = round_up(count, kStep);
   const Scratch<int32_t> gaps(2 * padded);
   const Scratch<float> masses(2 * padded);
   const Tokens tokens{gaps, masses, padded}, spare{gaps + padded, masses + padded, 0};
-  const float top = logits[best];
+  const float top = logits[first_argmax(logits, count)];
   for (Index i = 0; i < count; ++i) {
     const float gap = (top - logits[i]) / temperature;
     tokens.gaps[i] = load<int32_t>(&gap) & kNoToken;
@@ -149,12 +147,40 @@ Index sample_row(const float* logits, Index count, const float* settings, const 
   return draw(masses, count, waits, side);
 }
 
+// Applies the marks. False if a logit is not finite.
+bool penalize(const float* __restrict logits, const uint8_t* __restrict marks, float penalty, Index count,
+              float* __restrict out) {
+  constexpr uint8_t kSeen = 1, kBanned = 2;
+  int32_t faults = 0;
+  for (Index i = 0; i < count; ++i) {
+    out[i] = logits[i];
+    faults |= (load<int32_t>(logits + i) & kInfiniteGap) == kInfiniteGap;
+  }
+  for (Index begin = 0; begin < count; begin += sizeof(Ints)) {  // few ids have a mark
+    const Index end = min<Index>(begin + sizeof(Ints), count);
+    if (end < count && !any(load<Ints>(marks + begin) != 0)) continue;
+    for (Index i = begin; i < end; ++i) {
+      if (marks[i] == kSeen) out[i] = out[i] < 0 ? out[i] * penalty : out[i] / penalty;
+      if (marks[i] == kBanned) out[i] = kMasked;
+    }
+  }
+  return !faults;
+}
+
 }  // namespace
 
-void sample(const Sample& call, Threads& threads) {
+void choose(const Choice& call, Threads& threads) {
+  const Index count = call.vocabulary;
   threads.for_each(call.rows, [&](Index row) {
-    call.out[row] = sample_row(call.logits + row * call.vocabulary, call.vocabulary, call.settings + row * 4,
-                               call.waits + row * 2 * call.side, call.side);
+    const Scratch<float> logits(count);
+    if (!penalize(call.logits + row * count, call.marks + row * count, call.penalties[row], count, logits)) {
+      call.out[row] = kNotFinite;
+    } else if (call.settings && call.settings[row * 4] > 0) {
+      call.out[row] =
+          sample_row(logits, count, call.settings + row * 4, call.waits + row * 2 * call.side, call.side);
+    } else {
+      call.out[row] = first_argmax(logits, count);
+    }
   });
 }
 

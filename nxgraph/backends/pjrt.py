@@ -1,6 +1,7 @@
 """Every private call into jaxlib, which is our compiler and runtime and no more."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,7 @@ class Devices:
 
     def __init__(self, client: Any, count: int) -> None:
         self._client, self._devices = client, client.local_devices()[:count]
+        self._pid = os.getpid()
         self._list = _private.DeviceList(tuple(self._devices))
         mesh = jax.sharding.Mesh(np.array(self._devices), ("tp",))
         self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
@@ -73,12 +75,18 @@ class Devices:
         )
 
     def compile(self, proto: bytes) -> Any:
+        self._require_own_process()
         return self._client.compile_and_load(_private.mlir.hlo_to_stablehlo(proto), self._list, self._options)
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._pid:  # it would wait for ever for the parent's threads
+            raise Error('XLA does not survive a fork: start processes with multiprocessing\'s "spawn" method')
 
     def serialize(self, executable: Any) -> bytes:
         return bytes(self._client.serialize_executable(executable))
 
     def deserialize(self, serialized: bytes) -> Any:
+        self._require_own_process()
         return self._client.deserialize_executable(serialized, self._list, self._options)
 
     def put(self, shards: Sequence[Array], *, copy: bool = True) -> Any:

@@ -10,7 +10,6 @@ import importlib.util
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Node, Spec, transform
+from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target
 from nxgraph.progress import progress_bar
 
@@ -58,27 +57,11 @@ class _Graph(NamedTuple):
     results: list[int]
 
 
-def _write_twice(outputs: list[Node], tp: int) -> list[Node]:
-    """This XLA makes a slice update of a one-row scatter, and then copies the whole pool for each reader."""
-
-    def doubled(node: Node) -> Node:
-        return Node("concatenate", (node, node), Spec((2, *node.shape[1:]), node.dtype), {"dimensions": [0]})
-
-    def visit(node: Node) -> Node | None:
-        if node.op == "scatter" and node.operands[1].shape[0] == 1:
-            return replace(node, operands=(node.operands[0], *map(doubled, node.operands[1:])))
-        if body := node.body:
-            return replace(node, body=body._replace(outputs=tuple(transform(body.outputs, visit))))
-        return None
-
-    return transform(outputs, visit)
-
-
 def _platform(device_type: str) -> Platform:
     if device_type == "NEURON":
         return lowering.platform(1)
     on_cpu = device_type == "CPU"
-    return Platform(Target("torch-xla", 1, _write_twice), float32=on_cpu, host_memory=on_cpu)
+    return Platform(Target("torch-xla"), float32=on_cpu, host_memory=on_cpu)
 
 
 class TorchXlaBackend:

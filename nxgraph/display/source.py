@@ -1,17 +1,10 @@
 """The user's line behind an operation."""
 
 import linecache
-import os
 
 from nxgraph.display.markup import shortened
 from nxgraph.graph.node import Location
-
-
-def place(location: Location) -> str:
-    file, line = location
-    name = os.path.basename(file)
-    in_cell = name.startswith("<") or name.removesuffix(".py").isdigit()  # Jupyter names a cell by a hash
-    return f"line {line}" if in_cell else f"{name}:{line}"
+from nxgraph.graph.trace import place
 
 
 def quoted(location: Location) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nxgraph.backends.protocol import Platform
 
-_FINE = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_FINE: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MOST_PADDING = 24  # tokens; more of it costs more than a second step
 _HEAD_ROWS = 64  # bounds the memory that logits take
 
@@ -46,7 +46,7 @@ class Buckets:
     def plan(
         platform: Platform, ragged: bool, max_length: int, max_batch: int, lengths: Sequence[int] | None
     ) -> Buckets:
-        given = lengths and (*sorted({length for length in lengths if length < max_length}), max_length)
+        given = (*sorted({n for n in lengths if n < max_length}), max_length) if lengths else None
         if platform.ahead_of_time:
             chunk = min(256, max_length)
             few = (*(n for n in (max_length // 16, max_length // 4) if n >= chunk), max_length)

@@ -21,6 +21,7 @@ def uncached(tokens: int) -> Cache:
 class Definition:
     def __init__(self, function: Architecture, config: Config, manifest: Manifest, tp: int) -> None:
         self.function, self.config, self.manifest, self.tp = function, config, manifest, tp
+        self._name = getattr(function, "__name__", "the model function")
         if getattr(config, "is_causal", None) is False:
             raise Error("is_causal=false is not supported: nxgraph runs causal models")
         with Trace(tp) as trace:
@@ -31,15 +32,17 @@ class Definition:
             logits = self.logits(placeholder(Spec((2, self.hidden_size), hidden.dtype)))
         self.vocabulary, self.logits_sharding = logits.shape[1], logits.sharding
 
-    def forward(self, ids: Tensor, cache: Cache) -> tuple[Tensor, Callable[[Tensor], Tensor], Cache]:
-        name = getattr(self.function, "__name__", "the model function")
+    def _call(self, function: Callable[..., object], *arguments: object) -> object:
         try:
-            result = self.function(self.config, Weights(self.manifest), ids, cache)
+            return function(*arguments)
         except AttributeError as error:
             if error.obj is not self.config:
                 raise
-            raise Error(f"{name} needs {error.name!r}, which the config lacks") from error
-        match result:
+            raise Error(f"{self._name} needs {error.name!r}, which the config lacks") from error
+
+    def forward(self, ids: Tensor, cache: Cache) -> tuple[Tensor, Callable[[Tensor], Tensor], Cache]:
+        name = self._name
+        match self._call(self.function, self.config, Weights(self.manifest), ids, cache):
             case (Tensor() as hidden, head, Cache() as cache) if callable(head):
                 if hidden.ndim != 2 or len(hidden) != len(ids):
                     raise Error(f"{name} must return hidden states as [{len(ids)}, width], not {hidden}")
@@ -48,7 +51,7 @@ class Definition:
         raise Error(f"{name} must return (hidden states, a function from them to logits, the cache)")
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._head(hidden)
+        logits = self._call(self._head, hidden)
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(hidden):
             raise Error(f"a model's head must turn {hidden} into [{len(hidden)}, vocabulary], not {logits}")
         return logits.astype(dtypes.float32)

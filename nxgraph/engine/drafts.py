@@ -1,4 +1,4 @@
-"""Guessing next tokens. The scheduler keeps a guess only if the model chooses it too, so results never change."""
+"""Guessing next tokens. A guess is kept only if the model chooses it too, so results never change."""
 
 from dataclasses import replace
 
@@ -56,9 +56,7 @@ class DraftModel:
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
         guesses = {}
         for request, most in room.items():
-            count = min(
-                most, _MODEL_DRAFTS, self.scheduler.runner.programs.limits.max_length - len(request.tokens)
-            )
+            count = min(most, _MODEL_DRAFTS, self.scheduler.max_length - len(request.tokens))
             if count > 0:
                 settings = replace(request.settings, max_new_tokens=count, min_new_tokens=0, logprobs=None)
                 guesses[request] = Request(

@@ -33,7 +33,7 @@ class Limits:
         buckets: Sequence[int] | None = None,
         kv_tokens: int | None = None,
     ) -> Limits:
-        """`context` is the model's own limit, if it has one; `token_bytes` what a token takes of the cache."""
+        """`context` is the model's own limit, if it has one; `token_bytes` what a cached token takes."""
         if buckets is not None:
             if not isinstance(buckets, Sequence) or not buckets:
                 raise Error(f"buckets is a list of sequence lengths, not {buckets!r}")

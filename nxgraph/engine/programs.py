@@ -124,13 +124,12 @@ class Programs:
             controls = placeholder(Spec((head.rows, DRAWS + 2 * side if head.samples else SETTINGS), float32))
             marks = placeholder(Spec((head.rows, definition.vocabulary), uint8))
             logits = definition.logits(indexing.gather(hidden, controls[:, PICK].astype(int32), 0))
-            adjusted = sampling.penalize(logits, marks, controls[:, PENALTY])
             randomness = (
                 (controls[:, SETTINGS:DRAWS], controls[:, DRAWS:].reshape(-1, 2, side))
                 if head.samples
                 else ()
             )
-            tokens = sampling.choose(logits, adjusted, *randomness)
+            tokens = sampling.choose(logits, marks, controls[:, PENALTY], *randomness)
             return self._lower(head.name, [hidden, controls, marks], [tokens, logits], {})
 
     def copy_page(self, window: Window, sizes: PoolSizes) -> Module:

@@ -108,7 +108,9 @@ class Scheduler:
                 self._run(self._plan_prefill([], self._buckets.chunks[-1], most=1), chunk=True)
             else:
                 self._run(self._plan_prefill(decoding, self._buckets.steps[-1], most=self._buckets.steps[-1]))
-        except Exception as error:
+        except (
+            BaseException
+        ) as error:  # a panic in a Rust library is no Exception, and callers must hear of it
             # The pools were given to the program that failed, so nothing in them can be trusted.
             traceback.clear_frames(error.__traceback__)  # or whoever keeps the error keeps their memory
             for request in [*self.running, *self.kept] if self.running else [*self.waiting]:
@@ -169,7 +171,7 @@ class Scheduler:
             request.horizon = len(request.tokens)
         regime = [request.horizon > limit for limit in sorted(self._needs.restarts)]
         drift = [max(request.horizon, limit) for limit in sorted(self._needs.drifts)]
-        parent = request.parent and request.parent.row
+        parent = request.parent.row if request.parent else None
         row = self.cache.open(request.tokens, repr((regime, drift)).encode(), request.skippable, parent)
         # Starting a prompt that cannot finish would only have it preempted. Windows free pages on the way.
         end = min(len(request.tokens), row.computed + room) if any(self.cache.pools) else len(request.tokens)

@@ -63,7 +63,7 @@ class Engine:
             function, future = self._inbox.popleft()
             try:
                 future.set_result(function())
-            except Exception as error:
+            except BaseException as error:
                 future.set_exception(error)
 
     def _serve(self) -> None:

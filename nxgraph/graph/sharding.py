@@ -50,6 +50,8 @@ class Layout:
 
     def widened(self, outer: int, inner: int) -> Layout:
         """The layout after merging with whole axes of `outer` entries before and `inner` after."""
+        if outer == inner == 1:
+            return self
         index = self.index[:, None, :, None]
         merged = (np.arange(outer)[:, None, None] * self.size + index) * inner + np.arange(inner)
         merged = np.where(index < 0, PADDING, merged)

@@ -71,10 +71,17 @@ def _users_line() -> Location | None:
     return None
 
 
+def place(location: Location) -> str:
+    file, line = location
+    name = os.path.basename(file)
+    in_cell = name.startswith("<") or name.removesuffix(".py").isdigit()  # Jupyter names a cell by a hash
+    return f"line {line}" if in_cell else f"{name}:{line}"
+
+
 def mistake(message: str) -> Error:
     """An error that names the user's line."""
     location = _users_line()
-    error = Error(f"{message} ({os.path.basename(location[0])}:{location[1]})" if location else message)
+    error = Error(f"{message} ({place(location)})" if location else message)
     error.location = location
     return error
 

@@ -170,6 +170,8 @@ def _paged_attention(
     `tables` has one row for all the tokens, or one for each.
     """
     entries = concatenate([k, v], -1).astype(pool.dtype)
+    if len(slots) == 1:  # XLA makes a slice update of a one-row scatter, and copies the pool for each reader
+        slots, entries = concatenate([slots, slots]), concatenate([entries, entries])
     pool = indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
     seen = indexing.gather(pool, tables, 0).reshape(len(tables), -1, *entries.shape[1:]).astype(q.dtype)
     width = k.shape[-1]

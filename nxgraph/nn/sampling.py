@@ -23,7 +23,7 @@ def _first_max(x: Tensor) -> Tensor:
     return where(x == x.max(-1, keepdims=True), arange(x.shape[-1]), x.shape[-1] - 1).min(-1)
 
 
-def penalize(logits: Tensor, marks: Tensor, penalty: Tensor) -> Tensor:
+def _penalize(logits: Tensor, marks: Tensor, penalty: Tensor) -> Tensor:
     penalized = where(logits < 0, logits * penalty[:, None], logits / penalty[:, None])
     return where(marks == BANNED, MASKED, where(marks == SEEN, penalized, logits))
 
@@ -46,9 +46,8 @@ def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
     return cutoff
 
 
-@composite
 def _sample(logits: Tensor, settings: Tensor, waits: Tensor) -> Tensor:
-    """`settings` is [rows, 4]: temperature, top-k, top-p, min-p. `waits` is [rows, 2, side] exponential draws.
+    """`settings` is [rows, 4]: temperature, top-k, top-p, min-p. `waits` is [rows, 2, side], exponential.
 
     The entry with the greatest mass / wait wins with a probability in proportion to its mass. Unlike a
     search of the cumulative sum, this rarely changes its mind when the logits are rounded differently.
@@ -66,13 +65,24 @@ def _sample(logits: Tensor, settings: Tensor, waits: Tensor) -> Tensor:
     return where(temperature[:, 0] > 0, block * size + within, _first_max(logits))
 
 
-def choose(
-    logits: Tensor, adjusted: Tensor, settings: Tensor | None = None, waits: Tensor | None = None
+def _choose(
+    logits: Tensor,
+    marks: Tensor,
+    penalty: Tensor,
+    settings: Tensor | None = None,
+    waits: Tensor | None = None,
 ) -> Tensor:
-    """A token for each row of `adjusted`, greedy without settings, or NOT_FINITE if `logits` are not."""
-    if settings is None or waits is None:
-        tokens = _first_max(adjusted)  # the devices exchange their best, not their logits
-    else:
-        tokens = _sample(devices.replicate(adjusted), settings, waits)
+    adjusted = _penalize(logits, marks, penalty)
+    tokens = _first_max(adjusted) if settings is None or waits is None else _sample(adjusted, settings, waits)
     faults = (~isfinite(logits)).astype(float32).max(-1)
     return where(faults > 0, NOT_FINITE, tokens).astype(int32)
+
+
+_replaceable_choose = composite(_choose)
+
+
+def choose(logits: Tensor, marks: Tensor, penalty: Tensor, *randomness: Tensor) -> Tensor:
+    """A token for each row, or NOT_FINITE if its logits are not. Greedy without `_sample`'s last operands."""
+    if logits.sharding and not randomness:
+        return _choose(logits, marks, penalty)  # the devices exchange their best, not their logits
+    return _replaceable_choose(devices.replicate(logits), marks, penalty, *randomness)

@@ -52,15 +52,22 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     if not model_type or not isinstance(model_type, str):
         raise Error(f'the config must name its "model_type", not {model_type!r:.80}')
     _refuse_quantised(values)
+    if values.get("per_layer_config") and model_type in registry.built_in():
+        raise Error(f"per_layer_config is not supported for {model_type}")
     _check_sizes(values)
     _require_architecture(model_type, values)
     transformers = import_transformers()
     known = transformers.CONFIG_MAPPING
     kind = known[model_type] if model_type in known else transformers.PreTrainedConfig  # noqa: SIM401 (lazy)
     try:
-        return kind.from_dict(copy.deepcopy(dict(values)))
+        config = kind.from_dict(copy.deepcopy(dict(values)))
     except Exception as error:  # a config's own checks raise every kind
         raise Error(f"the {model_type} config is not valid: {' '.join(str(error).split())}") from None
+    # transformers drops keys with the names of generation settings, which a new type may use as its own.
+    for name in values if model_type not in known else ():
+        if not hasattr(config, name):
+            setattr(config, name, values[name])
+    return config
 
 
 def _refuse_quantised(values: Mapping[str, Any]) -> None:
@@ -119,9 +126,9 @@ def generation_config(folder: Folder, config: Any) -> dict[str, Any]:
     if files := folder.fetch("generation_config.json"):
         values = read_json(files[0])
     else:  # older checkpoints keep these settings in config.json
-        values = {
-            name: v for name, v in folder.config().items() if name in (*_APPLIED.split(), *_NOT_APPLIED)
-        }
+        known = config.model_type in import_transformers().CONFIG_MAPPING
+        names = (*_APPLIED.split(), *_NOT_APPLIED) if known else ()
+        values = {name: v for name, v in folder.config().items() if name in names}
     if unused := [
         f"{name}={values[name]!r:.40}"
         for name, off in _NOT_APPLIED.items()

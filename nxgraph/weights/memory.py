@@ -63,5 +63,11 @@ def require(weights: int, cache: int, kv_tokens: int | None) -> None:
         )
 
 
+def require_results(sizes: list[int]) -> None:
+    """Each result is joined from its parts, so the largest is there twice for a moment."""
+    if (size := sum(sizes) + max(sizes)) > (room := available()):
+        raise Error(f"the results need {_gb(size)} of memory, and {_gb(room)} is available")
+
+
 def _gb(size: int) -> str:
     return f"{size / 1e9:,.2f} GB"

@@ -8,7 +8,7 @@ from nxgraph.backends.cpu.packing import packed
 from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Node, Shape, Spec
 
-TARGETS = [f"nxgraph_{name}" for name in ("linear", "embedding", "norm", "attention", "sample", "empty")]
+TARGETS = [f"nxgraph_{name}" for name in ("linear", "embedding", "norm", "attention", "choose", "empty")]
 PAGE_SIZE = 16
 
 # Numbered as in kernels/kernels.h.
@@ -122,8 +122,9 @@ def attention(node: Node, tp: int, rotations: tuple[Node, Node] | None) -> list[
     return _call("attention", operands, [result.spec for result in node.results()], attributes, node, {1: 3})
 
 
-def sample(node: Node, tp: int) -> list[Node]:
-    return _call("sample", [_floats(x) for x in node.operands], [node.spec], {"replicas": tp}, node)
+def choose(node: Node, tp: int) -> list[Node]:
+    floats = [_floats(node.named.get(name)) for name in ("logits", "penalty", "settings", "waits")]
+    return _call("choose", [node.named["marks"], *floats], [node.spec], {"replicas": tp}, node)
 
 
 def empty(shape: Shape, dtype: DType) -> Node:

@@ -58,8 +58,8 @@ class _Rewriter:
             return calls.norm(self._moved(node), self._tp)
         if node.op == "embedding" and node.named["table"].op == "weight":
             return calls.embedding(self._moved(node))
-        if node.op == "sample":
-            return calls.sample(self._moved(node), self._tp)
+        if node.op == "choose":
+            return calls.choose(self._moved(node), self._tp)
         if node.op == "paged_attention":
             pool, rotations = node.named["pool"], _rotations(node)
             if pool.dtype == float32 and pool.shape[1] == calls.PAGE_SIZE:
