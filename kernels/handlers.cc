@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "all_reduce.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -139,6 +140,12 @@ ffi::Error choose(Any marks, F32 logits, F32 penalties, F32 settings, F32 waits,
   return ffi::Error::Success();
 }
 
+ffi::Error sum_replicas(ffi::RunId run, F32 x, S32 rank, ffi::Result<F32> out, Index replicas) {
+  const bool met = all_reduce({run.run_id, *rank.typed_data(), replicas, x.typed_data(), out->typed_data(),
+                               Index(x.element_count())});
+  return met ? ffi::Error::Success() : ffi::Error::Internal("a replica never reached an all-reduce");
+}
+
 // Leaves its result untouched, so that none of its pages is resident until it is used.
 ffi::Error empty(ffi::Result<Any>) { return ffi::Error::Success(); }
 
@@ -178,6 +185,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_choose, choose, ffi::Ffi::Bind()
     .Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_all_reduce, sum_replicas, ffi::Ffi::Bind()
+    .Ctx<ffi::RunId>().Arg<F32>().Arg<S32>().Ret<F32>().Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_empty, empty, ffi::Ffi::Bind().Ret<Any>());
 // clang-format on

@@ -11,6 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "spin.h"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -22,7 +24,6 @@ namespace {
 constexpr uint64_t kFlushDenormals = 0x8040;
 uint64_t float_mode() { return _mm_getcsr(); }
 void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
-void relax() { _mm_pause(); }
 #else
 constexpr uint64_t kFlushDenormals = 1 << 24;
 uint64_t float_mode() {
@@ -31,22 +32,10 @@ uint64_t float_mode() {
   return mode;
 }
 void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
-void relax() { asm volatile("yield"); }
 #endif
 
 // Long enough to bridge the host's work between two steps.
 constexpr std::chrono::microseconds kSpinTime{500};
-
-// Spins for a few microseconds, then offers the core to whoever else needs it.
-template <class Condition>
-bool spin_for(const Condition& condition) {
-  for (int i = 0; i < 256; ++i) {
-    if (condition()) return true;
-    relax();
-  }
-  std::this_thread::yield();
-  return false;
-}
 
 // One thread's share of the tasks. Its owner takes from the front and others from the back.
 class alignas(128) Share {

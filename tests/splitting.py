@@ -26,4 +26,6 @@ class Poisoned:
 
 
 def collectives(lowered):
-    return re.findall(r" (all-reduce|all-gather)\(", lowered.text())
+    return re.findall(
+        r" (all-reduce|all-gather)\(", lowered.text().replace("nxgraph_all_reduce", " all-reduce(")
+    )

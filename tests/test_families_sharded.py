@@ -33,7 +33,11 @@ def instructions(module):
 
 
 def collectives(module):
-    return [i for i in instructions(module) if i.opcode.startswith(("all-", "collective-", "reduce-scatter"))]
+    found = instructions(module)
+    for instruction in found:
+        if instruction.custom_call_target == "nxgraph_all_reduce":
+            instruction.opcode = "all-reduce"
+    return [i for i in found if i.opcode.startswith(("all-", "collective-", "reduce-scatter"))]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import nxgraph as nx
 from nxgraph import backends, nn
+from nxgraph.backends import cpu
 from nxgraph.backends.cpu.calls import ACTIVATIONS
+from nxgraph.backends.cpu.rewriting import rewrite
 from nxgraph.graph.devices import replicate
 from nxgraph.graph.node import Spec, ordered
 from nxgraph.graph.tensor import placeholder
@@ -127,6 +129,31 @@ def test_16_bit_compute(compute):
 
 def test_tensor_parallel():
     assert_matches_portable(block, normal(5, 45), work=None, tp=2)
+
+
+@pytest.fixture
+def a_core_each(monkeypatch):
+    """As if the machine had a core for every replica, so that the kernel's all-reduce is used."""
+    monkeypatch.setattr(cpu.Kernels, "rewrite", lambda _, outputs, tp: rewrite(outputs, tp, threads=tp))
+
+
+@pytest.mark.parametrize("tp", [2, 3, 5])
+@pytest.mark.parametrize("shape", [(1, 2), (37, 45)])
+def test_the_all_reduce(a_core_each, shape, tp):
+    def blocks(w, x):
+        for n in range(3):
+            x = x + nn.linear(w[n]["down"], nn.linear(w[n]["up"], x, nx.split(7)), x.shape[1])
+        return [x]
+
+    assert Program(blocks, [normal(*shape)], tp=tp).work.count("kernel:all_reduce") == 3
+    assert_matches_portable(blocks, normal(*shape), work=None, tp=tp)
+
+
+def test_all_reduces_that_could_run_in_either_order_are_left_to_xla(a_core_each):
+    def branches(w, x):
+        return [nn.linear(w[n]["down"], nn.linear(w[n]["up"], x, nx.split(7)), 5) for n in range(2)]
+
+    assert Program(branches, [normal(3, 4)], tp=2).work.count("all-reduce") == 2
 
 
 def test_a_value_with_another_user_is_not_fused_away():

@@ -161,8 +161,9 @@ class Pass {
         const float *first = pages[pair + panel], *second = pages[pair + 1];
         Sums<tile_rows, panels> sums;
         for (Index i = 0; i < size; ++i) {
-          __builtin_prefetch(first + i * kPage, 0, 2);
-          if (panels == 2) __builtin_prefetch(second + i * kPage, 0, 2);
+          const Index line = i * panels;  // one page after the other, as one stream is faster than two
+          const float* ahead = line < size ? first + line * kPage : second + (line - size) * kPage;
+          for (int n = 0; n < panels; ++n) __builtin_prefetch(ahead + n * kPage);
           sums.add(queries + row * size + i, size,
                    panels_at(first + keys + i * kPage, second + keys + i * kPage));
         }
@@ -211,7 +212,7 @@ class Pass {
           const float* values = pages[page] + key % kPage * size;
           const float* ahead = next[page] + (strip + panel * kPanel) * kPage;
           for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
-            for (int i = 0; i < panels; ++i, ahead += kPanel) __builtin_prefetch(ahead, 0, 2);
+            for (int i = 0; i < panels; ++i, ahead += kPanel) __builtin_prefetch(ahead);
             sums.add(weights + row * kSegment + key, kSegment,
                      panels_at(values + columns[panel], values + columns[1]));
           }

@@ -20,8 +20,9 @@ struct Prefetcher {
   uintptr_t address;
   Index step;
 
-  NX_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  NX_INLINE void advance(int lines = 1) {
+    NX_UNROLL for (int i = 0; i < lines; ++i)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * i));
     address += step;
   }
 };
@@ -59,7 +60,7 @@ __attribute__((noinline)) void float_tile(const float* x, Index depth,
     Sums<Rows, Panels> sums;
     for (const Index stop = min(k + kSpan, depth); k < stop; x += (Rows - 1) * kChunk) {
       _Pragma("GCC unroll 1") for (const Index end = min(k + kChunk, stop); k < end; ++k, ++x) {
-        ahead.advance();
+        ahead.advance(kStrip * sizeof *weights / 64);
         sums.add(x, kChunk, [&](int v) { return Format::read(weights + k * kStrip, v); });
       }
     }

@@ -97,9 +97,6 @@ class Devices:
             _private.batched_device_put(_abstract(spec), sharding, [shard], [device], True, copy, kind)
             for shard, device, sharding in zip(shards, self._devices, self._alone, strict=True)
         ]
-        return self._joined(spec, parts)
-
-    def _joined(self, spec: Spec, parts: list[Any]) -> Any:
         if len(parts) == 1:
             return parts[0]
         return _private.ArrayImpl(_abstract(spec), self._sharding, parts, committed=True, _skip_checks=True)
@@ -107,8 +104,13 @@ class Devices:
     def get(self, buffer: Any, rank: int) -> Array:
         return np.asarray(buffer._arrays[rank] if rank else buffer)
 
-    def run(self, executable: Any, arguments: Sequence[Any], outputs: Sequence[Spec]) -> list[Any]:
+    def wrappers(self, outputs: Sequence[Spec]) -> list[Any]:
+        """What turns a program's results into buffers."""
+        sharding = self._sharding if self._alone[1:] else self._alone[0]
+        return [_private.array_result_handler(_abstract(spec), sharding, True, True) for spec in outputs]
+
+    def run(self, executable: Any, arguments: Sequence[Any], wrappers: Sequence[Any]) -> list[Any]:
         count = len(self._devices)
         buffers = [self.put([x] * count) if type(x) is np.ndarray else x for x in arguments]
-        results = executable.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        return [self._joined(spec, parts) for spec, parts in zip(outputs, results, strict=True)]
+        results: list[Any] = executable.execute_sharded(buffers).consume_with_handlers(wrappers)
+        return results

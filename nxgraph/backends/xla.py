@@ -63,7 +63,7 @@ class XlaBackend:
             functools.partial(
                 self._devices.run,
                 self._find_or_compile(module) if keep else self._devices.compile(module.proto),
-                outputs=module.outputs,
+                wrappers=self._devices.wrappers(module.outputs),
             )
             for module in modules
         ]

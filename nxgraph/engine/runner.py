@@ -1,5 +1,8 @@
 """A model on its devices: the weights, the pages' contents, and the compiled programs."""
 
+from __future__ import annotations
+
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -40,6 +43,10 @@ class _Program(NamedTuple):
         return self.executable([*inputs, *self.weights])
 
 
+def _padded(integers: array[int], size: int) -> array[int]:
+    return integers + array("i", [0]) * (size - len(integers))
+
+
 class Runner:
     def __init__(self, programs: Programs, backend: Backend, read: Reader) -> None:
         self.programs, self.backend, self.read = programs, backend, read
@@ -48,6 +55,7 @@ class Runner:
         self._sizes: PoolSizes = {}
         self._compiled: dict[Hashable, _Program] = {}
         self._no_marks: dict[int, Buffer] = {}
+        self._greedy_controls: tuple[Hashable, Buffer] = (None, None)
         if programs.platform.ahead_of_time:
             modules = programs.for_generation()
             self._compiled.update(zip(modules, self._build(list(modules.values())), strict=True))
@@ -126,15 +134,16 @@ class Runner:
         padding = [0] * (size - len(ids))
         # With one table for all, padding repeats the last position, so it sees only what is written.
         positions += padding if bucket.rows == size else [positions[-1]] * len(padding)
-        parts = [np.array(ids + padding + positions + lengths + padding, np.int32)]
+        # Not numpy: the weights have just swept the CPU's caches, and then each of its calls is slow.
+        integers = array("i", ids + padding + positions + lengths + padding)
         for window in self.programs.windows:
-            tables, slots = np.zeros((bucket.rows, width), np.int32), list[int]()
+            tables, slots = array("i"), list[int]()
             for row, new, _ in pieces:
                 table, at = row.tables[window][:width], len(slots)
-                tables[at : at + len(new), : len(table)] = table
+                tables += _padded(array("i", table), width) * min(len(new), bucket.rows)
                 slots += [table[n // page] * page + n % page for n in positions[at : at + len(new)]]
-            parts += [np.array(slots + padding, np.int32), tables.ravel()]
-        return np.concatenate(parts)
+            integers += array("i", slots + padding) + _padded(tables, bucket.rows * width)
+        return np.frombuffer(integers, np.int32)
 
     def choose(
         self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool
@@ -150,10 +159,21 @@ class Runner:
         marks = controls.marks(choices, head, definition.vocabulary)
         tokens, raw = self._program(head, lambda: self.programs.head(head))(
             hidden.buffer,
-            controls.controls(choices, picks, head, definition.vocabulary),
+            self._controls(choices, picks, head),
             self._blank_marks(rows) if marks is None else marks,
         )
         return self.backend.get(tokens)[: len(choices)].tolist(), self._logits(raw) if logits else None
+
+    def _controls(self, choices: Sequence[Choice], picks: Sequence[int], head: Head) -> Buffer | Array:
+        """Greedy ones rarely change from step to step, so on the CPU the last buffer is kept."""
+        definition = self.programs.definition
+        if head.samples or not self.programs.platform.host_memory:
+            return controls.controls(choices, picks, head, definition.vocabulary)
+        key = (head, *picks, *(choice.request.settings.repetition_penalty for choice in choices))
+        if key != self._greedy_controls[0]:
+            table = controls.controls(choices, picks, head, definition.vocabulary)
+            self._greedy_controls = (key, self.backend.put([table] * definition.tp))
+        return self._greedy_controls[1]
 
     def _blank_marks(self, rows: int) -> Buffer:
         if rows not in self._no_marks:
@@ -178,4 +198,5 @@ class Runner:
 
     def close(self) -> None:
         self.pools, self.weights, self._compiled, self._no_marks = [], {}, {}, {}
+        self._greedy_controls = (None, None)
         self.backend.close()

@@ -7,6 +7,7 @@ from typing import Any
 from nxgraph.backends.cpu import calls
 from nxgraph.backends.cpu.library import library
 from nxgraph.backends.cpu.rewriting import rewrite
+from nxgraph.graph.node import Node
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,10 @@ class Kernels:
     threads: int
     handlers: dict[str, Any]  # by custom-call target
 
-    rewrite = staticmethod(rewrite)
     empty = staticmethod(calls.empty)
+
+    def rewrite(self, outputs: list[Node], tp: int) -> list[Node]:
+        return rewrite(outputs, tp, self.threads)
 
 
 @functools.cache

@@ -7,8 +7,12 @@ import numpy as np
 from nxgraph.backends.cpu.packing import packed
 from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Node, Shape, Spec
+from nxgraph.graph.sources import Rank
 
-TARGETS = [f"nxgraph_{name}" for name in ("linear", "embedding", "norm", "attention", "choose", "empty")]
+TARGETS = [
+    f"nxgraph_{name}"
+    for name in ("linear", "embedding", "norm", "attention", "choose", "all_reduce", "empty")
+]
 PAGE_SIZE = 16
 
 # Numbered as in kernels/kernels.h.
@@ -24,6 +28,7 @@ ACTIVATIONS = {
 _NO_FLOATS, _NO_INTEGERS = (
     Node("constant", (), Spec((0,), dtype), {"value": np.zeros(0, dtype)}) for dtype in (float32, int32)
 )
+_RANK = Node("weight", (), Spec((1,), int32), {"source": Rank()})
 
 
 def _converted(node: Node, dtype: DType) -> Node:
@@ -125,6 +130,10 @@ def attention(node: Node, tp: int, rotations: tuple[Node, Node] | None) -> list[
 def choose(node: Node, tp: int) -> list[Node]:
     floats = [_floats(node.named.get(name)) for name in ("logits", "penalty", "settings", "waits")]
     return _call("choose", [node.named["marks"], *floats], [node.spec], {"replicas": tp}, node)
+
+
+def all_reduce(node: Node, tp: int) -> list[Node]:
+    return _call("all_reduce", [*node.operands, _RANK], [node.spec], {"replicas": tp}, node)
 
 
 def empty(shape: Shape, dtype: DType) -> Node:

@@ -14,11 +14,24 @@ def _rotations(attention: Node) -> tuple[Node, Node] | None:
     return (q, k) if alike and q.dtype == float32 else None
 
 
+def _collectives_form_a_chain(outputs: list[Node]) -> bool:
+    """Whether each needs the one before. If not, replicas might wait for each other in different ones."""
+    count, behind = 0, dict[Node, int]()
+    for node in ordered(outputs):
+        behind[node] = max((behind[operand] for operand in node.operands), default=0)
+        if node.op in ("all-reduce", "all-gather"):
+            if behind[node] < count:
+                return False
+            behind[node] = count = count + 1
+    return True
+
+
 class _Rewriter:
     """Patterns are matched in the old graph, and calls are built on the operands of the new one."""
 
-    def __init__(self, outputs: list[Node], tp: int) -> None:
+    def __init__(self, outputs: list[Node], tp: int, threads: int) -> None:
         self._tp = tp
+        self._may_spin = 1 < tp <= threads and _collectives_form_a_chain(outputs)
         self._fusions = find_fusions(outputs)
         self._results: dict[Node, list[Node]] = {}  # of the composites that became calls
         self.new: dict[Node, Node] = {}
@@ -52,6 +65,8 @@ class _Rewriter:
         )
 
     def _kernel(self, node: Node) -> list[Node] | None:
+        if node.op == "all-reduce" and self._may_spin and node.operands[0] in self._fusions:
+            return calls.all_reduce(self._moved(node), self._tp)
         if not node.body or any(0 in operand.shape for operand in node.operands):
             return None
         if node.op in calls.NORMS:
@@ -68,8 +83,8 @@ class _Rewriter:
         return None
 
 
-def rewrite(outputs: list[Node], tp: int) -> list[Node]:
-    rewriter = _Rewriter(outputs, tp)
+def rewrite(outputs: list[Node], tp: int, threads: int) -> list[Node]:
+    rewriter = _Rewriter(outputs, tp, threads)
     for node in ordered(outputs):
         rewriter.visit(node)
     return [rewriter.new[node] for node in outputs]

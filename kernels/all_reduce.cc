@@ -1,0 +1,69 @@
+#include "all_reduce.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "spin.h"
+
+namespace nxgraph {
+namespace {
+
+constexpr std::chrono::minutes kPatience{10};  // only a replica that has failed is this late
+
+struct Meeting {
+  explicit Meeting(Index replicas) : calls(replicas) {}
+  std::vector<const AllReduce*> calls;
+  std::atomic<Index> arrived{0}, finished{0};
+};
+
+// Never destroyed, as a run may outlive static destructors.
+auto& mutex = *new std::mutex;
+auto& gathering = *new std::map<Index, std::shared_ptr<Meeting>>;  // by run
+
+std::shared_ptr<Meeting> meet(const AllReduce& call) {
+  std::unique_lock lock(mutex);
+  auto& open = gathering[call.run];
+  if (!open) open = std::make_shared<Meeting>(call.replicas);
+  const auto meeting = open;
+  meeting->calls[call.rank] = &call;
+  if (++meeting->arrived == call.replicas) gathering.erase(call.run);
+  lock.unlock();
+
+  const auto complete = [&] { return meeting->arrived == call.replicas; };
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (spin_for(complete)) return meeting;
+  }
+  lock.lock();
+  if (complete()) return meeting;
+  gathering.erase(call.run);
+  return nullptr;
+}
+
+}  // namespace
+
+// Each replica sums a part, in the order of ranks, and hands it to all.
+bool all_reduce(const AllReduce& call) {
+  const auto meeting = meet(call);
+  if (!meeting) return false;
+  const Index begin = call.count * call.rank / call.replicas,
+              end = call.count * (call.rank + 1) / call.replicas;
+  std::copy(meeting->calls[0]->x + begin, meeting->calls[0]->x + end, call.out + begin);
+  for (Index rank = 1; rank < call.replicas; ++rank) {
+    const float* x = meeting->calls[rank]->x;
+    for (Index i = begin; i < end; ++i) call.out[i] += x[i];
+  }
+  for (const AllReduce* other : meeting->calls) {
+    if (other != &call) std::copy(call.out + begin, call.out + end, other->out + begin);
+  }
+  ++meeting->finished;
+  while (!spin_for([&] { return meeting->finished == call.replicas; })) continue;
+  return true;
+}
+
+}  // namespace nxgraph
