@@ -173,7 +173,7 @@ def render(folder: Path) -> str:
 
 
 def main() -> None:
-    options = common.parser(__doc__, [SMOL], ROWS, rounds=3).parse_args()
+    options = common.parser(__doc__, [SMOL], ROWS, rounds=9).parse_args()
     for model in options.models:
         for name in options.rows:
             figures = ROWS[name].measure(model, options.rounds)

@@ -115,7 +115,6 @@ def _heats(cost: limits.Cost) -> list[set[str]]:
 
 
 def measure(model: str, names: Sequence[str], rounds: int, seconds: float, folder: Path) -> None:
-    machine = limits.measure_machine()
     with ExitStack() as stack:
         contest = Contest(model, rounds, seconds, stack)
         names = [name for name in names if ROWS[name].workload.fits(contest.max_length)]
@@ -123,6 +122,7 @@ def measure(model: str, names: Sequence[str], rounds: int, seconds: float, folde
             racing = [name for name in names if heat.intersection(ROWS[name].labels)]
             contest.seat(heat & {label for name in racing for label in ROWS[name].labels})
             for name in racing:
+                machine = limits.measure_machine()  # for each row, as a shared machine's bandwidth drifts
                 contest.race(name)
                 cost = contest.cost.in_int8() if name == "int8" else contest.cost
                 figures = contest.figures(name) | machine._asdict()
@@ -133,11 +133,11 @@ def measure(model: str, names: Sequence[str], rounds: int, seconds: float, folde
 
 
 def main() -> None:
-    parser = common.parser(__doc__, [SMOL, GPT2, PYTHIA], ROWS, rounds=5)
+    parser = common.parser(__doc__, [SMOL, GPT2, PYTHIA], ROWS, rounds=15)
     parser.add_argument(
         "--seconds",
         type=common.positive,
-        default=5,
+        default=10,
         help="a contestant that has spent this on a row sits out",
     )
     options = parser.parse_args()

@@ -58,7 +58,7 @@ def render(folder: Path) -> str:
 
 
 def main() -> None:
-    options = common.parser(__doc__, [SMOL], rounds=3).parse_args()
+    options = common.parser(__doc__, [SMOL], rounds=5).parse_args()
     for model in options.models:
         figures = measure(model, options.rounds)
         results.store(options.results, "startup", model, "first token", figures, "transformers", "torch")

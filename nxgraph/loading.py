@@ -34,6 +34,7 @@ from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
 from nxgraph.weights.config import end_of_text, generation_config, parse_config
 from nxgraph.weights.folder import Folder, read_json
+from nxgraph.weights.importing import collector_paused
 from nxgraph.weights.random import random_tensor
 from nxgraph.weights.shards import Reader
 from nxgraph.weights.tokenizer import load_tokenizer, require_same_tokens
@@ -47,6 +48,7 @@ class _Draft(NamedTuple):
     config: Any
 
 
+@collector_paused()
 def load(
     source: Source,
     *,

@@ -98,6 +98,10 @@ void linear(const Linear& call, Threads& threads) {
     const Strip next = task_at(min(i + 1, count - 1)).weights();
     const Rows rows{interleaved + task.block->first * floats, quantised + task.block->first * groups,
                     task.block->count, depth};
+    if (const float* bias = task.projection->bias) {
+      __builtin_prefetch(bias + task.column());
+      __builtin_prefetch(bias + task.column() + task.width() - 1);
+    }
     alignas(64) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
     multiply(rows, task.weights(), call.gated ? task.gate_partner().weights() : next, sums);
     if (call.gated) multiply(rows, task.gate_partner().weights(), next, ups);

@@ -1,5 +1,6 @@
 """The head's inputs: each choice's settings, random draws and marks on the vocabulary."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from nxgraph.engine.programs import DRAWS, PENALTY, PICK, SETTINGS, Head
 from nxgraph.engine.request import Request
 from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampling import BANNED, SEEN, side
+
+_POSITIONS = 16
 
 
 class Choice(NamedTuple):
@@ -24,6 +27,14 @@ class Choice(NamedTuple):
         settings = self.request.settings
         too_soon = self.position - self.request.prompt_length < settings.min_new_tokens
         return settings.banned + settings.eos if too_soon else settings.banned
+
+
+@functools.lru_cache(maxsize=128)
+def _waits(key: int, block: int, draws: int) -> Array:
+    """Exponential draws for a block of positions, as starting a generator costs more than running it."""
+    bits = np.random.Philox(key=key, counter=block << 64).random_raw((_POSITIONS, draws))
+    waits: Array = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52).astype(np.float32)
+    return waits
 
 
 def controls(choices: Sequence[Choice], picks: Sequence[int], head: Head, vocabulary: int) -> Array:
@@ -43,8 +54,8 @@ def controls(choices: Sequence[Choice], picks: Sequence[int], head: Head, vocabu
                 max(s.top_p, 1e-30),
                 s.min_p,
             )
-            bits = np.random.Philox(key=s.key, counter=choice.position << 64).random_raw(draws)
-            row[DRAWS:] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+            block, offset = divmod(choice.position, _POSITIONS)
+            row[DRAWS:] = _waits(s.key, block, draws)[offset]
     return table
 
 

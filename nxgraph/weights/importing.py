@@ -6,6 +6,7 @@ import gc
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 _without_torch = False
@@ -30,15 +31,25 @@ def import_tqdm() -> None:
         import tqdm.auto  # noqa: F401
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While libraries are imported, collecting garbage takes a fifth of the time and finds little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
+@collector_paused()
 def import_transformers() -> Any:
     import_tqdm()
     with contextlib.ExitStack() as undo:
         logging.getLogger("transformers").addFilter(_is_news)
         undo.callback(logging.getLogger("transformers").removeFilter, _is_news)
-        if gc.isenabled():  # collecting takes a seventh of the time, and finds next to nothing
-            gc.disable()
-            undo.callback(gc.enable)
         if _without_torch and "torch" not in sys.modules:
             sys.modules["torch"] = None  # type: ignore[assignment]
             undo.callback(sys.modules.pop, "torch")
