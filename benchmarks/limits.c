@@ -33,7 +33,12 @@ static inline __attribute__((always_inline)) void read_share(const Vec* data, in
 static double bandwidth(const Vec* data, int streams) {
   const double start = omp_get_wtime();
 #pragma omp parallel
-  streams == 2 ? read_share(data, 2) : streams == 4 ? read_share(data, 4) : read_share(data, 8);
+  {
+    if (streams == 1) read_share(data, 1);
+    if (streams == 2) read_share(data, 2);
+    if (streams == 4) read_share(data, 4);
+    if (streams == 8) read_share(data, 8);
+  }
   return kBytes / (omp_get_wtime() - start);
 }
 
@@ -63,7 +68,7 @@ int main(void) {
   memset(data, 0x3c, kBytes);
   double bytes = 0, operations = 0;
   for (int pass = 0; pass < kPasses; ++pass) {
-    for (int streams = 2; streams <= 8; streams *= 2) bytes = larger(bytes, bandwidth(data, streams));
+    for (int streams = 1; streams <= 8; streams *= 2) bytes = larger(bytes, bandwidth(data, streams));
     operations = larger(operations, fma_rate());
   }
   printf("%.0f %.0f\n", bytes, operations);

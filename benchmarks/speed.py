@@ -82,8 +82,7 @@ class Contest:
             r for r in self._remotes if r.entry.label in labels and self._spent[name, r.entry] < self._seconds
         ]
         for remote in remotes:
-            compiles = remote.entry.module == "ours" and not workload.steps
-            remote.call("run", *(workload if compiles else workload._replace(prompt=16, steps=2)))
+            remote.call("run", *(workload._replace(prompt=16, steps=2) if workload.steps else workload))
         for turn in range(self._rounds):
             for remote in remotes[::-1] if turn % 2 else remotes:
                 if self._spent[key := (name, remote.entry)] < self._seconds:
@@ -115,6 +114,7 @@ def _heats(cost: limits.Cost) -> list[set[str]]:
 
 
 def measure(model: str, names: Sequence[str], rounds: int, seconds: float, folder: Path) -> None:
+    machines: dict[str, limits.Machine] = {}
     with ExitStack() as stack:
         contest = Contest(model, rounds, seconds, stack)
         names = [name for name in names if ROWS[name].workload.fits(contest.max_length)]
@@ -122,7 +122,9 @@ def measure(model: str, names: Sequence[str], rounds: int, seconds: float, folde
             racing = [name for name in names if heat.intersection(ROWS[name].labels)]
             contest.seat(heat & {label for name in racing for label in ROWS[name].labels})
             for name in racing:
-                machine = limits.measure_machine()  # for each row, as a shared machine's bandwidth drifts
+                if name not in machines:  # for each row, as a shared machine's bandwidth drifts
+                    machines[name] = limits.measure_machine()
+                machine = machines[name]
                 contest.race(name)
                 cost = contest.cost.in_int8() if name == "int8" else contest.cost
                 figures = contest.figures(name) | machine._asdict()

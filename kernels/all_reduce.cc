@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "spin.h"
@@ -13,7 +14,9 @@
 namespace nxgraph {
 namespace {
 
-constexpr std::chrono::minutes kPatience{10};  // only a replica that has failed is this late
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::minutes kPatience{2};            // only a replica that has failed is this late
+constexpr std::chrono::milliseconds kLongestTurn{100};  // past this, the whole process was stopped
 
 struct Meeting {
   explicit Meeting(Index replicas) : calls(replicas) {}
@@ -35,9 +38,11 @@ std::shared_ptr<Meeting> meet(const AllReduce& call) {
   lock.unlock();
 
   const auto complete = [&] { return meeting->arrived == call.replicas; };
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  while (std::chrono::steady_clock::now() < deadline) {
+  auto last = Clock::now();
+  for (Clock::duration waited{}; waited < kPatience;) {
     if (spin_for(complete)) return meeting;
+    const auto now = Clock::now();
+    waited += std::min<Clock::duration>(now - std::exchange(last, now), kLongestTurn);
   }
   lock.lock();
   if (complete()) return meeting;

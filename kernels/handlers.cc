@@ -15,6 +15,7 @@ namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
+using U8 = ffi::Buffer<ffi::U8>;
 
 // The best build that this CPU runs, unless NXGRAPH_ISA names a lesser one.
 const Kernels& kernels() {
@@ -130,10 +131,10 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
   return ffi::Error::Success();
 }
 
-ffi::Error choose(Any marks, F32 logits, F32 penalties, F32 settings, F32 waits, ffi::Result<S32> out,
+ffi::Error choose(U8 marks, F32 logits, F32 penalties, F32 settings, F32 waits, ffi::Result<S32> out,
                   Index replicas) {
   Threads threads(replicas);
-  kernels().choose({optional<uint8_t>(marks), logits.typed_data(), penalties.typed_data(),
+  kernels().choose({marks.typed_data(), logits.typed_data(), penalties.typed_data(),
                     optional<float>(settings), waits.typed_data(), out->typed_data(), logits.dimensions()[0],
                     logits.dimensions()[1], waits.dimensions().back()},
                    threads);
@@ -155,7 +156,7 @@ ffi::Error empty(ffi::Result<Any>) { return ffi::Error::Success(); }
 
 extern "C" const char* nxgraph_isa() { return kernels().isa; }
 extern "C" const char* nxgraph_sources_hash() { return NX_SOURCES_HASH; }
-extern "C" Index nxgraph_thread_count() { return thread_count(); }
+extern "C" void nxgraph_set_threads(int count) { thread_count = count; }
 
 extern "C" void nxgraph_pack(const void* from, Index element_bytes, Index bfloat16, Index outputs,
                              Index depth, Index output_stride, Index depth_stride, void* to) {
@@ -184,7 +185,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
     .Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_choose, choose, ffi::Ffi::Bind()
-    .Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
+    .Arg<U8>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_all_reduce, sum_replicas, ffi::Ffi::Bind()
     .Ctx<ffi::RunId>().Arg<F32>().Arg<S32>().Ret<F32>().Attr<Index>("replicas"));

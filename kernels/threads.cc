@@ -1,12 +1,8 @@
 #include "threads.h"
 
-#include <sched.h>
-
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -132,7 +128,7 @@ namespace {
 
 // At most one team a replica: further callers would only crowd the cores, and work alone instead.
 Team* reserve_team(Index replicas) {
-  const Index size = thread_count() / replicas;
+  const Index size = thread_count / replicas;
   if (size < 2) return nullptr;
   static auto& mutex = *new std::mutex;
   static auto& teams = *new std::vector<Team*>;
@@ -149,23 +145,7 @@ Team* reserve_team(Index replicas) {
   return teams.back();
 }
 
-Index usable_cores() {
-#if defined(__linux__)
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::thread::hardware_concurrency();
-}
-
 }  // namespace
-
-Index thread_count() {
-  static const Index count = [] {
-    const char* setting = std::getenv("NXGRAPH_THREADS");
-    return std::clamp<Index>(setting ? std::atoi(setting) : usable_cores(), 1, 1024);
-  }();
-  return count;
-}
 
 Threads::Threads(Index replicas) : team_(reserve_team(replicas)), callers_float_mode_(float_mode()) {
   set_float_mode(callers_float_mode_ | kFlushDenormals);

@@ -42,7 +42,7 @@ class Threads {
   uint64_t callers_float_mode_;
 };
 
-// NXGRAPH_THREADS, or else the cores this process may run on.
-Index thread_count();
+// For all callers together. It is set once, before any kernel runs.
+inline Index thread_count = 1;
 
 }  // namespace nxgraph

@@ -10,6 +10,8 @@ import pytest
 from folders import CONFIG, weights, write
 
 import nxgraph as nx
+from nxgraph import control_groups
+from nxgraph.backends.cpu.library import thread_count
 from nxgraph.loading import read_config
 from nxgraph.weights import memory
 
@@ -52,8 +54,8 @@ def test_a_config_file_that_is_too_large(tmp_path):
 @pytest.fixture
 def groups(tmp_path, monkeypatch):
     """Writes the files of a stand-in for Linux's control groups."""
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(control_groups, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(control_groups, "_GROUPS", tmp_path)
 
     def fill(files):
         for name, text in files.items():
@@ -73,6 +75,24 @@ def test_a_version_1_container_sees_its_group_as_the_root(groups):
     groups({"own": "4:memory:/docker/abc\n1:cpu:/", "memory/memory.limit_in_bytes": 9000})
     groups({"memory/memory.stat": "rss 1\ntotal_rss 3000"})
     assert memory.available() == 6000
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"own": "0::/job", "job/cpu.max": "max 100000", "cpu.max": "250000 100000"},
+        {"own": "3:cpu,cpuacct:/", "cpu,cpuacct/cpu.cfs_quota_us": 300, "cpu,cpuacct/cpu.cfs_period_us": 100},
+    ],
+)
+def test_the_kernels_threads_keep_within_a_cpu_quota(groups, monkeypatch, files):
+    monkeypatch.delenv("NXGRAPH_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert thread_count() == 64
+    groups(files)
+    assert thread_count() == 3
+    monkeypatch.setenv("NXGRAPH_THREADS", "all")
+    with pytest.raises(nx.Error, match="NXGRAPH_THREADS"):
+        thread_count()
 
 
 def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):

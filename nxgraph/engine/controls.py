@@ -1,6 +1,5 @@
 """The head's inputs: each choice's settings, random draws and marks on the vocabulary."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,6 @@ from nxgraph.engine.programs import DRAWS, PENALTY, PICK, SETTINGS, Head
 from nxgraph.engine.request import Request
 from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampling import BANNED, SEEN, side
-
-_POSITIONS = 16
 
 
 class Choice(NamedTuple):
@@ -27,14 +24,6 @@ class Choice(NamedTuple):
         settings = self.request.settings
         too_soon = self.position - self.request.prompt_length < settings.min_new_tokens
         return settings.banned + settings.eos if too_soon else settings.banned
-
-
-@functools.lru_cache(maxsize=128)
-def _waits(key: int, block: int, draws: int) -> Array:
-    """Exponential draws for a block of positions, as starting a generator costs more than running it."""
-    bits = np.random.Philox(key=key, counter=block << 64).random_raw((_POSITIONS, draws))
-    waits: Array = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52).astype(np.float32)
-    return waits
 
 
 def controls(choices: Sequence[Choice], picks: Sequence[int], head: Head, vocabulary: int) -> Array:
@@ -54,8 +43,7 @@ def controls(choices: Sequence[Choice], picks: Sequence[int], head: Head, vocabu
                 max(s.top_p, 1e-30),
                 s.min_p,
             )
-            block, offset = divmod(choice.position, _POSITIONS)
-            row[DRAWS:] = _waits(s.key, block, draws)[offset]
+            row[DRAWS:] = choice.request.waits(choice.position, draws)
     return table
 
 

@@ -12,6 +12,8 @@ import numpy as np
 from nxgraph.engine.kv_cache import Row
 from nxgraph.graph.dtypes import Array
 
+_DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -61,6 +63,7 @@ class Request:
     results: list[Array] = field(default_factory=list, init=False)
     row: Row | None = field(default=None, init=False)
     may_borrow: bool = field(default=True, init=False)  # whether it may start from others' pages
+    _drawn: tuple[int, Array] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -91,6 +94,16 @@ class Request:
     def wants_logits(self) -> bool:
         return bool(self.reads) or self.settings.logprobs is not None
 
+    def waits(self, position: int, count: int) -> Array:
+        """Exponential draws, which depend on the settings' key and the position alone."""
+        block, offset = divmod(position, _DRAWN_AT_ONCE)
+        if not self._drawn or self._drawn[0] != block:
+            generator = np.random.Philox(key=self.settings.key, counter=block << 64)
+            bits = generator.random_raw((_DRAWN_AT_ONCE, count))
+            self._drawn = block, -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        waits: Array = self._drawn[1][offset]
+        return waits
+
     def end(self, error: BaseException | None) -> None:
         if error:
             self.done.set_exception(error)
@@ -100,6 +113,7 @@ class Request:
             self.on_end()
         # These lead back to the model, whose devices would then wait for the garbage collector.
         self.parent = self.watch = self.on_end = None
+        self._drawn = None
 
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)

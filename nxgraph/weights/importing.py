@@ -33,7 +33,7 @@ def import_tqdm() -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """While libraries are imported, collecting garbage takes a fifth of the time and finds little."""
+    """Loading imports large libraries, and collecting garbage meanwhile takes a fifth of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxgraph.backends.cpu import calls
-from nxgraph.backends.cpu.library import library
+from nxgraph.backends.cpu.library import library, thread_count
 from nxgraph.backends.cpu.rewriting import rewrite
 from nxgraph.graph.node import Node
 
@@ -32,6 +32,6 @@ def kernels() -> Kernels | None:
     return Kernels(
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
-        threads=loaded.nxgraph_thread_count(),
+        threads=thread_count(),
         handlers={target: loaded[target] for target in calls.TARGETS},
     )
