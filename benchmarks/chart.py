@@ -7,7 +7,7 @@ from benchmarks.speed_tables import COLUMNS, TITLES, by_column
 from benchmarks.tables import speed
 
 _COLOURS = dict(zip(COLUMNS, ["#0b62c4", "#e08a1e", "#3a9a7a", "#8a8a8a"], strict=True))
-_LEFT, _TOP, _PANEL, _FULL, _BAR = 215, 78, 250, 200, 13
+_LEFT, _TOP, _PANEL, _FULL, _BAR = 215, 78, 230, 160, 13
 _GROUP = _BAR * (len(COLUMNS) + 1)
 
 

@@ -75,9 +75,8 @@ def render_machine(folder: Path) -> str:
     for machine in sorted({figures["machine"] for figures in stored}):
         own = [figures for figures in stored if figures["machine"] == machine]
         versions = sorted({f"{name} {version}" for each in own for name, version in each["versions"].items()})
-        read, fma = (max(each[name] for each in own) / 1e9 for name in ("bytes_per_second", "flops"))
+        rates = ([each[name] / 1e9 for each in own] for name in ("bytes_per_second", "flops"))
+        read, fma = (f"{min(each):.0f} to {max(each):.0f}" for each in rates)
         dates = sorted({each["date"] for each in own})
-        rows.append(
-            [machine, f"{read:.0f} GB/s", f"{fma:.0f} GFLOP/s", ", ".join(versions), ", ".join(dates)]
-        )
+        rows.append([machine, f"{read} GB/s", f"{fma} GFLOP/s", ", ".join(versions), ", ".join(dates)])
     return table(["machine", "read", "FMA", "versions", "date"], rows)
