@@ -1,5 +1,6 @@
 """The command line. Most tests run it in this process, as starting another takes seconds."""
 
+import inspect
 import json
 import os
 import signal
@@ -65,7 +66,7 @@ def is_one_line(errors, cause):
 
 
 def test_every_option_of_the_library_is_there():
-    assert LOAD.keys() == nx.load.__kwdefaults__.keys()
+    assert LOAD.keys() == inspect.signature(nx.load).parameters.keys() - {"source"}
     assert SETTINGS.keys() == nx.settings.Options.__annotations__.keys()
 
 
