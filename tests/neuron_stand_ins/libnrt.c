@@ -18,7 +18,7 @@ typedef struct {
   int usage;
   size_t size;
   int dtype;
-  uint32_t *shape;
+  uint32_t* shape;
   uint32_t ndim;
 } nrt_tensor_info_t;
 
@@ -35,17 +35,17 @@ typedef struct {
 typedef struct {
   int kind, core, sets;  // sets: how often it was added to a set that still lives
   size_t size;
-  char *data;
+  char* data;
 } Tensor;
 
 typedef struct {
   char name[64];
-  Tensor *tensor;
+  Tensor* tensor;
 } Entry;
 
 typedef struct {
   int kind, count;
-  Entry *entries;  // the last of a name counts
+  Entry* entries;  // the last of a name counts
 } Set;
 
 typedef struct {
@@ -56,13 +56,13 @@ typedef struct {
 
 typedef struct {
   int kind, core, rank, world, casts, count;
-  Port *ports;
-  char *hlo;
+  Port* ports;
+  char* hlo;
   size_t hlo_size;
 } Model;
 
 // `inputs` and `outputs` hold SLOTS addresses for each rank.
-typedef int (*Evaluate)(const char *hlo, size_t size, int casts, int ranks, char **inputs, char **outputs);
+typedef int (*Evaluate)(const char* hlo, size_t size, int casts, int ranks, char** inputs, char** outputs);
 
 // What the tests set and read.
 struct {
@@ -83,18 +83,18 @@ static size_t used[MAX_CORES];
 static struct {
   int arrived, computing, status;
   long round;
-  Model *models[MAX_CORES];
+  Model* models[MAX_CORES];
   char *inputs[MAX_CORES * SLOTS], *outputs[MAX_CORES * SLOTS];
 } meeting;
 
-static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
+static void unlock(int* unused) { pthread_mutex_unlock(&lock); }
 
-static int misuse(int status, const char *what) {
+static int misuse(int status, const char* what) {
   if (!stand_in.misuse[0]) snprintf(stand_in.misuse, sizeof stand_in.misuse, "%s", what);
   return status;
 }
 
-static int injected(const char *function, int core) {
+static int injected(const char* function, int core) {
   if (strcmp(function, stand_in.fault) || (stand_in.fault_core >= 0 && core != stand_in.fault_core)) return 0;
   if (stand_in.fault_after-- > 0) return 0;
   stand_in.fault[0] = 0;
@@ -109,7 +109,8 @@ static int injected(const char *function, int core) {
   REQUIRE(stand_in.running, stopped, "a call outside nrt_init and nrt_close")
 #define MAY_FAIL(core) \
   for (int status = injected(__func__, core); status;) return status
-#define IS(handle, type) REQUIRE((handle) && (handle)->kind == type, INVALID_HANDLE, "a freed or foreign handle")
+#define IS(handle, type) \
+  REQUIRE((handle) && (handle)->kind == type, INVALID_HANDLE, "a freed or foreign handle")
 #define WITHIN(tensor, offset, count) \
   IS(tensor, TENSOR);                 \
   REQUIRE(offset <= tensor->size && count <= tensor->size - offset, INVALID, "a transfer out of range")
@@ -120,12 +121,15 @@ void stand_in_reset(void) {
   stopped = UNINITIALIZED;
 }
 
-static const char *target(void) {
-  return stand_in.family == 2 ? "trn1" : stand_in.family == 3 ? "trn1n" : stand_in.family == 4 ? "inf2" : "trn2";
+static const char* target(void) {
+  return stand_in.family == 2   ? "trn1"
+         : stand_in.family == 3 ? "trn1n"
+         : stand_in.family == 4 ? "inf2"
+                                : "trn2";
 }
 
 static int core_size(void) {
-  const char *given = getenv("NEURON_LOGICAL_NC_CONFIG");
+  const char* given = getenv("NEURON_LOGICAL_NC_CONFIG");
   return strcmp(target(), "trn2") ? 1 : given ? atoi(given) : 2;
 }
 
@@ -134,7 +138,7 @@ static int allows(int world) {
   return (world & (world - 1)) == 0 && (world != 4 || !strcmp(target(), "trn2"));
 }
 
-int nrt_init(int framework, const char *fw_version, const char *fal_version) {
+int nrt_init(int framework, const char* fw_version, const char* fal_version) {
   LOCKED;
   REQUIRE(!stand_in.running, FAILURE, "a second nrt_init");
   REQUIRE(framework == 1 && fw_version && fal_version, INVALID, "bad arguments to nrt_init");
@@ -154,7 +158,7 @@ static int close_runtime(void) {
 
 void nrt_close(void) { close_runtime(); }
 
-int nrt_get_instance_info(nrt_instance_info_t *info, size_t length) {
+int nrt_get_instance_info(nrt_instance_info_t* info, size_t length) {
   ENTER;
   REQUIRE(length == sizeof *info, INVALID, "a wrong size of instance info");
   MAY_FAIL(0);
@@ -162,25 +166,26 @@ int nrt_get_instance_info(nrt_instance_info_t *info, size_t length) {
   return SUCCESS;
 }
 
-int nrt_get_visible_vnc_count(uint32_t *count) {
+int nrt_get_visible_vnc_count(uint32_t* count) {
   *count = stand_in.cores;
   return SUCCESS;
 }
 
-static int load(const char *neff, size_t size, int core, int count, int rank, int world, Model **result) {
+static int load(const char* neff, size_t size, int core, int count, int rank, int world, Model** result) {
   Model model = {MODEL, core, rank};
   char built_for[16], line[256];
   int built_size;
   snprintf(line, sizeof line, "%.*s", (int)(size < 255 ? size : 255), neff);
   int fields = sscanf(line, "STAND-IN-NEFF %15s %d %d %d %d %zu", built_for, &built_size, &model.world,
                       &model.casts, &model.count, &model.hlo_size);
-  REQUIRE(fields == 6 && model.hlo_size < size && neff[size - model.hlo_size - 1] == '.', INVALID, "a bad NEFF");
+  REQUIRE(fields == 6 && model.hlo_size < size && neff[size - model.hlo_size - 1] == '.', INVALID,
+          "a bad NEFF");
   REQUIRE(!strcmp(built_for, target()), INVALID, "a NEFF for another target");
   REQUIRE(built_size == core_size(), INVALID, "a NEFF for another logical core size");
   REQUIRE(core >= 0 && core < stand_in.cores && count == -1, NOT_ENOUGH_NC, "no such core");
   REQUIRE(model.world == world, INVALID, "a NEFF for another number of ranks");
   if (world) {
-    const char *root = getenv("NEURON_RT_ROOT_COMM_ID");
+    const char* root = getenv("NEURON_RT_ROOT_COMM_ID");
     REQUIRE(root && strchr(root, ':') && atoi(strchr(root, ':') + 1) > 0, FAILURE, "no root communicator id");
     REQUIRE(allows(world), INVALID, "a number of ranks that the instance does not allow");
     REQUIRE(rank < world && core % world == rank, INVALID, "a misaligned group");
@@ -189,7 +194,7 @@ static int load(const char *neff, size_t size, int core, int count, int rank, in
   }
   model.ports = calloc(model.count, sizeof(Port));
   for (int n = 0; n < model.count; n++) {
-    Port *port = &model.ports[n];
+    Port* port = &model.ports[n];
     neff = strchr(neff, '\n') + 1;
     snprintf(line, sizeof line, "%.*s", (int)strcspn(neff, "\n"), neff);
     sscanf(line, "%d %d %zu %d %63s", &port->usage, &port->number, &port->size, &port->alias, port->name);
@@ -201,20 +206,20 @@ static int load(const char *neff, size_t size, int core, int count, int rank, in
   return SUCCESS;
 }
 
-int nrt_load(const void *neff, size_t size, int32_t vnc, int32_t vnc_count, Model **model) {
+int nrt_load(const void* neff, size_t size, int32_t vnc, int32_t vnc_count, Model** model) {
   ENTER;
   MAY_FAIL(vnc);
   return load(neff, size, vnc, vnc_count, 0, 0, model);
 }
 
-int nrt_load_collectives(const void *neff, size_t size, int32_t vnc, int32_t vnc_count, uint32_t device_id,
-                         uint32_t device_count, Model **model) {
+int nrt_load_collectives(const void* neff, size_t size, int32_t vnc, int32_t vnc_count, uint32_t device_id,
+                         uint32_t device_count, Model** model) {
   ENTER;
   MAY_FAIL(vnc);
   return load(neff, size, vnc, vnc_count, device_id, device_count, model);
 }
 
-int nrt_unload(Model *model) {
+int nrt_unload(Model* model) {
   ENTER;
   IS(model, MODEL);
   free(model->ports), free(model->hlo);
@@ -223,15 +228,15 @@ int nrt_unload(Model *model) {
   return SUCCESS;
 }
 
-int nrt_get_model_tensor_info(Model *model, nrt_tensor_info_array_t **result) {
+int nrt_get_model_tensor_info(Model* model, nrt_tensor_info_array_t** result) {
   ENTER;
   IS(model, MODEL);
   MAY_FAIL(model->core);
-  nrt_tensor_info_array_t *array = calloc(1, sizeof *array + model->count * sizeof(nrt_tensor_info_t));
+  nrt_tensor_info_array_t* array = calloc(1, sizeof *array + model->count * sizeof(nrt_tensor_info_t));
   array->tensor_count = model->count;
   for (int n = 0; n < model->count; n++) {  // shuffled, and with no types or shapes
     int other = (n * 7 + 3) % (n + 1);
-    nrt_tensor_info_t *info = &array->tensor_array[other];
+    nrt_tensor_info_t* info = &array->tensor_array[other];
     array->tensor_array[n] = *info;
     *info = (nrt_tensor_info_t){.usage = model->ports[n].usage, .size = model->ports[n].size};
     strcpy(info->name, model->ports[n].name);
@@ -241,14 +246,14 @@ int nrt_get_model_tensor_info(Model *model, nrt_tensor_info_array_t **result) {
   return SUCCESS;
 }
 
-int nrt_free_model_tensor_info(nrt_tensor_info_array_t *array) {
+int nrt_free_model_tensor_info(nrt_tensor_info_array_t* array) {
   ENTER;
   free(array);
   stand_in.live--;
   return SUCCESS;
 }
 
-int nrt_tensor_allocate(int placement, int vnc, size_t size, const char *name, Tensor **result) {
+int nrt_tensor_allocate(int placement, int vnc, size_t size, const char* name, Tensor** result) {
   ENTER;
   REQUIRE(placement == 0 && vnc >= 0 && vnc < stand_in.cores && size, INVALID, "a bad allocation");
   MAY_FAIL(vnc);
@@ -260,9 +265,9 @@ int nrt_tensor_allocate(int placement, int vnc, size_t size, const char *name, T
   return SUCCESS;
 }
 
-static int free_tensor(Tensor **handle) {
+static int free_tensor(Tensor** handle) {
   ENTER;
-  Tensor *tensor = *handle;
+  Tensor* tensor = *handle;
   IS(tensor, TENSOR);
   free(tensor->data);
   used[tensor->core] -= tensor->size;
@@ -272,11 +277,11 @@ static int free_tensor(Tensor **handle) {
   return SUCCESS;
 }
 
-void nrt_tensor_free(Tensor **tensor) { free_tensor(tensor); }
+void nrt_tensor_free(Tensor** tensor) { free_tensor(tensor); }
 
 size_t stand_in_used(int core) { return used[core]; }
 
-int nrt_tensor_read(const Tensor *tensor, void *buffer, size_t offset, size_t size) {
+int nrt_tensor_read(const Tensor* tensor, void* buffer, size_t offset, size_t size) {
   ENTER;
   WITHIN(tensor, offset, size);
   MAY_FAIL(tensor->core);
@@ -285,7 +290,7 @@ int nrt_tensor_read(const Tensor *tensor, void *buffer, size_t offset, size_t si
   return SUCCESS;
 }
 
-int nrt_tensor_write(Tensor *tensor, const void *buffer, size_t offset, size_t size) {
+int nrt_tensor_write(Tensor* tensor, const void* buffer, size_t offset, size_t size) {
   ENTER;
   WITHIN(tensor, offset, size);
   MAY_FAIL(tensor->core);
@@ -294,7 +299,7 @@ int nrt_tensor_write(Tensor *tensor, const void *buffer, size_t offset, size_t s
   return SUCCESS;
 }
 
-int nrt_tensor_memset(Tensor *tensor, uint64_t offset, int value, size_t size) {
+int nrt_tensor_memset(Tensor* tensor, uint64_t offset, int value, size_t size) {
   ENTER;
   WITHIN(tensor, offset, size);
   MAY_FAIL(tensor->core);
@@ -302,7 +307,7 @@ int nrt_tensor_memset(Tensor *tensor, uint64_t offset, int value, size_t size) {
   return SUCCESS;
 }
 
-int nrt_tensor_copy(const Tensor *source, size_t from, Tensor *destination, size_t to, size_t size) {
+int nrt_tensor_copy(const Tensor* source, size_t from, Tensor* destination, size_t to, size_t size) {
   ENTER;
   WITHIN(source, from, size);
   WITHIN(destination, to, size);
@@ -312,7 +317,7 @@ int nrt_tensor_copy(const Tensor *source, size_t from, Tensor *destination, size
   return SUCCESS;
 }
 
-int nrt_allocate_tensor_set(Set **result) {
+int nrt_allocate_tensor_set(Set** result) {
   ENTER;
   MAY_FAIL(0);
   *result = calloc(1, sizeof(Set));
@@ -321,9 +326,9 @@ int nrt_allocate_tensor_set(Set **result) {
   return SUCCESS;
 }
 
-static int destroy_set(Set **handle) {
+static int destroy_set(Set** handle) {
   ENTER;
-  Set *set = *handle;
+  Set* set = *handle;
   IS(set, SET);
   for (int n = 0; n < set->count; n++) set->entries[n].tensor->sets--;
   free(set->entries);
@@ -332,28 +337,28 @@ static int destroy_set(Set **handle) {
   return SUCCESS;
 }
 
-void nrt_destroy_tensor_set(Set **set) { destroy_set(set); }
+void nrt_destroy_tensor_set(Set** set) { destroy_set(set); }
 
-int nrt_add_tensor_to_tensor_set(Set *set, const char *name, Tensor *tensor) {
+int nrt_add_tensor_to_tensor_set(Set* set, const char* name, Tensor* tensor) {
   ENTER;
   IS(set, SET);
   IS(tensor, TENSOR);
   MAY_FAIL(tensor->core);
   set->entries = realloc(set->entries, (set->count + 1) * sizeof(Entry));
-  Entry *entry = &set->entries[set->count++];
+  Entry* entry = &set->entries[set->count++];
   snprintf(entry->name, sizeof entry->name, "%s", name);
   entry->tensor = tensor;
   tensor->sets++, stand_in.bindings++;
   return SUCCESS;
 }
 
-static int bind(const Model *model, const Set *set, int usage, char **addresses, char **inputs) {
+static int bind(const Model* model, const Set* set, int usage, char** addresses, char** inputs) {
   IS(set, SET);
   memset(addresses, 0, SLOTS * sizeof *addresses);
   int named = 0;
-  for (const Port *port = model->ports; port < model->ports + model->count; port++) {
+  for (const Port* port = model->ports; port < model->ports + model->count; port++) {
     if (port->usage != usage) continue;
-    Tensor *tensor = NULL;
+    Tensor* tensor = NULL;
     for (int n = 0; n < set->count; n++)
       if (!strcmp(set->entries[n].name, port->name)) tensor = set->entries[n].tensor, named++;
     REQUIRE(tensor, INVALID, "a missing tensor");
@@ -372,7 +377,7 @@ static int bind(const Model *model, const Set *set, int usage, char **addresses,
 }
 
 // The callback takes Python's lock, so ours must be free.
-static int compute(const Model *model, int ranks, char **inputs, char **outputs) {
+static int compute(const Model* model, int ranks, char** inputs, char** outputs) {
   pthread_mutex_unlock(&lock);
   int status = stand_in.evaluate(model->hlo, model->hlo_size, model->casts, ranks, inputs, outputs);
   pthread_mutex_lock(&lock);
@@ -380,14 +385,14 @@ static int compute(const Model *model, int ranks, char **inputs, char **outputs)
 }
 
 // The last rank to arrive computes for all.
-static int meet(Model *model, char **inputs, char **outputs) {
+static int meet(Model* model, char** inputs, char** outputs) {
   REQUIRE(!meeting.models[model->rank], INVALID, "two collectives at once on a core");
   meeting.models[model->rank] = model;
   memcpy(meeting.inputs + model->rank * SLOTS, inputs, SLOTS * sizeof *inputs);
   memcpy(meeting.outputs + model->rank * SLOTS, outputs, SLOTS * sizeof *outputs);
   if (++meeting.arrived == model->world) {
     int same = 1;
-    for (Model **other = meeting.models; other < meeting.models + model->world; other++)
+    for (Model** other = meeting.models; other < meeting.models + model->world; other++)
       same &= (*other)->hlo_size == model->hlo_size && !memcmp((*other)->hlo, model->hlo, model->hlo_size);
     meeting.computing = 1;
     meeting.status = same ? compute(model, model->world, meeting.inputs, meeting.outputs)
@@ -397,14 +402,15 @@ static int meet(Model *model, char **inputs, char **outputs) {
     pthread_cond_broadcast(&changed);
     return meeting.status;
   }
-  const char *timeout = getenv("NEURON_RT_EXEC_TIMEOUT");
+  const char* timeout = getenv("NEURON_RT_EXEC_TIMEOUT");
   struct timespec deadline;
   clock_gettime(CLOCK_REALTIME, &deadline);
   deadline.tv_sec += timeout ? atoi(timeout) : 600;
   for (long round = meeting.round; round == meeting.round;) {
     if (meeting.computing) {
       pthread_cond_wait(&changed, &lock);
-    } else if (pthread_cond_timedwait(&changed, &lock, &deadline) && round == meeting.round && !meeting.computing) {
+    } else if (pthread_cond_timedwait(&changed, &lock, &deadline) && round == meeting.round &&
+               !meeting.computing) {
       meeting.arrived--, meeting.models[model->rank] = NULL;
       return TIMEOUT;
     }
@@ -412,7 +418,7 @@ static int meet(Model *model, char **inputs, char **outputs) {
   return meeting.status;
 }
 
-int nrt_execute(Model *model, const Set *input_set, Set *output_set) {
+int nrt_execute(Model* model, const Set* input_set, Set* output_set) {
   ENTER;
   IS(model, MODEL);
   MAY_FAIL(model->core);
