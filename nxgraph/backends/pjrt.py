@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jaxlib import _jax, version, xla_client
 
 from nxgraph.errors import Error
@@ -55,6 +56,11 @@ def _abstract(spec: Spec) -> Any:
     return jax.core.ShapedArray(*spec)
 
 
+def _replicated(devices: Sequence[Any]) -> Any:
+    mesh = jax.sharding.Mesh(np.array(devices), ("tp",))
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
+
+
 class Devices:
     """Devices as replicas. A buffer is a JAX array that claims to be replicated, though its shards differ."""
 
@@ -62,9 +68,8 @@ class Devices:
         self._client, self._devices = client, client.local_devices()[:count]
         self._pid = os.getpid()
         self._list = _private.DeviceList(tuple(self._devices))
-        mesh = jax.sharding.Mesh(np.array(self._devices), ("tp",))
-        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
-        self._alone = [jax.sharding.SingleDeviceSharding(device) for device in self._devices]
+        self._sharding = _replicated(self._devices)
+        self._alone = [_replicated([device]) for device in self._devices]
         self._options = _private.CompileOptions()
         self._options.num_replicas = count
         self._options.device_assignment = _private.DeviceAssignment.create(
@@ -106,8 +111,7 @@ class Devices:
 
     def wrappers(self, outputs: Sequence[Spec]) -> list[Any]:
         """What turns a program's results into buffers."""
-        sharding = self._sharding if self._alone[1:] else self._alone[0]
-        return [_private.array_result_handler(_abstract(spec), sharding, True, True) for spec in outputs]
+        return [pxla.global_aval_to_result_handler(_abstract(spec), self._sharding, True) for spec in outputs]
 
     def run(self, executable: Any, arguments: Sequence[Any], wrappers: Sequence[Any]) -> list[Any]:
         count = len(self._devices)
