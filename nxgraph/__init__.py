@@ -103,7 +103,6 @@ from nxgraph.model import Model
 from nxgraph.registry import Config, Forward, architecture
 from nxgraph.report import Report
 
-# fmt: off
 __all__ = [
     "BatchError",
     "Completion",
@@ -218,4 +217,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-# fmt: on

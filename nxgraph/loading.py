@@ -3,7 +3,6 @@
 import difflib
 import functools
 import inspect
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -199,8 +198,7 @@ def _placed(programs: Programs, device: Backend, read: Reader) -> Runner:
 
 def _require_memory(programs: Programs, kv_tokens: int | None, narrowest: bool) -> None:
     """The cache counts only if its size was asked for: otherwise it takes memory as it fills."""
-    pools = programs.pools(programs.pool_sizes) if kv_tokens else []
-    cache = programs.definition.tp * sum(math.prod(pool.shape) * pool.dtype.itemsize for pool in pools)
+    cache = programs.cache_bytes(programs.limits.kv_tokens) if kv_tokens else 0
     memory.require(memory.weight_bytes(programs.definition.manifest, narrowest=narrowest), cache, kv_tokens)
 
 

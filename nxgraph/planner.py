@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from nxgraph.backends.neuron.hardware import Instance
-from nxgraph.backends.neuron.memory import WORKING_BYTES, DoesNotFit, Footprint, readable, size
+from nxgraph.backends.neuron.memory import WORKING_BYTES, DoesNotFit, Footprint, readable
 from nxgraph.engine.programs import Head, Programs
 from nxgraph.errors import Error
 from nxgraph.hlo import Module
@@ -72,7 +72,7 @@ def _bytes_read(module: Module) -> float:
         read = sum(
             math.prod(u.shape.dimensions) if u.opcode == "gather" else entries for u in users[parameter.id]
         )
-        total += size(spec) * min(1, read / entries)
+        total += spec.nbytes * min(1, read / entries)
     return total
 
 

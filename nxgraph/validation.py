@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from typing import Any
 
 from nxgraph.errors import Error
@@ -15,6 +16,12 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise Error(f"{name} must be a whole number {_span(least, most)}, not {value!r}")
     return int(value)
+
+
+def from_environment(name: str, least: int, most: float = math.inf) -> int | None:
+    """The whole number in a variable, if it is set."""
+    given = os.environ.get(name)
+    return whole_number(name, int(given) if given.isdecimal() else given, least, most) if given else None
 
 
 def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:

@@ -7,13 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from nxgraph.display.markup import amount
-from nxgraph.graph.node import Body, Node, Spec, ordered
+from nxgraph.graph.node import Body, Node, ordered
 
 COLLECTIVES = ("all-reduce", "all-gather")
-
-
-def size(spec: Spec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
 
 
 @dataclass
@@ -51,5 +47,5 @@ def _count(outputs: Sequence[Node], of_body: Callable[[Body], Cost]) -> Cost:
             total.flops += 2 * depth * math.prod(node.shape)
         elif node.op in COLLECTIVES:
             total.collectives[node.op] += 1
-            total.collective_bytes += size(node.spec)
+            total.collective_bytes += node.spec.nbytes
     return total

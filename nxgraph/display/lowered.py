@@ -8,9 +8,9 @@ from markupsafe import Markup
 
 from nxgraph.backends.pjrt import hlo_text
 from nxgraph.display import graph, source
-from nxgraph.display.costs import cost, size
+from nxgraph.display.costs import cost
 from nxgraph.display.markup import BLUE, amount, card, code, counted, folded, note, shortened, table, tag
-from nxgraph.graph.node import Spec
+from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.hlo import Module
 
 MOST_INSTRUCTIONS = 300
@@ -21,7 +21,7 @@ _CLUTTER = re.compile(r"(?<=\])\{[\d,]*\}|, frontend_attributes=\{.*?\}|/\*index
 def html(module: Module) -> str:
     total = cost(module.graph)
     signature = f"({_listed(module.inputs)}) → {_listed(module.outputs)}"
-    sizes = [sum(map(size, specs)) for specs in (module.inputs, module.weights.values(), module.outputs)]
+    sizes = [total_bytes(specs) for specs in (module.inputs, module.weights.values(), module.outputs)]
     figures = [amount(total.flops, "FLOP"), *(amount(n, "B") for n in sizes), total.traffic]
     return card(
         code(module.name),

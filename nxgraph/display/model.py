@@ -2,10 +2,11 @@
 
 import math
 
-from nxgraph.display.costs import cost, size
+from nxgraph.display.costs import cost
 from nxgraph.display.markup import amount, card, code, counted, folded, note, table
 from nxgraph.engine.buckets import Bucket
 from nxgraph.engine.programs import Head, Programs
+from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
 from nxgraph.model import Model
 
@@ -23,7 +24,7 @@ def html(model: Model) -> str:
         "Layers": len(programs.layers),
         "Width": f"{definition.hidden_size:,}",
         "Vocabulary": f"{model.vocab_size:,}",
-        "Weights": amount(sum(map(size, weights.values())), "B"),
+        "Weights": amount(total_bytes(weights.values()), "B"),
         "Cache a token": amount(programs.token_bytes, "B"),
         "Max length": f"{model.max_length:,}",
         "Max batch": model.max_batch,
@@ -71,7 +72,7 @@ def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:
-    total, weights = cost(module.graph), amount(sum(map(size, module.weights.values())), "B")
+    total, weights = cost(module.graph), amount(total_bytes(module.weights.values()), "B")
     return [
         name or code(module.name),
         tokens,

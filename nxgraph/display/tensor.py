@@ -4,7 +4,6 @@ import itertools
 
 from markupsafe import Markup
 
-from nxgraph.display.costs import size
 from nxgraph.display.markup import BLUE, GREY, ORANGE, amount, card, code, note, svg, tag
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
@@ -20,8 +19,8 @@ def html(x: Tensor) -> str:
     local = Spec(x.sharding.local_shape(x.shape) if x.sharding else x.shape, x.dtype)
     tp, title = x.trace.tp, code(Spec(x.shape, x.dtype))
     if tp == 1:
-        return card(title, f"a traced tensor of {amount(size(local), 'B')}")
-    each = f"each holds {local}, {amount(size(local), 'B')}"
+        return card(title, f"a traced tensor of {amount(local.nbytes, 'B')}")
+    each = f"each holds {local}, {amount(local.nbytes, 'B')}"
     if x.sharding:
         axis, layout = x.sharding
         runs = [_runs(entries) for entries in layout.index[:_MOST_DEVICES]]

@@ -1,6 +1,5 @@
 """Every program of a model, as HLO. Writing them needs a config, but no weights and no device."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +11,7 @@ from nxgraph.engine.limits import Limits
 from nxgraph.errors import Error
 from nxgraph.graph import devices, indexing
 from nxgraph.graph.dtypes import float32, int32, uint8
-from nxgraph.graph.node import Spec
+from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.graph.shapes import pad
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
@@ -72,14 +71,13 @@ class Programs:
         """The part of each pool that holds this many tokens."""
         return {window: min(size, 1 + self.pages(tokens)) for window, size in self.pool_sizes.items()}
 
+    def cache_bytes(self, tokens: int) -> int:
+        """What the pages of this many tokens take on all devices."""
+        return self.definition.tp * total_bytes(self.pools(self.sizes_for(tokens)))
+
     def tokens_within(self, memory: int) -> int:
         """The most tokens, up to `kv_tokens`, whose pages take no more bytes than this on all devices."""
-
-        def size(tokens: int) -> int:
-            pools = self.pools(self.sizes_for(tokens))
-            return self.definition.tp * sum(math.prod(pool.shape) * pool.dtype.itemsize for pool in pools)
-
-        return max(1, bisect_right(range(1, self.limits.kv_tokens + 1), memory, key=size))
+        return max(1, bisect_right(range(1, self.limits.kv_tokens + 1), memory, key=self.cache_bytes))
 
     def pools(self, sizes: PoolSizes) -> list[Spec]:
         """Each layer's pool, on one device."""

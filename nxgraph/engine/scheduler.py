@@ -108,9 +108,7 @@ class Scheduler:
                 self._run(self._plan_prefill([], self._buckets.chunks[-1], most=1), chunk=True)
             else:
                 self._run(self._plan_prefill(decoding, self._buckets.steps[-1], most=self._buckets.steps[-1]))
-        except (
-            BaseException
-        ) as error:  # a panic in a Rust library is no Exception, and callers must hear of it
+        except BaseException as error:  # a Rust library's panic is no Exception, and callers must hear of it
             # The pools were given to the program that failed, so nothing in them can be trusted.
             traceback.clear_frames(error.__traceback__)  # or whoever keeps the error keeps their memory
             for request in [*self.running, *self.kept] if self.running else [*self.waiting]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -18,8 +19,16 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: DType
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def total_bytes(specs: Iterable[Spec]) -> int:
+    return sum(spec.nbytes for spec in specs)
 
 
 class Body(NamedTuple):
@@ -70,6 +79,13 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {self.op} {self.type if isinstance(self.type, Spec) else '(tuple)'}>"
+
+
+def converted(node: Node, dtype: DType) -> Node:
+    """For rewrites, which run outside a trace: the conversion takes the node's own source line."""
+    return (
+        node if node.dtype == dtype else Node("convert", (node,), Spec(node.shape, dtype), {}, node.location)
+    )
 
 
 def ordered(outputs: Iterable[Node]) -> list[Node]:

@@ -29,9 +29,10 @@ def kernels() -> Kernels | None:
     loaded = library()
     if loaded is None:
         return None
+    loaded.nxgraph_set_threads(threads := thread_count())
     return Kernels(
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
-        threads=thread_count(),
+        threads=threads,
         handlers={target: loaded[target] for target in calls.TARGETS},
     )

@@ -6,8 +6,8 @@ import numpy as np
 
 from nxgraph.backends.cpu.packing import packed
 from nxgraph.graph.dtypes import DType, float32, int32
-from nxgraph.graph.node import Node, Shape, Spec
-from nxgraph.graph.sources import Rank
+from nxgraph.graph.node import Node, Shape, Spec, converted
+from nxgraph.graph.sources import Rank, weight
 
 TARGETS = [
     f"nxgraph_{name}"
@@ -28,21 +28,15 @@ ACTIVATIONS = {
 _NO_FLOATS, _NO_INTEGERS = (
     Node("constant", (), Spec((0,), dtype), {"value": np.zeros(0, dtype)}) for dtype in (float32, int32)
 )
-_RANK = Node("weight", (), Spec((1,), int32), {"source": Rank()})
-
-
-def _converted(node: Node, dtype: DType) -> Node:
-    return (
-        node if node.dtype == dtype else Node("convert", (node,), Spec(node.shape, dtype), {}, node.location)
-    )
+_RANK = weight(Rank(), Spec((1,), int32))
 
 
 def _floats(node: Node | None) -> Node:
-    return _converted(node, float32) if node else _NO_FLOATS
+    return converted(node, float32) if node else _NO_FLOATS
 
 
 def _integers(node: Node | None) -> Node:
-    return _converted(node, int32) if node else _NO_INTEGERS
+    return converted(node, int32) if node else _NO_INTEGERS
 
 
 def _attribute(value: float) -> str:
@@ -63,7 +57,7 @@ def _call(
     config = ", ".join(f"{key} = {_attribute(value)}" for key, value in attributes.items())
     attrs = {"target": f"nxgraph_{name}", "config": f"{{{config}}}", "ffi": True, "aliases": aliases or {}}
     call = Node("custom-call", tuple(operands), specs if specs[1:] else specs[0], attrs, origin.location)
-    return [_converted(node, spec.dtype) for node, spec in zip(call.results(), results, strict=True)]
+    return [converted(node, spec.dtype) for node, spec in zip(call.results(), results, strict=True)]
 
 
 def _norm_operands(node: Node) -> list[Node]:

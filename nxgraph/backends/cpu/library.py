@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from nxgraph import control_groups
-from nxgraph.validation import whole_number
+from nxgraph.validation import from_environment
 
 _NAME = "libnxgraph_kernels.so"
 
@@ -22,8 +22,8 @@ def _path() -> Path | None:
 
 def thread_count() -> int:
     """Threads spin while they wait, so those beyond a container's quota would only use it up."""
-    if setting := os.environ.get("NXGRAPH_THREADS"):
-        return whole_number("NXGRAPH_THREADS", int(setting) if setting.isdecimal() else setting, 1, 1024)
+    if given := from_environment("NXGRAPH_THREADS", 1, 1024):
+        return given
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *control_groups.cores()])
 
@@ -37,5 +37,4 @@ def library() -> ctypes.CDLL | None:
     loaded.nxgraph_isa.restype = loaded.nxgraph_sources_hash.restype = ctypes.c_char_p
     loaded.nxgraph_pack.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 6, ctypes.c_void_p]
     loaded.nxgraph_pack.restype = None
-    loaded.nxgraph_set_threads(thread_count())
     return loaded

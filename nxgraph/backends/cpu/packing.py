@@ -1,7 +1,6 @@
 """Lays weights out in the strips that the kernels read, once, while loading."""
 
 import contextlib
-import math
 import mmap
 import threading
 import weakref
@@ -32,7 +31,7 @@ class _Slabs:
         self._used = 0
 
     def allocate(self, spec: Spec) -> Array:
-        size = math.prod(spec.shape) * spec.dtype.itemsize
+        size = spec.nbytes
         with self._lock:
             slab = self._current() if self._current else None
             if slab is None or self._used + size > len(slab):

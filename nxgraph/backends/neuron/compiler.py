@@ -18,7 +18,7 @@ from nxgraph.backends.neuron.hardware import GIB, Chip
 from nxgraph.errors import Error
 from nxgraph.hlo import Module
 from nxgraph.progress import progress_bar
-from nxgraph.validation import whole_number
+from nxgraph.validation import from_environment
 from nxgraph.weights import memory
 
 _JOB_BYTES = 8 * GIB  # an allowance: AWS gives no figure
@@ -53,8 +53,8 @@ def _flags(chip: Chip) -> list[str]:
 
 def jobs() -> int:
     """How many compiles may run side by side."""
-    if given := os.environ.get("NXGRAPH_COMPILE_JOBS"):
-        return whole_number("NXGRAPH_COMPILE_JOBS", int(given) if given.isdecimal() else given, 1)
+    if given := from_environment("NXGRAPH_COMPILE_JOBS", 1):
+        return given
     return max(1, min(memory.available() // _JOB_BYTES, len(os.sched_getaffinity(0))))
 
 

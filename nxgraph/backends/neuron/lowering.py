@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from nxgraph.backends.protocol import Platform
-from nxgraph.graph.dtypes import DType, float32
-from nxgraph.graph.node import Body, Node, Spec, transform
+from nxgraph.graph.dtypes import float32
+from nxgraph.graph.node import Body, Node, Spec, converted, transform
 from nxgraph.hlo import Target
 
 _PAGE_SIZE = 32  # AWS's advice for a block of the KV cache
@@ -49,7 +49,7 @@ def _replacement(node: Node) -> Node | None:
     if node.op == "activation" and node.attrs["name"] in _ACTIVATIONS:
         return _call(node, _ACTIVATIONS[node.attrs["name"]], node.operands)
     if node.op == "rms_norm" and "weight" in node.named and node.shape[-1] > 1:
-        gain = _converted(node.named["weight"], float32)
+        gain = converted(node.named["weight"], float32)
         if offset := node.attrs["offset"]:
             offsets = Node("broadcast", (_scalar(offset),), gain.spec, {"dimensions": []})
             gain = Node("add", (gain, offsets), gain.spec)
@@ -60,15 +60,9 @@ def _replacement(node: Node) -> Node | None:
 
 def _call(node: Node, target: str, operands: Sequence[Node], config: str = "") -> Node:
     """In float32, as the portable definitions are."""
-    wide = tuple(_converted(operand, float32) for operand in operands)
+    wide = tuple(converted(operand, float32) for operand in operands)
     attrs = {"target": target, "config": config}
-    return _converted(Node("custom-call", wide, Spec(node.shape, float32), attrs, node.location), node.dtype)
-
-
-def _converted(node: Node, dtype: DType) -> Node:
-    return (
-        node if node.dtype == dtype else Node("convert", (node,), Spec(node.shape, dtype), {}, node.location)
-    )
+    return converted(Node("custom-call", wide, Spec(node.shape, float32), attrs, node.location), node.dtype)
 
 
 def _scalar(value: float) -> Node:

@@ -6,15 +6,11 @@ from typing import NamedTuple
 
 from nxgraph.backends.neuron.hardware import GIB, Instance
 from nxgraph.errors import Error
-from nxgraph.graph.node import Spec
+from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
 
 # An allowance for code, scratch space and the runtime. Only the compiler knows the true figure.
 WORKING_BYTES = GIB
-
-
-def size(*specs: Spec) -> int:
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 def readable(count: float) -> str:
@@ -30,8 +26,8 @@ class Footprint(NamedTuple):
     def of(modules: Sequence[Module]) -> "Footprint":
         """Programs share their weights, and their aliased inputs are the one KV cache."""
         weights = {source: spec for module in modules for source, spec in module.weights.items()}
-        caches = (size(*(m.inputs[n] for n in m.aliases.values())) for m in modules)
-        return Footprint(size(*weights.values()), max(caches, default=0))
+        caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
+        return Footprint(total_bytes(weights.values()), max(caches, default=0))
 
     @property
     def total(self) -> int:

@@ -9,7 +9,6 @@ import numpy as np
 
 from nxgraph.backends.neuron import nrt
 from nxgraph.backends.neuron.cores import Cores
-from nxgraph.backends.neuron.memory import size
 from nxgraph.backends.neuron.tensors import Buffer, Tensors, TensorSets
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
@@ -62,7 +61,7 @@ class Program:
         places, numbers = {f"{prefix}{n}": n for n in range(len(specs))}, {}
         for name in [name for kind, name in sizes if kind == usage]:
             n = places.get(name.removesuffix(_ALIAS_SUFFIX))
-            if n is None or sizes[usage, name] != size(specs[n]):
+            if n is None or sizes[usage, name] != specs[n].nbytes:
                 expected = "no such tensor" if n is None else f"{specs[n]}"
                 raise Error(
                     f"the NEFF of {self._name} has an {prefix} {name!r} of {sizes[usage, name]} bytes, "

@@ -9,7 +9,6 @@ import numpy as np
 
 from nxgraph.backends.neuron import nrt
 from nxgraph.backends.neuron.cores import Cores
-from nxgraph.backends.neuron.memory import size
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 
@@ -18,7 +17,7 @@ class Tensors:
     """A tensor of one type on each rank's core."""
 
     def __init__(self, cores: Cores, spec: Spec) -> None:
-        self.cores, self.spec, self.size = cores, spec, size(spec)
+        self.cores, self.spec, self.size = cores, spec, spec.nbytes
         self.handles = handles = [c_void_p() for _ in cores.ids]
         self.sets = sets = set[TensorSets]()
 
