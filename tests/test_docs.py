@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The examples of this manual and of released ones run, and the manual's links lead somewhere."""
 
 import re
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+RELEASED = sorted(ROOT.glob("tests/released/*/manual/*.md"))
 
 
 def examples(page):
@@ -16,7 +17,11 @@ def examples(page):
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES + RELEASED if examples(page)],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_examples_run(page, tmp_path):
     """In a process of their own, as they register architectures."""
     (tmp_path / "page.py").write_text("\n".join(examples(page)), encoding="utf-8")
