@@ -2,8 +2,9 @@
 
 from nxgraph import neuron, nn
 from nxgraph.checking import check
-from nxgraph.completion import Completion, Generation
+from nxgraph.completion import Completion
 from nxgraph.errors import BatchError, Error
+from nxgraph.generation import Generation
 from nxgraph.graph.contraction import einsum, matmul, outer
 from nxgraph.graph.devices import replicate, shard
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32

@@ -6,7 +6,7 @@ import traceback
 import weakref
 from typing import Any
 
-from nxgraph.completion import Generation
+from nxgraph.generation import Generation
 from nxgraph.model import Model
 from nxgraph.progress import ipython
 

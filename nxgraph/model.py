@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar, Unpack
 import numpy as np
 
 from nxgraph import saving, settings, text
-from nxgraph.completion import Generation
 from nxgraph.engine.kv_cache import CacheUsage
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
 from nxgraph.errors import BatchError, Error
+from nxgraph.generation import Generation
 from nxgraph.graph.dtypes import Array
 from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar

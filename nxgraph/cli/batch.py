@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TextIO
 
 from nxgraph.cli import prompt_files
-from nxgraph.completion import Completion, Generation
+from nxgraph.completion import Completion
 from nxgraph.errors import Error
+from nxgraph.generation import Generation
 from nxgraph.model import Model
 from nxgraph.progress import progress_bar
 from nxgraph.settings import nth_seed
