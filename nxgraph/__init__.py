@@ -1,7 +1,8 @@
 """Language models as pure functions over XLA HLO."""
 
 from nxgraph import neuron, nn
-from nxgraph.checking import check
+from nxgraph.checks.check import check
+from nxgraph.checks.report import Report
 from nxgraph.completion import Completion
 from nxgraph.errors import BatchError, Error
 from nxgraph.generation import Generation
@@ -102,7 +103,6 @@ from nxgraph.jitting import jit
 from nxgraph.loading import from_config, load
 from nxgraph.model import Model
 from nxgraph.registry import Config, Forward, architecture
-from nxgraph.report import Report
 
 __all__ = [
     "BatchError",

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import nxgraph as nx
+from nxgraph.checks.report import Comparison, Report
 from nxgraph.display import graph, layout
 from nxgraph.display.costs import cost
 from nxgraph.engine.kv_cache import CacheUsage, Usage
-from nxgraph.report import Comparison, Report
 
 CONFIG = dict(
     model_type="llama",
