@@ -5,10 +5,12 @@ import functools
 import harness
 import novel
 import pytest
+import torch
 from nxgraph.models import llama
 
 import nxgraph as nx
 from nxgraph import nn, registry
+from nxgraph.cli.check import check as command
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +19,24 @@ def own_registry(monkeypatch):
 
 
 def check_novel(mistake, **options):
-    nx.architecture("novel")(functools.partial(novel.novel, score=None, mistake=mistake))
-    return nx.check(novel.CONFIG, prompt=[5, 1, 4, 2], **options)
+    score = novel.score if "reference" in options else None  # With none, the faster kernel runs.
+    nx.architecture("novel")(functools.partial(novel.novel, score=score, mistake=mistake))
+    return nx.check(novel.CONFIG, **options)
+
+
+def unchanged(n, x, cache):
+    return x
+
+
+class Windowed(novel.Novel):
+    """A reference whose window is a number in its code. It shifts the logits past that window."""
+
+    def __init__(self, last):
+        super().__init__()
+        self.last = last
+
+    def forward(self, ids):
+        return super().forward(ids) + (torch.arange(ids.shape[1]) >= self.last)[:, None]
 
 
 def test_a_sound_checkpoint_passes_in_every_layer(tmp_path):
@@ -54,9 +72,9 @@ def test_forgotten_biases_are_found_with_random_weights_too():
     assert "does not declare the reference's model.layers.0.self_attn.q_proj.bias and 5 more" in str(report)
 
 
-def test_an_ignored_part_raises_no_alarm_and_a_window_out_of_reach_is_noted():
+def test_an_ignored_part_raises_no_alarm():
     report = nx.check(harness.config("gemma3"), prompt=[5, 1, 4, 2], tp=1)
-    assert report.ok and "declare" not in str(report) and "past 8 tokens" in str(report), str(report)
+    assert report.ok and "declare" not in str(report), str(report)
 
 
 def test_a_users_torch_module_is_the_reference_and_is_left_as_it_was():
@@ -70,9 +88,9 @@ def test_a_users_torch_module_is_the_reference_and_is_left_as_it_was():
         nx.check(novel.CONFIG, reference="gpt2")
 
 
-def test_positions_that_ignore_the_cache_fail_only_when_cached():
-    report = check_novel(lambda n, x, cache: x + 0.1 * nx.arange(len(x))[:, None], tp=1)
-    assert not report.ok and not report.layers
+def test_a_cache_mistake_is_not_blamed_on_sharding():
+    report = check_novel(lambda n, x, cache: x + 0.1 * cache.sequence_lengths[:, None])
+    assert not report.ok and not report.layers and report.sharded and all(c.ok for c in report.sharded)
     assert "cached against uncached: logits departs" in str(report) and "has no 'novel'" in str(report)
 
 
@@ -100,7 +118,81 @@ def test_rotations_that_depend_on_length_and_rounded_weights_raise_no_false_alar
     report = nx.check(harness.config("llama", **scaling), tp=1)
     assert report.ok, str(report)
     report = nx.check(harness.config("llama"), tp=1, quantize="int8")
-    assert report.ok and report.layers[-1].error > 1e-3, str(report)
+    assert report.ok and report.layers[-1].tolerance < 1e-4 < 1e-3 < report.loaded[-1].error, str(report)
+    assert "float32 with int8 weights against float32: ok" in str(report)
+
+
+def test_with_no_reference_it_cannot_tell():
+    report = check_novel(unchanged, tp=1)
+    assert not report.ok and not report and report.first_departure is None and report.cached[0].ok
+    assert str(report).startswith("random novel: CANNOT TELL") and ": ok" not in str(report)
+    assert "cannot tell" in report._repr_html_() and "no reference" in report._repr_html_()
+
+
+def test_the_command_fails_when_it_cannot_tell(tmp_path):
+    nx.architecture("novel")(novel.novel)
+    with nx.from_config(novel.CONFIG) as model:
+        model.save(tmp_path)
+    with pytest.raises(nx.Error, match="cannot tell: there is no reference"):
+        command.main([str(tmp_path), "--tp=1"], standalone_mode=False)
+
+
+def test_a_reference_that_shows_nothing_cannot_tell(tmp_path):
+    coarse = harness.save(tmp_path, "llama").bfloat16()
+    report = nx.check(harness.config("llama"), reference=coarse, tp=1)
+    assert not report.ok and report.first_departure is None and "float32 reference" in str(report)
+    blank = novel.Novel()
+    blank.head.weight.data.zero_()
+    assert "all zero" in check_novel(unchanged, reference=blank, tp=1).doubts[0]
+    failing = Windowed("no number")
+    assert "the reference fails on 40 tokens" in check_novel(unchanged, reference=failing, tp=1).doubts[0]
+
+
+def test_a_context_of_one_token_cannot_tell():
+    report = nx.check(harness.config("llama", max_position_embeddings=1), tp=1)
+    assert report.verdict == "CANNOT TELL" and "too few different tokens" in str(report)
+
+
+def test_a_threshold_in_the_references_code_is_reached_or_reported():
+    report = check_novel(unchanged, reference=Windowed(300), tp=1)
+    assert report.first_departure == "logits" and "within 332 tokens" in str(report)
+    report = check_novel(unchanged, reference=Windowed(131_072), tp=1)
+    assert report.verdict == "CANNOT TELL" and "past 131072 tokens" in str(report)
+
+
+@pytest.mark.parametrize("options", [dict(prompt=[5]), dict(prompt=[5] * 50), dict(max_length=4)])
+def test_a_poor_prompt_or_a_small_max_length_hides_nothing(options):
+    nx.architecture("mistral")(llama.llama)
+    report = nx.check(harness.config("mistral", sliding_window=100), tp=1, **options)
+    assert report.first_departure == "model.layers.0"
+
+
+@pytest.mark.parametrize(
+    "size, window, verdict",
+    [
+        (300, 300, "ok"),
+        (300, 301, "MISMATCH"),
+        (131_072, 131_072, "CANNOT TELL"),
+        pytest.param(4096, 4096, "ok", marks=pytest.mark.slow),
+        pytest.param(4096, 4095, "MISMATCH", marks=pytest.mark.slow),
+    ],
+)
+def test_a_window_in_the_functions_code_takes_a_long_prompt(size, window, verdict):
+    nx.architecture("mistral")(functools.partial(llama.llama, windows=[window] * 2))
+    config = harness.config("mistral", sliding_window=size, max_position_embeddings=2**18)
+    assert (report := nx.check(config, tp=1)).verdict == verdict, str(report)
+
+
+def test_a_loaded_model_is_judged_in_float32():
+    def negated(cfg, w, ids, cache):
+        hidden, head, cache = llama.llama(cfg, w, ids, cache)
+        return hidden, lambda x: -head(x), cache
+
+    nx.architecture("llama")(negated)
+    with nx.from_config(harness.config("llama"), dtype="bfloat16", quantize="int8", max_length=8) as model:
+        nx.architecture("llama")(llama.llama)
+        report = nx.check(model, tp=1)
+    assert report.first_departure == "logits" and report.layers[-1].tolerance < 1e-4
 
 
 @pytest.mark.parametrize(

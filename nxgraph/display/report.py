@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from nxgraph.checks.report import Comparison, Report
 from nxgraph.display.markup import BLUE, GREEN, GREY, RED, card, code, legend, note, shortened, svg, tag
-from nxgraph.report import Comparison, Report
 
 MOST_POINTS = 200
 _LEFT, _TOP, _WIDTH, _HEIGHT, _LABELS = 44, 8, 560, 130, 4
 _FLOOR, _CEILING = 1e-9, 1e3  # zero and infinity are drawn here
+_HEADLINES = {"ok": "passes the check", "MISMATCH": "fails the check", "CANNOT TELL": "the check cannot tell"}
 
 
 def html(report: Report) -> str:
@@ -20,7 +21,8 @@ def html(report: Report) -> str:
     keys = [(BLUE, "relative error"), (RED, "out of tolerance"), (GREY + "40", "within tolerance")]
     return card(
         report.model,
-        "passes the check" if report.ok else "fails the check",
+        _HEADLINES[report.verdict],
+        *(note(shortened(f"Cannot tell: {text}", 2000)) for text in report.doubts),
         *(_section(title, part, decades) for title, part in report.sections.items()),
         legend(keys) if any(part[1:] for part in report.sections.values()) else "",
         *(note(shortened(text, 2000)) for text in report.notes),

@@ -1,8 +1,9 @@
 """Running the torch model that `nx.check` compares with. It is imported late, as it needs torch."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,28 @@ from nxgraph.graph.dtypes import Array
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _PRODUCTS |= {"scaled_dot_product_attention"}
 _ANGLE_ROUNDING = 2**-26  # small, as most angles agree exactly and the rest within one float32 step
+
+# A mask or a chunk is made by applying one of these to positions and a number of tokens.
+_ON_POSITIONS = {"lt", "le", "gt", "ge", "add", "sub", "rsub", "div", "floordiv", "floor_divide"}
+_ON_POSITIONS |= {"mod", "remainder", "clamp", "clip", "clamp_min", "clamp_max"}
+_CHOICES = {"topk", "sort", "argsort", "argmax", "max"}
+
+
+class Observer(TorchFunctionMode):
+    """Notes the numbers that a module sets against integer tensors, and whether it may route tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.constants: set[int] = set()
+        self.routes = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        if args and isinstance(x := args[0], torch.Tensor):
+            self.routes |= name in _CHOICES and x.is_floating_point()
+            if name in ("tril", "triu") or (name in _ON_POSITIONS and not x.is_floating_point()):
+                self.constants |= {abs(n) for n in (*args, *kwargs.values()) if type(n) is int and n}
+        return func(*args, **kwargs)
 
 
 class _Jitter(TorchFunctionMode):
@@ -45,7 +68,7 @@ def require_module(module: Any) -> None:
         raise Error(f"reference is a torch module that turns [1, tokens] ids into logits, not {module!r}")
 
 
-def from_folder(folder: Path) -> tuple[Any, set[str]]:
+def from_folder(folder: Path, config: Any = None) -> tuple[Any, set[str]]:
     """transformers' plainest float32 model of a checkpoint, and the weights that it had to make up.
 
     Its faster attention leaves out soft caps.
@@ -58,6 +81,7 @@ def from_folder(folder: Path) -> tuple[Any, set[str]]:
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=copy.deepcopy(config),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
@@ -86,6 +110,21 @@ def write_weights(folder: Path, module: Any) -> None:
     save_file(copies, folder / "model.safetensors")
 
 
+def settings(module: Any) -> Iterator[Mapping[str, Any]]:
+    """The attributes of each submodule, and the module's config if it has one."""
+    if hasattr(config := getattr(module, "config", None), "to_dict"):
+        yield config.to_dict()  # type: ignore[union-attr]
+    for part in module.modules():
+        yield vars(part)
+
+
+def observe(module: Any, tokens: Sequence[int]) -> Observer:
+    observer = Observer()
+    with observer, contextlib.suppress(Error):  # The comparison meets the same error, and reports it.
+        run(module, tokens, ())
+    return observer
+
+
 def _array(output: Any) -> Array:
     output = output["logits"] if isinstance(output, Mapping) and "logits" in output else output
     while isinstance(output, tuple | list | Mapping) and output:
@@ -112,6 +151,9 @@ def run(
             part.training = False
             if name in names:
                 stack.enter_context(part.register_forward_hook(functools.partial(record, name)))
-        with _Jitter(rounding, seed) if rounding else contextlib.nullcontext():
-            output = module(torch.tensor([list(tokens)], device=device))
+        try:
+            with _Jitter(rounding, seed) if rounding else contextlib.nullcontext():
+                output = module(torch.tensor([list(tokens)], device=device))
+        except Exception as error:  # The user's code may raise anything.
+            raise Error(f"the reference fails on {len(tokens)} tokens: {error!r}") from error
     return results | {"logits": _array(output)}

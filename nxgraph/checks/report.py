@@ -16,9 +16,13 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
-    """Each list is in the model's order, and ends with "logits". `notes` say what was left unchecked."""
+    """Each list of comparisons is in the model's order, and ends with the logits.
+
+    `layers`, `cached` and `sharded` come from float32 runs. `doubts` say why the check cannot tell whether
+    the model is right, and a report that has any is not ok.
+    """
 
     model: str
     layers: list[Comparison]  # with the reference
@@ -26,6 +30,17 @@ class Report:
     sharded: list[Comparison]  # with one device
     tp: int
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    loaded: list[Comparison] = field(default_factory=list)  # the model as it was loaded, with float32
+    options: str = ""  # how it was loaded, such as "bfloat16 with int8 weights"
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def doubt(self, text: str) -> None:
+        if text not in self.doubts:
+            self.doubts.append(text)
 
     @property
     def sections(self) -> dict[str, list[Comparison]]:
@@ -34,17 +49,23 @@ class Report:
             "against the reference": self.layers,
             "cached against uncached": self.cached,
             f"tp={self.tp} against tp=1": self.sharded,
+            f"{self.options} against float32": self.loaded,
         }
         return {title: comparisons for title, comparisons in titled.items() if comparisons}
 
     @property
     def first_departure(self) -> str | None:
         """The name of the first tensor that is out of tolerance."""
-        return next((c.name for c in [*self.layers, *self.cached, *self.sharded] if not c.ok), None)
+        return next((c.name for part in self.sections.values() for c in part if not c.ok), None)
 
     @property
     def ok(self) -> bool:
-        return self.first_departure is None
+        """Whether nothing departs, and nothing kept the check from telling."""
+        return self.first_departure is None and not self.doubts
+
+    @property
+    def verdict(self) -> str:
+        return "ok" if self.ok else "CANNOT TELL" if self.first_departure is None else "MISMATCH"
 
     def __bool__(self) -> bool:
         """So that `assert nx.check(...)` means what it says."""
@@ -56,11 +77,12 @@ class Report:
         return html(self)
 
     def __str__(self) -> str:
-        lines = [f"{self.model}: {'ok' if self.ok else 'MISMATCH'}"]
+        lines = [f"{self.model}: {self.verdict}"]
         for title, comparisons in self.sections.items():
             failed = next((c for c in comparisons if not c.ok), None)
             shown = failed or comparisons[-1]
-            verdict = f"{shown.name} departs first" if failed else "ok"
+            verdict = f"{shown.name} departs first" if failed else "nothing departs" if self.doubts else "ok"
             measure = f"{'' if failed else 'logits '}error {shown.error:.1e}, tolerance {shown.tolerance:.1e}"
             lines.append(f"  {title}: {verdict} ({measure})")
+        lines += [f"  cannot tell: {doubt}" for doubt in self.doubts]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

@@ -1,0 +1,1 @@
+"""`nx.check`: a model against torch layer by layer, cached against uncached, and sharded against whole."""

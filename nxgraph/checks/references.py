@@ -1,0 +1,48 @@
+"""Which torch module a model is compared with."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from nxgraph.checks.report import Report
+from nxgraph.errors import Error
+from nxgraph.model import Model
+
+Builder: TypeAlias = Callable[[Any], Any]  # from a config to a torch module, or to None if there is none
+
+
+def torch_side() -> Any:
+    try:
+        return importlib.import_module("nxgraph.checks.torch_module")
+    except ImportError as error:
+        raise Error(f'nx.check needs torch: pip install "nxgraph[torch]" ({error})') from error
+
+
+def and_more(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+
+
+def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report: Report) -> Builder:
+    """The user's module, or else transformers' model with the same weights."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if given is not None:
+        return lambda config: given
+    if (model_type := model.config.model_type) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        report.doubt(f"there is no reference, as transformers has no {model_type!r}: pass a torch module")
+        return lambda config: None
+    load, manifest = torch_side().from_folder, model.programs.definition.manifest
+    if folder is None:
+        model.save(scratch)
+
+    def build(config: Any) -> Any:
+        module, missing = load(folder or scratch, None if config is model.config else config)
+        if manifest.index is None:  # With no checkpoint to audit, a forgotten bias is zero on both sides.
+            ignored = tuple(f"{name}." for name in manifest.ignored)
+            missing = {name for name in missing if not f"{name}.".startswith(ignored)}
+            if forgotten := torch_side().randomise(module, missing):
+                report.note(f"the model does not declare the reference's {and_more(forgotten)}")
+        return module
+
+    return build

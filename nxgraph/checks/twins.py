@@ -1,0 +1,129 @@
+"""Running a model's function and weights again, in float32 on the CPU."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nxgraph import backends
+from nxgraph.checks import thresholds
+from nxgraph.engine.definition import Definition
+from nxgraph.engine.limits import MAX_LENGTH
+from nxgraph.engine.programs import Head, Programs
+from nxgraph.engine.request import Request
+from nxgraph.engine.runner import Runner
+from nxgraph.engine.scheduler import Scheduler
+from nxgraph.engine.worker import Engine
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array, float32
+from nxgraph.graph.sources import Derived, Shard, Source
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.weights import Manifest, Weights
+from nxgraph.model import Model
+from nxgraph.nn import Cache
+from nxgraph.registry import Forward
+
+FLOAT32_ROUNDING = 2**-23
+_QUANTIZED_ROUNDING = 2**-7
+_DECODED_TOKENS = 24
+
+
+def rounding(model: Model) -> float:
+    """The relative step between neighbouring values in the model's narrowest type."""
+    manifest = model.programs.definition.manifest
+    step = float(np.spacing(manifest.dtype.type(1)))
+    return max(step, _QUANTIZED_ROUNDING if manifest.quantize else 0)
+
+
+def define(model: Model, config: Any, tp: int = 1) -> Definition:
+    own = model.programs.definition
+
+    @functools.wraps(own.function)
+    def function(cfg: Any, w: Weights, ids: Tensor, cache: Cache) -> Forward:
+        # A function that forgot dynamic scaling would stop at the length where the scaling starts.
+        cache.extend_context(thresholds.dynamic_context(cfg))
+        return own.function(cfg, w, ids, cache)
+
+    return Definition(function, config, Manifest(float32, own.manifest.index, narrow_matrices=True), tp)
+
+
+@contextlib.contextmanager
+def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]:
+    """The model with this config on `tp` virtual devices. No pass on it reuses another's prefix."""
+    with contextlib.closing(backends.create("cpu", tp, kernels=model.programs.platform.ragged)) as device:
+        programs = Programs(define(model, config, tp), device.platform, max_length=max_length, max_batch=2)
+        runner = Runner(programs, device, model.engine.scheduler.runner.read)
+        with Model(model.name, Engine(Scheduler(runner, reuse=False)), None, {}) as opened:
+            yield opened
+
+
+def context(model: Model, definition: Definition) -> int:
+    """The greatest `max_length` that the definition can be loaded with."""
+
+    def is_refused(length: int) -> bool:
+        try:
+            Programs(definition, model.programs.platform, max_length=length)
+        except Error:
+            return True
+        return False
+
+    return bisect.bisect_left(range(1, MAX_LENGTH + 1), True, key=is_refused)
+
+
+def require_same_function(model: Model) -> None:
+    """A twin is traced anew, so the function must still give the programs that the model was loaded with."""
+    loaded, own = model.programs, model.programs.definition
+    changed = "the model's function or config has changed since it was loaded: load it again to check it"
+    manifest = dataclasses.replace(own.manifest, declared={}, ignored=set())
+    try:
+        definition = Definition(own.function, own.config, manifest, own.tp)
+        traced = _identity(Programs(definition, loaded.platform, **dataclasses.asdict(loaded.limits)))
+    except Exception as error:  # The user's code may now raise anything.
+        raise Error(f"{changed} ({error})") from error
+    if traced != _identity(loaded):
+        raise Error(changed)
+
+
+def _identity(programs: Programs) -> list[object]:
+    step = programs.step(programs.buckets.step(1, 1), programs.pool_sizes)
+    modules = (step, programs.head(Head(1, 1, samples=False)))
+    return [(module.fingerprint, [_tensors(source) for source in module.weights]) for module in modules]
+
+
+def _tensors(source: Source) -> object:
+    """The checkpoint's tensors that a weight is made from, which a fingerprint leaves out."""
+    if isinstance(source, Derived):
+        return [_tensors(part) for part in source.inputs], source.args
+    return _tensors(source.source) if isinstance(source, Shard) else source
+
+
+def cached_logits(model: Model, tokens: list[int]) -> Array:
+    """Logits from a prefill and then one token a step, with another sequence in every step."""
+    needs = model.programs.definition.needs
+    start = max(1, len(tokens) // 2, len(tokens) - _DECODED_TOKENS)
+    requests: list[Request] = []
+    parents: Sequence[Request | None] = [None, None]
+    parts: list[Array] = []
+    try:
+        for end in range(start, len(tokens) + 1):
+            step = [
+                Request(sequence[:end], reads="logits", read_from=len(parts), parent=parent, keep=True)
+                for sequence, parent in zip((tokens[::-1], tokens), parents, strict=True)
+            ]
+            if needs.restarts or needs.drifts:  # These rotations must see the uncached pass's length.
+                for request in step:
+                    request.horizon = len(tokens)
+            requests += step
+            model.engine.submit(step)
+            for request in step:
+                request.done.result()
+            model.engine.cancel([parent for parent in parents if parent])
+            parents = step
+            parts += list(np.concatenate(step[1].results))
+    finally:
+        model.engine.cancel(requests)
+    return np.stack(parts)
