@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, Unpack
@@ -95,13 +96,18 @@ class Model:
         return self._read(prompts, "score")
 
     def taps(self, prompt: Any, names: str | Sequence[str] | None = None) -> dict[str, Array]:
-        """The tensors that the model names with `nx.tap`, and "logits", from one pass with no cache."""
-        names = (
-            self.programs.definition.taps if names is None else [names] if isinstance(names, str) else names
-        )
-        tokens, names = self.encode(prompt), [name for name in names if name != "logits"]
-        logits, *tapped = self.engine.call(lambda: self.engine.scheduler.runner.whole(tokens, names)).result()
-        return dict(zip(names, tapped, strict=True)) | {"logits": logits}
+        """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt."""
+        known = self.programs.definition.taps
+        names = list(known) if names is None else [names] if isinstance(names, str) else names
+        if unknown := [name for name in names if name not in (*known, "logits")]:
+            raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(known) or 'none'}")
+        tokens, parts = self.encode(prompt), {name: list[Array]() for name in names if name != "logits"}
+        sizes = [4 * math.prod(known[name].shape_for(len(tokens))) for name in parts]
+        memory.require_results([*sizes, 4 * self.vocab_size * len(tokens)])
+        request = Request(tokens, reads="logits", taps=parts)
+        self._run([request], lambda _: request.done.result())
+        tapped = {name: known[name].joined(parts.pop(name), len(tokens)) for name in list(parts)}
+        return tapped | {"logits": np.concatenate(request.results)}
 
     def encode(self, prompt: Any) -> list[int]:
         """The token ids that the model sees for a prompt."""

@@ -18,9 +18,7 @@ def examples(page):
 
 @pytest.mark.docs
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES + RELEASED if examples(page)],
-    ids=lambda page: str(page.relative_to(ROOT)),
+    "page", [page for page in PAGES + RELEASED if examples(page)], ids=lambda p: str(p.relative_to(ROOT))
 )
 def test_examples_run(page, tmp_path):
     """In a process of their own, as they register architectures."""

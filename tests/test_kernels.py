@@ -21,7 +21,7 @@ from nxgraph.graph.tensor import placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest
 from nxgraph.hlo import lower
-from nxgraph.nn import attending, sampling
+from nxgraph.nn import attending, paged, sampling
 from nxgraph.weights.shards import shards
 
 STORAGE = ["float32", "bfloat16", "float16", "int8"]
@@ -265,9 +265,8 @@ class Layer(NamedTuple):
             q, k = (nn.rotate(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
         slopes = attending.alibi_slopes(q.shape[1]) if self.alibi else None
         options = dict(scale=self.scale, window=self.window, softcap=self.softcap, slopes=slopes)
-        return attending.paged_attention(
-            attending.local_heads(q, k, v, **options), pool, positions, slots, tables
-        )
+        local = attending.local_heads(q, k, v, **options)
+        return paged._paged_attention(q, k, v, pool, positions, slots, tables, local.slopes, **local.options)
 
     def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False):
         """Run `steps`, each a list of (sequence, position), on a pool of NaN. Gives each token's result."""

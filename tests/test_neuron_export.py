@@ -78,7 +78,7 @@ def test_a_folder_from_another_process_loads_anywhere_and_compiles_nothing(
     with nx.load(folder, compiled=moved) as model:
         assert (model.backend, model.tp, model.max_length, model.max_batch) == ("neuron", 2, 64, 4)
         assert model.generate(PROMPT, max_new_tokens=4).tokens == tiny.greedy(reference, PROMPT, 4)
-        with pytest.raises(nx.Error, match="has no program 'whole'"):
+        with pytest.raises(nx.Error, match="has no program 'prefill_64x64_with_taps'"):
             model.taps(PROMPT)
 
 

@@ -25,15 +25,19 @@ class Limits:
     @staticmethod
     def settle(
         context: int | None,
+        optional_context: int,
+        *,
         token_bytes: int,
         ahead_of_time: bool,
-        *,
         max_length: int | None = None,
         max_batch: int | None = None,
         buckets: Sequence[int] | None = None,
         kv_tokens: int | None = None,
     ) -> Limits:
-        """`context` is the model's own limit, if it has one; `token_bytes` what a cached token takes."""
+        """`context` is the model's own limit, if it has one. `max_length` may reach `optional_context`.
+
+        `token_bytes` is the size of one token in the KV cache.
+        """
         if buckets is not None:
             if not isinstance(buckets, Sequence) or not buckets:
                 raise Error(f"buckets is a list of sequence lengths, not {buckets!r}")
@@ -45,7 +49,7 @@ class Limits:
             if ahead_of_time:  # every step pays for its bucket's whole length
                 max_length = min(max_length, max(buckets or [_MODEST_LENGTH]))
         max_length = whole_number("max_length", max_length, 1, MAX_LENGTH)
-        if context and max_length > context:
+        if context and max_length > (context := max(context, optional_context)):
             raise Error(f"max_length={max_length} is more than the model's limit of {context} tokens")
         if kv_tokens and kv_tokens < max_length:
             raise Error(f"kv_tokens={kv_tokens} cannot hold one sequence of max_length={max_length}")

@@ -1,15 +1,16 @@
 """Every program of a model, as HLO. Writing them needs a config, but no weights and no device."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from nxgraph.backends.protocol import Platform
 from nxgraph.engine.buckets import Bucket, Buckets
-from nxgraph.engine.definition import Definition, uncached
+from nxgraph.engine.definition import Definition
 from nxgraph.engine.limits import Limits
-from nxgraph.errors import Error
-from nxgraph.graph import devices, indexing
+from nxgraph.engine.tracing import Sizes
+from nxgraph.graph import indexing
 from nxgraph.graph.dtypes import float32, int32, uint8
 from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.graph.shapes import pad
@@ -17,7 +18,7 @@ from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.hlo import Module, lower
 from nxgraph.nn import sampling
-from nxgraph.nn.cache import Cache, Pages
+from nxgraph.nn.paged import Pages
 
 Window: TypeAlias = int | None
 PoolSizes: TypeAlias = Mapping[Window, int]  # in pages, the scratch page included
@@ -32,10 +33,12 @@ class Head(NamedTuple):
     hidden_rows: int
     rows: int
     samples: bool
+    taps: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return f"{'sample' if self.samples else 'greedy'}_{self.rows}of{self.hidden_rows}"
+        name = f"{'sample' if self.samples else 'greedy'}_{self.rows}of{self.hidden_rows}"
+        return f"{name}_with_taps" if self.taps else name
 
 
 class Programs:
@@ -49,12 +52,19 @@ class Programs:
         context = max(
             getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context
         )
-        self.limits = Limits.settle(context or None, self.token_bytes, platform.ahead_of_time, **limits)
+        settle = functools.partial(
+            Limits.settle, token_bytes=self.token_bytes, ahead_of_time=platform.ahead_of_time, **limits
+        )
+        self.limits = settle(context=context or None, optional_context=definition.needs.optional_context)
+        if (longest := definition.longest(self.limits.max_length)) < self.limits.max_length:
+            self.limits = settle(context=longest, optional_context=0)
         ragged = platform.ragged and not any(layer.custom for layer in layers)
         self.buckets = Buckets.plan(
             platform, ragged, self.limits.max_length, self.limits.max_batch, self.limits.buckets
         )
         self.pool_sizes = {window: 1 + self._pages_needed(window) for window in self.windows}
+        steps = [Sizes(b.tokens, self.pages(b.length) * self.page_size) for b in self.buckets.all()]
+        definition.specialize([*steps, *(Sizes(rows, 0) for rows in (1, *self.buckets.heads))])
 
     def pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -91,11 +101,12 @@ class Programs:
     ) -> Module:
         return lower(name, [x.node for x in inputs], [x.node for x in outputs], self.platform.target, aliases)
 
-    def step(self, bucket: Bucket, sizes: PoolSizes) -> Module:
-        """(the step's integers, *pools) -> (hidden states, *pools).
+    def step(self, bucket: Bucket, sizes: PoolSizes, taps: Sequence[str] = ()) -> Module:
+        """(the step's integers, *pools) -> (hidden states, *pools, *taps).
 
         The integers are the tokens' ids, positions and sequence lengths, then each window's slots and tables.
         """
+        name = f"{bucket.name}_with_taps" if taps else bucket.name
         tokens, table = bucket.tokens, bucket.rows * self.pages(bucket.length)
         with Trace(self.definition.tp):
             integers = placeholder(Spec((3 * tokens + len(self.windows) * (tokens + table),), int32))
@@ -107,12 +118,11 @@ class Programs:
                 w: integers[at + tokens : at + tokens + table].reshape(bucket.rows, -1)
                 for w, at in starts.items()
             }
-            hidden, _, cache = self.definition.forward(
-                ids, Cache(positions, lengths, Pages(pools, slots, tables))
-            )
+            pages = Pages(pools, slots, tables, self.pages(bucket.length) * self.page_size)
+            hidden, *tapped = self.definition.forward(ids, positions, lengths, pages, taps)
             hidden = pad(hidden, [(0, max(0, self.buckets.hidden_rows - tokens)), (0, 0)])
             aliases = {n + 1: n + 1 for n in range(len(pools))}
-            return self._lower(bucket.name, [integers, *pools], [hidden, *cache.written], aliases)
+            return self._lower(name, [integers, *pools], [hidden, *pages.pools, *tapped], aliases)
 
     def head(self, head: Head) -> Module:
         """(hidden states, a row of controls for each choice, marks on the vocabulary) -> (tokens, logits)."""
@@ -121,14 +131,15 @@ class Programs:
             hidden = placeholder(Spec((head.hidden_rows, definition.hidden_size), definition.hidden_dtype))
             controls = placeholder(Spec((head.rows, DRAWS + 2 * side if head.samples else SETTINGS), float32))
             marks = placeholder(Spec((head.rows, definition.vocabulary), uint8))
-            logits = definition.logits(indexing.gather(hidden, controls[:, PICK].astype(int32), 0))
+            picked = indexing.gather(hidden, controls[:, PICK].astype(int32), 0)
+            logits, *tapped = definition.logits(picked, head.taps)
             randomness = (
                 (controls[:, SETTINGS:DRAWS], controls[:, DRAWS:].reshape(-1, 2, side))
                 if head.samples
                 else ()
             )
             tokens = sampling.choose(logits, marks, controls[:, PENALTY], *randomness)
-            return self._lower(head.name, [hidden, controls, marks], [tokens, logits], {})
+            return self._lower(head.name, [hidden, controls, marks], [tokens, logits, *tapped], {})
 
     def copy_page(self, window: Window, sizes: PoolSizes) -> Module:
         """([source, destination], *the window's pools) -> (the pair, *those pools).
@@ -152,17 +163,6 @@ class Programs:
             return self._lower(
                 "grow", [pool], [pad(pool, [(0, new.shape[0] - old.shape[0]), *[(0, 0)] * 3])], {}
             )
-
-    def whole(self, tokens: int, taps: Sequence[str]) -> Module:
-        """One sequence's ids -> (logits, *taps), with no cache."""
-        with Trace(self.definition.tp) as trace:
-            ids = placeholder(Spec((tokens,), int32))
-            hidden, _, _ = self.definition.forward(ids, uncached(tokens))
-            logits = self.definition.logits(hidden)
-            if unknown := [name for name in taps if name not in trace.taps]:
-                raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(trace.taps) or 'none'}")
-            outputs = [logits, *(trace.taps[name] for name in taps)]
-            return self._lower("whole", [ids], [devices.replicate(x) for x in outputs], {})
 
     def for_generation(self) -> dict[Bucket | Head, Module]:
         """All that generating can need, where programs are built ahead of time."""

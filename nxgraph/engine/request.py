@@ -50,6 +50,8 @@ class Request:
     settings: Settings = Settings()
     reads: Literal["hidden", "logits", "score"] | None = None
     read_from: int = 0
+    # For a request that reads taps: the parts of each so far. Its results need not be finite.
+    taps: dict[str, list[Array]] | None = None
     parent: Request | None = None
     keep: bool = False
     # Sees each new token on the engine's thread, and returns True to stop.

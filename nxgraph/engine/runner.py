@@ -33,6 +33,7 @@ class Hidden(NamedTuple):
 
     buffer: Buffer
     rows: int
+    taps: dict[str, Array]
 
 
 class _Program(NamedTuple):
@@ -114,11 +115,19 @@ class Runner:
         for layer, pool in zip(layers, copied, strict=True):
             self.pools[layer] = pool
 
-    def step(self, bucket: Bucket, pieces: Sequence[Piece]) -> Hidden:
+    def step(self, bucket: Bucket, pieces: Sequence[Piece], taps: tuple[str, ...] = ()) -> Hidden:
         """Write the pieces' keys and values. Their hidden states come in the same order."""
-        program = self._program(bucket, lambda: self.programs.step(bucket, self._sizes))
-        hidden, *self.pools = program(self._integers(bucket, pieces), *self.pools)
-        return Hidden(hidden, max(bucket.tokens, self.programs.buckets.hidden_rows))
+        program = self._program(
+            (bucket, taps) if taps else bucket, lambda: self.programs.step(bucket, self._sizes, taps)
+        )
+        hidden, *outputs = program(self._integers(bucket, pieces), *self.pools)
+        self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
+        return Hidden(
+            hidden, max(bucket.tokens, self.programs.buckets.hidden_rows), self._named(taps, tapped)
+        )
+
+    def _named(self, names: Sequence[str], buffers: Sequence[Buffer]) -> dict[str, Array]:
+        return {name: self.backend.get(buffer) for name, buffer in zip(names, buffers, strict=True)}
 
     def _integers(self, bucket: Bucket, pieces: Sequence[Piece]) -> Array:
         """The input that `Programs.step` describes. Padding writes to the scratch page."""
@@ -146,23 +155,24 @@ class Runner:
         return np.frombuffer(integers, np.int32)
 
     def choose(
-        self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool
-    ) -> tuple[list[int], Array | None]:
-        """A token for each choice, and the raw logits if they are asked for."""
+        self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool, taps: tuple[str, ...] = ()
+    ) -> tuple[list[int], Array | None, dict[str, Array]]:
+        """A token for each choice, the raw logits if they are asked for, and the head's taps."""
         definition, rows = self.programs.definition, self.programs.buckets.head(len(choices))
         picks: Sequence[int] = [choice.pick for choice in choices]
         if self.programs.platform.host_memory and hidden.rows != rows:
             # Picking rows here is free, and spares a head program for each size of step.
             picked = self.backend.get(hidden.buffer)[[*picks, *[0] * (rows - len(picks))]]
-            hidden, picks = Hidden(picked, rows), range(len(picks))
-        head = Head(hidden.rows, rows, any(choice.request.settings.temperature for choice in choices))
+            hidden, picks = Hidden(picked, rows, {}), range(len(picks))
+        head = Head(hidden.rows, rows, any(choice.request.settings.temperature for choice in choices), taps)
         marks = controls.marks(choices, head, definition.vocabulary)
-        tokens, raw = self._program(head, lambda: self.programs.head(head))(
+        tokens, raw, *tapped = self._program(head, lambda: self.programs.head(head))(
             hidden.buffer,
             self._controls(choices, picks, head),
             self._blank_marks(rows) if marks is None else marks,
         )
-        return self.backend.get(tokens)[: len(choices)].tolist(), self._logits(raw) if logits else None
+        chosen = self.backend.get(tokens)[: len(choices)].tolist()
+        return chosen, self._logits(raw) if logits else None, self._named(taps, tapped)
 
     def _controls(self, choices: Sequence[Choice], picks: Sequence[int], head: Head) -> Buffer | Array:
         """Greedy ones rarely change from step to step, so on the CPU the last buffer is kept."""
@@ -190,11 +200,6 @@ class Runner:
         return assemble(
             [self.backend.get(buffer, rank) for rank in range(definition.tp)], definition.logits_sharding
         )
-
-    def whole(self, tokens: Sequence[int], taps: Sequence[str]) -> list[Array]:
-        """One sequence's logits and taps, computed with no cache."""
-        (program,) = self._build([self.programs.whole(len(tokens), taps)], keep=False)
-        return [np.array(self.backend.get(output)) for output in program(np.array(tokens, np.int32))]
 
     def close(self) -> None:
         self.pools, self.weights, self._compiled, self._no_marks = [], {}, {}, {}

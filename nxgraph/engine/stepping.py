@@ -10,6 +10,7 @@ from nxgraph.engine.kv_cache import Row
 from nxgraph.engine.request import Request
 from nxgraph.engine.runner import Hidden, Piece, Runner
 from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampling import NOT_FINITE
 
 
@@ -41,12 +42,14 @@ def run_step(runner: Runner, plan: Sequence[Work], *, chunk: bool) -> dict[Reque
     tokens = sum(len(piece.ids) for piece in pieces)
     length = max(piece.row.computed + len(piece.ids) for piece in pieces)
     buckets = runner.programs.buckets
-    hidden = runner.step((buckets.chunk if chunk and tokens > 1 else buckets.step)(tokens, length), pieces)
+    bucket = (buckets.chunk if chunk and tokens > 1 else buckets.step)(tokens, length)
+    hidden = runner.step(bucket, pieces, _wanted_taps(runner, [work.request for work in plan], in_head=False))
 
     failures: dict[Request, Exception] = {}
     choices, at = list[Choice](), 0
     for request, row, own, drafts in plan:
         unread, end = range(at + max(0, request.read_from - row.computed), at + own), row.computed + own
+        _collect_taps(runner, request, hidden.taps, unread)
         if request.reads == "hidden":
             states = runner.backend.get(hidden.buffer)[unread.start : unread.stop]
             if np.isfinite(states).all():
@@ -65,11 +68,26 @@ def run_step(runner: Runner, plan: Sequence[Work], *, chunk: bool) -> dict[Reque
     return failures
 
 
+def _wanted_taps(runner: Runner, requests: Sequence[Request], *, in_head: bool) -> tuple[str, ...]:
+    names = {name for request in requests for name in request.taps or ()}
+    return tuple(name for name in sorted(names) if runner.programs.definition.taps[name].in_head == in_head)
+
+
+def _collect_taps(runner: Runner, request: Request, arrays: dict[str, Array], rows: range) -> None:
+    for name, parts in (request.taps or {}).items():
+        if name in arrays and rows:
+            parts.append(runner.programs.definition.taps[name].part(arrays[name], rows, len(request.tokens)))
+
+
 def _choose(
     runner: Runner, hidden: Hidden, choices: Sequence[Choice], failures: dict[Request, Exception]
 ) -> None:
-    tokens, logits = runner.choose(
-        hidden, choices, logits=any(choice.request.wants_logits for choice in choices)
+    requests = [choice.request for choice in choices]
+    tokens, logits, taps = runner.choose(
+        hidden,
+        choices,
+        logits=any(request.wants_logits for request in requests),
+        taps=_wanted_taps(runner, requests, in_head=True),
     )
     for n, ((request, _, position, drafts), token) in enumerate(zip(choices, tokens, strict=True)):
         guessed_right = not drafts or request.tokens[position - 1 :] == drafts[-1:]
@@ -77,7 +95,8 @@ def _choose(
             continue
         own = logits[n] if logits is not None and request.wants_logits else None
         try:
-            if token == NOT_FINITE:
+            _collect_taps(runner, request, taps, range(n, n + 1))
+            if token == NOT_FINITE and request.taps is None:
                 failures[request] = NotFinite.of(runner)
             elif request.reads and own is not None:
                 request.collect(own[None])

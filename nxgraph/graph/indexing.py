@@ -9,7 +9,7 @@ from nxgraph.errors import Error
 from nxgraph.graph import devices, dtypes, elementwise, shapes
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Operand, Tensor, axis_of, tensor
-from nxgraph.graph.trace import emit, op
+from nxgraph.graph.trace import Lookup, current, emit, op
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -21,6 +21,11 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 def scatter_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
     """`scatter` for whole tensors and a vector of indices that are known to be in range."""
     return Tensor(emit("scatter", (x.node, indices[:, None].node, rows.node), x.node.spec))
+
+
+def note_lookup(index: Tensor, size: int) -> None:
+    """Have the loader check that a model's ids and positions keep `index` below `size`."""
+    current().lookups.append(Lookup(index.node, size, current().location))
 
 
 def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
@@ -39,6 +44,7 @@ def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
             raise Error(f"indices from {values.min()} to {values.max()} do not fit axis {axis} of {x}")
         return tensor(values % size)
     index = index.astype(dtypes.int32)
+    note_lookup(index, size)
     return elementwise.clip(elementwise.where(index < 0, index + size, index), 0, size - 1)
 
 

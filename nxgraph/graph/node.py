@@ -37,6 +37,8 @@ class Body(NamedTuple):
     names: tuple[str, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    # Traces the definition for other operands. Only a definition that chooses its method by size has one.
+    retrace: Callable[[Sequence[Node]], Body] | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -88,8 +90,9 @@ def converted(node: Node, dtype: DType) -> Node:
     )
 
 
-def ordered(outputs: Iterable[Node]) -> list[Node]:
-    """Every node that the outputs need, operands first. Iterative, as deep models outrun Python's stack."""
+def ordered(outputs: Iterable[Node], skip: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that the outputs need, operands first. The operands of a node to `skip` are left out."""
+    # Not recursive, because a deep model would overflow Python's stack.
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -100,7 +103,8 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(node.operands)])
+            if not (skip and skip(node)):
+                stack.extend([(operand, False) for operand in reversed(node.operands)])
     return order
 
 

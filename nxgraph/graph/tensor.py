@@ -99,7 +99,8 @@ class Tensor:
 
     def __repr__(self) -> str:
         placement = self.sharding or ("partial sum" if self.partial else "replicated")
-        return f"Tensor({Spec(self.shape, self.dtype)}{f', {placement}' if self.trace.tp > 1 else ''})"
+        sizes = ", ".join(self.trace.symbols.get(size, str(size)) for size in self.shape)
+        return f"Tensor({self.dtype}[{sizes}]{f', {placement}' if self.trace.tp > 1 else ''})"
 
     def _repr_html_(self) -> str:
         from nxgraph.display.tensor import html

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, ParamSpec, TypeVar, cast
 
 from nxgraph.errors import Error
 from nxgraph.graph.node import Body, Location, Node, Spec
@@ -24,14 +24,26 @@ _MODELS = _PACKAGE + "models" + os.sep
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
+class Lookup(NamedTuple):
+    """A traced index, before it is clamped into an axis of `size` entries."""
+
+    indices: Node
+    size: int
+    location: Location | None
+
+
 class Trace:
-    """One run of a function on tensors, for `tp` devices. Use it in a `with` block."""
+    """One run of a function on tensors, for `tp` devices. Use it in a `with` block.
+
+    `symbols` names the sizes that stand for any size, such as a model's number of tokens.
+    """
 
     # nxgraph.jit fills this in: the graph itself knows no backend.
     run_at_once: ClassVar[Callable[..., Any]]
 
-    def __init__(self, tp: int = 1) -> None:
-        self.tp = tp
+    def __init__(self, tp: int = 1, symbols: Mapping[int, str] | None = None) -> None:
+        self.tp, self.symbols = tp, symbols or {}
+        self.lookups: list[Lookup] = []
         self.location: Location | None = None
         self.taps: dict[str, Tensor] = {}
         self.bodies: dict[Hashable, Body] = {}
@@ -80,7 +92,10 @@ def place(location: Location) -> str:
 
 def mistake(message: str) -> Error:
     """An error that names the user's line."""
-    location = _users_line()
+    return error_at(_users_line(), message)
+
+
+def error_at(location: Location | None, message: str) -> Error:
     error = Error(f"{message} ({place(location)})" if location else message)
     error.location = location
     return error

@@ -1,4 +1,4 @@
-"""Attention, plain and over pages. From the dot onward, scores are float32."""
+"""Attention's arithmetic. From the dot onward, scores are float32."""
 
 import math
 from collections.abc import Callable
@@ -8,11 +8,10 @@ import numpy as np
 
 from nxgraph.errors import Error
 from nxgraph.graph import devices, indexing
-from nxgraph.graph.composite import composite
 from nxgraph.graph.contraction import einsum
 from nxgraph.graph.dtypes import Array, float32
 from nxgraph.graph.elementwise import maximum, promoted, where
-from nxgraph.graph.shapes import arange, concatenate
+from nxgraph.graph.shapes import arange
 from nxgraph.graph.sharding import Sharding, heads
 from nxgraph.graph.tensor import Operand, Tensor, tensor
 from nxgraph.graph.trace import call_back, current, op
@@ -38,6 +37,7 @@ class Heads(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
+    slopes: Tensor | None
     sharding: Sharding | None
     options: dict[str, Any]
     custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None
@@ -93,39 +93,36 @@ def local_heads(
 
     scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)
     softcap = None if softcap is None else checked_cap(softcap)
-    options = {"slopes": slopes, "scale": scale, "window": window, "softcap": softcap}
-    return Heads(q.local, k.local, v.local, sharding, options, custom if score else None)
+    options = {"scale": scale, "window": window, "softcap": softcap}
+    return Heads(q.local, k.local, v.local, slopes, sharding, options, custom if score else None)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    slopes: Tensor | None,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
-    causal: bool = True,
+def attention_scores(
+    q: Tensor, k: Tensor, back: Tensor, slopes: Tensor | None, scale: float, softcap: float | None
 ) -> Tensor:
-    """`q` is [tokens, heads, width]; `k` and `v` are [rows, keys, heads, width]. Rows share tokens evenly."""
+    """The scores, [sequences, heads, queries, keys]. `back` is how far each key lies behind each query.
+
+    `q` is [tokens, heads, width] and `k` is [sequences, keys, heads, width]. Sequences share tokens evenly.
+    """
     (rows, keys, kv_heads, _), (tokens, q_heads, width) = k.shape, q.shape
     queries, group = tokens // rows, q_heads // kv_heads
-    q_pos, k_pos = positions.reshape(rows, 1, queries, 1), arange(keys)
     scores = einsum("rqhgd,rkhd->rhgqk", q.reshape(rows, queries, kv_heads, group, width), k, dtype=float32)
     scores = soft_cap(scores.reshape(rows, q_heads, queries, keys) * scale, softcap)
-    back = q_pos - k_pos if causal else abs(q_pos - k_pos)
-    if slopes is not None:
-        scores = scores - slopes[:, None, None] * back
-    if custom:
-        scores = custom(scores, q_pos, k_pos)
-    visible = (back >= 0) & (back < window) if window else back >= 0
-    shares = (
-        softmax(where(visible, scores, MASKED)).astype(v.dtype).reshape(rows, kv_heads, group, queries, keys)
-    )
-    v = where(visible.any((1, 2))[..., None, None], v, 0)  # a stale NaN would survive its zero share
-    return einsum("rhgqk,rkhd->rqhgd", shares, v).reshape(tokens, q_heads, -1)
+    return scores if slopes is None else scores - slopes[:, None, None] * back
+
+
+def visible_keys(back: Tensor, window: int | None) -> Tensor:
+    return (back >= 0) & (back < window) if window else back >= 0
+
+
+def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """The softmax of the visible scores, applied to `v`, which is [sequences, keys, heads, width]."""
+    (rows, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
+    if visible is not None:
+        scores = where(visible, scores, MASKED)
+        v = where(visible.any((1, 2))[..., None, None], v, 0)  # a stale NaN would survive its zero share
+    shares = softmax(scores).astype(v.dtype).reshape(rows, kv_heads, q_heads // kv_heads, queries, keys)
+    return einsum("rhgqk,rkhd->rqhgd", shares, v).reshape(rows * queries, q_heads, -1)
 
 
 @op
@@ -148,45 +145,15 @@ def attention(
     local = local_heads(q, k, v, scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
     if causal and len(local.q) > len(local.k):
         raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
-    positions = arange(len(local.k) - len(local.q), len(local.k))
-    out = _attend(
-        local.q, local.k[None], local.v[None], positions, custom=local.custom, causal=causal, **local.options
+    q_pos, k_pos = (
+        arange(len(local.k) - len(local.q), len(local.k)).reshape(1, 1, -1, 1),
+        arange(len(local.k)),
     )
-    return Tensor(out.node, local.sharding)
-
-
-def _paged_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    pool: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    tables: Tensor,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """Write each token at its slot of `pool`, [pages, page, heads, K and V], then attend through `tables`.
-
-    `tables` has one row for all the tokens, or one for each.
-    """
-    entries = concatenate([k, v], -1).astype(pool.dtype)
-    if len(slots) == 1:  # XLA makes a slice update of a one-row scatter, and copies the pool for each reader
-        slots, entries = concatenate([slots, slots]), concatenate([entries, entries])
-    pool = indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
-    seen = indexing.gather(pool, tables, 0).reshape(len(tables), -1, *entries.shape[1:]).astype(q.dtype)
-    width = k.shape[-1]
-    return _attend(q, seen[..., :width], seen[..., width:], positions, **options), pool
-
-
-_replaceable_paged_attention = composite(_paged_attention)
-
-
-def paged_attention(
-    local: Heads, pool: Tensor, positions: Tensor, slots: Tensor, tables: Tensor
-) -> tuple[Tensor, Tensor]:
-    operands = (local.q, local.k, local.v, pool, positions, slots, tables)
+    back, options = q_pos - k_pos if causal else abs(q_pos - k_pos), local.options
+    scores = attention_scores(
+        local.q, local.k[None], back, local.slopes, options["scale"], options["softcap"]
+    )
     if local.custom:
-        out, pool = _paged_attention(*operands, custom=local.custom, **local.options)
-    else:
-        out, pool = _replaceable_paged_attention(*operands, **local.options)
-    return Tensor(out.node, local.sharding), pool
+        scores = local.custom(scores, q_pos, k_pos)
+    out = weighted_values(scores, local.v[None], visible_keys(back, window) if causal or window else None)
+    return Tensor(out.node, local.sharding)

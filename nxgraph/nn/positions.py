@@ -180,6 +180,8 @@ def rotary(
     elif scheme == "dynamic":
         lengths = cache.lengths(past=p["max_position_embeddings"], restart=False)
         cache.extend_context(int(p["max_position_embeddings"] * p["factor"]))
+    elif scheme == "linear" and limit:  # some configs state the old length, and some the stretched one
+        cache.allow_context(int(limit * p["factor"]))
     elif scheme == "yarn":  # Qwen's recipe for long texts leaves max_position_embeddings as it was
         cache.extend_context(round(p["original_max_position_embeddings"] * _stretch(p)))
     cos, sin = rotary_angles(cache.positions, head_dim, p, lengths)

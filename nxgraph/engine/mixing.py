@@ -1,0 +1,331 @@
+"""Refusing a model function that mixes tokens outside the cache.
+
+A step holds the tokens of many sequences, so a token's result may depend neither on the other tokens nor on
+its own place in the step. This check follows each entry of each tensor, and notes which token it comes from.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nxgraph.graph import folding
+from nxgraph.graph.dtypes import FLOATS, Array
+from nxgraph.graph.folding import FOLDABLE, MOVES, compact, expanded
+from nxgraph.graph.node import Node, ordered
+from nxgraph.graph.trace import error_at
+from nxgraph.nn.cache import CACHE_OPS
+
+_NOBODY = -1
+_FAR = 10**6  # a position beyond any that a function is likely to treat specially
+
+
+class Messages(NamedTuple):
+    mixes: str
+    counts: str
+
+
+TOKENS = Messages(
+    "this operation mixes tokens, but a step holds the tokens of many sequences: they may meet only in the "
+    "cache, as in cache.attend",
+    "this value depends on how many tokens the step has, or on their order, but a step holds the tokens of "
+    "many sequences: use cache.positions for a token's place in its own sequence",
+)
+KEYS = Messages(
+    "this operation mixes the scores of different keys, which include future tokens and padding: a score "
+    "function may mix only heads",
+    "this value depends on how many keys the bucket has, or on their order: use k_pos for a token's place",
+)
+
+
+class _Flow(NamedTuple):
+    """What one tensor depends on."""
+
+    owners: Array | None = None  # a compact array of each entry's token, or _NOBODY
+    counter: Node | None = None  # the node that made it depend on the step's size or order
+    mover: Node | None = None  # the node that cut or reordered the tokens, while they are out of order
+
+
+class _Conflict(Exception):
+    """Two tokens meet in one entry."""
+
+
+def _tokens(owners: Array) -> Array:
+    return np.unique(owners[owners != _NOBODY])
+
+
+def _merged(*arrays: Array | None) -> Array | None:
+    """The owners of an elementwise result."""
+    if not (owned := [x for x in arrays if x is not None]):
+        return None
+    first = owned[0]
+    for other in owned[1:]:
+        if other is not first and not np.array_equal(first, other):
+            clash = (first != other) & (first != _NOBODY) & (other != _NOBODY)
+            if clash.any() or not np.array_equal(_tokens(first), _tokens(other)):
+                raise _Conflict
+            first = compact(np.maximum(first, other))
+    return first
+
+
+def _reduced(owners: Array, axes: Sequence[int]) -> Array:
+    owner: Array = owners.max(tuple(axes), keepdims=True)
+    if owner.size != owners.size and ((owners != owner) & (owners != _NOBODY)).any():
+        raise _Conflict
+    return owner.squeeze(tuple(axes))
+
+
+def _or_nobody(owners: Array | None, node: Node) -> Array:
+    return np.full([1] * len(node.shape), _NOBODY, np.int16) if owners is None else owners
+
+
+def _spaced(owners: Array | None, before: int, after: int, at: int = 0) -> Array | None:
+    """Add `before` axes at position `at`, and `after` axes at the end."""
+    if owners is None:
+        return None
+    return owners.reshape(*owners.shape[:at], *[1] * before, *owners.shape[at:], *[1] * after)
+
+
+class Separation:
+    """Checks a graph that was traced with `count` tokens. `counters` are constants that depend on that."""
+
+    def __init__(self, outputs: Sequence[Node], count: int, counters: Collection[Node], messages: Messages):
+        self._count, self._counters, self._messages = count, counters, messages
+        self._order = np.arange(count, dtype=np.int16)
+        self._flows: dict[Node, _Flow] = {}
+        self._results: dict[Node, list[_Flow]] = {}  # of composites
+        self._known_bodies: dict[object, list[_Flow]] = {}
+        self._recipes: dict[Node, int] = {}
+        self._follow(outputs)
+
+    def layout(self, node: Node) -> tuple[int, int] | None:
+        """The axis that holds a result's tokens in order, and how many entries in a row each has there."""
+        owners, counter, mover = self._flows[node]
+        if counter:
+            raise error_at(counter.location, self._messages.counts)
+        found = None if owners is None else self._layout(owners)
+        if owners is not None and not found:
+            raise error_at((mover or node).location, self._messages.mixes)
+        return found
+
+    def require_in_order(self, node: Node) -> None:
+        found = self.layout(node)
+        if found and node.shape[found[0]] != self._count:
+            raise error_at(node.location, self._messages.mixes)
+
+    def _layout(self, owners: Array) -> tuple[int, int] | None:
+        for axis, size in enumerate(owners.shape):
+            if size % self._count == 0:
+                try:
+                    line = _reduced(owners, [other for other in range(owners.ndim) if other != axis])
+                except _Conflict:
+                    return None
+                run = max(1, int((line > 0).argmax()))
+                if size % (run * self._count) == 0:
+                    line = line.reshape(-1, self._count, run)
+                    return (axis, run) if (line == self._order[:, None]).all() else None
+        return None
+
+    def _follow(self, outputs: Sequence[Node]) -> None:
+        for node in ordered(outputs):
+            if node.op == "input" and node in self._flows:  # of a composite's body
+                continue
+            flows = [self._flows[operand] for operand in node.operands]
+            if node.body:
+                self._results[node] = self._composite(node, flows)
+                self._flows[node] = self._results[node][0]
+            elif node.op == "get-tuple-element":
+                self._flows[node] = self._results[node.operands[0]][node.attrs["index"]]
+            else:
+                self._flows[node] = self._visit(node, flows)
+
+    def _composite(self, node: Node, flows: Sequence[_Flow]) -> list[_Flow]:
+        assert node.body
+        key = (
+            node.body,
+            *(f if f.owners is None else (f.owners.shape, f.owners.tobytes(), f[1:]) for f in flows),
+        )
+        if key not in self._known_bodies:
+            self._flows.update(zip(node.body.inputs, flows, strict=True))
+            self._follow(node.body.outputs)
+            self._known_bodies[key] = [self._flows[output] for output in node.body.outputs]
+        return self._known_bodies[key]
+
+    def _visit(self, node: Node, flows: Sequence[_Flow]) -> _Flow:
+        if node.op in CACHE_OPS:
+            for operand in node.operands:
+                self.require_in_order(operand)
+            flows = []
+        counter = self._counter(node, flows)
+        mover = next((flow.mover for flow in flows if flow.mover), None)
+        arrays = [flow.owners for flow in flows]
+        try:
+            if node.op in ("gather", "scatter"):
+                owners, by_own_rows = (self._gather if node.op == "gather" else self._scatter)(node, arrays)
+                counter = self._counter(node, [flows[0], *flows[2:]]) if by_own_rows else counter
+            else:
+                owners = self._owners(node, arrays)
+        except _Conflict:
+            raise error_at((mover or node).location, self._messages.mixes) from None
+        if owners is None:
+            counter = None if counter and self._is_same_for_all(node, counter) else counter
+            if not counter and self._count in node.shape:  # each token has a copy of its own
+                axis = node.shape.index(self._count)
+                owners = _spaced(self._order, axis, len(node.shape) - axis - 1)
+        elif mover or node.op in ("slice", "reverse", "pad", "gather"):
+            mover = None if self._layout(owners) else mover or node
+        return _Flow(owners, counter, mover)
+
+    def _counter(self, node: Node, flows: Sequence[_Flow]) -> Node | None:
+        if node in self._counters or (node.op in ("iota", "constant") and self._spans_tokens(node.shape)):
+            return node
+        if node.op in ("slice", "pad", "concatenate") and self._fills_token_axis(node, flows):
+            return node
+        found = [flow.counter for flow in flows if flow.counter]
+        return max(found, key=self._counters.__contains__, default=None)
+
+    def _fills_token_axis(self, node: Node, flows: Sequence[_Flow]) -> bool:
+        """Whether a node makes an axis of tokens out of entries that differ, as `table[:len(x)]` does."""
+        if any(flow.owners is not None for flow in flows):
+            return False
+        sizes = zip(node.shape, node.operands[0].shape, strict=True)
+        is_new = any(self._spans_tokens([new]) and not self._spans_tokens([old]) for new, old in sizes)
+        return is_new and (node.op != "concatenate" or len(set(map(self._recipe, node.operands))) > 1)
+
+    def _spans_tokens(self, sizes: Sequence[int]) -> bool:
+        return any(size and size % self._count == 0 for size in sizes)
+
+    def _is_same_for_all(self, node: Node, counter: Node) -> bool:
+        """Whether a tensor that was made by counting only repeats one pattern for each token."""
+        if counter in self._counters or (node.dtype in FLOATS and node.op != "constant"):
+            return False
+        nodes = ordered([node])
+        if 0 in node.shape or not all(each.op in FOLDABLE and 0 not in each.shape for each in nodes):
+            return False
+        value = compact(folding.fold(nodes, {}))
+        return self._spans_tokens(node.shape) and all(
+            size % self._count
+            or compact(value.reshape(*value.shape[:axis], self._count, -1)).shape[axis] == 1
+            for axis, size in enumerate(value.shape)
+        )
+
+    def _owners(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:
+        summed = node.attrs["contracting"] if node.op == "dot" else [node.attrs.get("dimensions", [])]
+        if node.op in ("dot", "reduce") and self._spans_tokens(
+            [node.operands[0].shape[n] for n in summed[0]]
+        ):
+            raise _Conflict
+        if all(array is None for array in arrays) or 0 in node.shape:
+            return None
+        if node.op in MOVES:
+            return self._move(node, arrays)
+        if node.op == "reduce":
+            return _reduced(_or_nobody(arrays[0], node.operands[0]), summed[0])
+        if node.op == "dot":
+            return self._dot(node, arrays)
+        if node.op == "all-gather" and arrays[0] is not None and arrays[0].shape[summed[0][0]] > 1:
+            raise _Conflict
+        return _merged(*arrays)
+
+    def _move(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:
+        full = [_or_nobody(array, operand) for array, operand in zip(arrays, node.operands, strict=True)]
+        if node.op == "concatenate":
+            # Parts that hold only some of the tokens, as a loop makes them, must all be computed alike.
+            parts = zip(node.operands, arrays, strict=True)
+            partial = [part for part, x in parts if x is not None and len(_tokens(x)) < self._count]
+            if len({self._recipe(part) for part in partial}) > 1:
+                raise _Conflict
+            (axis,) = node.attrs["dimensions"]
+            if not partial and all(array.shape[axis] == 1 for array in full):
+                return _merged(*arrays)
+        owners = folding.moved(node, full)
+        return None if (owners == _NOBODY).all() else owners
+
+    def _recipe(self, node: Node) -> int:
+        """A hash of the arithmetic behind a node, which leaves out how tokens were moved."""
+        for each in ordered([node], skip=self._recipes.__contains__):
+            if each not in self._recipes:
+                inputs = tuple(self._recipes[operand] for operand in each.operands)
+                detail = each.attrs["value"].tobytes() if each.op == "constant" else repr(each.attrs)
+                picks_entries = each.op == "slice" and self._flows[each].owners is None
+                unchanged = each.op in MOVES and len(set(inputs)) == 1 and not picks_entries
+                self._recipes[each] = inputs[0] if unchanged else hash((each.op, detail, inputs))
+        return self._recipes[node]
+
+    def _dot(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:
+        sides, batched = [], len(node.attrs["batch"][0])
+        for side, (array, operand) in enumerate(zip(arrays, node.operands, strict=True)):
+            batch, summed = node.attrs["batch"][side], node.attrs["contracting"][side]
+            free = [axis for axis in range(len(operand.shape)) if axis not in (*batch, *summed)]
+            if array is not None:
+                array = _reduced(array.transpose([*summed, *batch, *free]), range(len(summed)))
+            others = len(node.shape) - batched - len(free)
+            sides.append(_spaced(array, others * side, others * (1 - side), batched))
+        return _merged(*sides)
+
+    def _indices(self, node: Node) -> list[Array]:
+        """Some values that an index may take. What depends on the tokens' data is tried at 0 and at 1."""
+
+        def is_leaf(each: Node) -> bool:
+            has_floats = (
+                any(x.dtype in FLOATS for x in (each, *each.operands)) if each.op in FOLDABLE else True
+            )
+            is_counted = each.op in FOLDABLE and self._flows[each].counter
+            return bool(has_floats or each.op in ("concatenate", "gather")) and not is_counted
+
+        nodes = ordered([node], skip=is_leaf)
+        leaves = [each for each in nodes if is_leaf(each)]
+        return [
+            folding.fold(
+                nodes,
+                {x: np.full([1] * len(x.shape), given if x.op == "input" else n, x.dtype) for x in leaves},
+            )
+            for n, given in ((0, 0), (1, 1), (0, _FAR))
+        ]
+
+    def _are_evenly_spaced(self, samples: Sequence[Array]) -> bool:
+        """Whether each token's index is the one before plus a fixed stride."""
+        return not any(
+            np.diff(index, 2, axis).any()
+            for index in samples
+            for axis, size in enumerate(index.shape)
+            if size == self._count
+        )
+
+    def _gather(self, node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, bool]:
+        """The result's owners, and whether counting served only to find each token's own rows."""
+        (table, index), axis, rank = arrays, node.attrs["axis"], len(node.operands[1].shape) - 1
+        chooser = _spaced(None if index is None else index[..., 0], axis, len(node.shape) - axis - rank)
+        if table is None or table.shape[axis] == 1:
+            return _merged(
+                _spaced(None if table is None else table.squeeze(axis), rank, 0, axis), chooser
+            ), False
+        samples = self._indices(node.operands[1])
+        owners = _merged(*(compact(folding.gathered(node, table, each)) for each in samples), chooser)
+        return owners, self._are_evenly_spaced(samples)
+
+    def _scatter(self, node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, bool]:
+        """The same for a scatter."""
+        if all(array is None for array in arrays):
+            return None, False
+        index, updates = node.operands[1:]
+        chooser = _spaced(None if arrays[1] is None else arrays[1][:, 0], 0, len(node.shape) - 1)
+        new, before = _or_nobody(_merged(arrays[2], chooser), updates), _or_nobody(arrays[0], node)
+        shape = np.broadcast_shapes((node.shape[0], *before.shape[1:]), (1, *new.shape[1:]))
+        owners, samples = np.array(np.broadcast_to(before, shape)), self._indices(index)
+        for sample in samples:
+            rows = expanded(sample, 0, index.shape[0])[:, 0].clip(0, len(owners) - 1)
+            owners[rows] = written = np.maximum(old := owners[rows], new)
+            clash = (owners[rows] != written) | ((old != new) & (old != _NOBODY) & (new != _NOBODY))
+            if clash.any() or len(_tokens(written)) not in (0, self._count):
+                raise _Conflict
+        return compact(owners), compact(written).shape[0] > 1 and self._are_evenly_spaced(samples)
+
+
+def varying_constants(pairs: dict[Node, Node]) -> set[Node]:
+    """The constants of one trace that hold other numbers in a trace with another token count."""
+
+    def numbers(node: Node) -> bytes:
+        return bytes(np.unique(node.attrs["value"]).tobytes())
+
+    return {a for a, b in pairs.items() if a.op == "constant" and numbers(a) != numbers(b)}
