@@ -1,9 +1,9 @@
-"""The result of generating."""
+"""The result of generating, as plain data."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,8 @@ class Completion:
     """`tokens` are the new ids, a final EOS included. `text` has neither special tokens nor the stop string.
 
     With `logprobs=n`, `logprobs` holds each token's log-probability under the model itself, before any
-    setting applies, and `top_logprobs` the n likeliest ids at each step.
+    setting applies, and `top_logprobs` the n likeliest ids at each step. `token_texts` then holds the text
+    that each token adds, and `top_token_texts` the text of each id in `top_logprobs`.
     """
 
     tokens: list[int]
@@ -19,7 +20,8 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
-    tokenizer: Any = field(default=None, repr=False, compare=False)
+    token_texts: list[str] | None = field(default=None, repr=False, compare=False)
+    top_token_texts: dict[int, str] | None = field(default=None, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         from nxgraph.display.completion import html

@@ -8,15 +8,17 @@ from typing import Any, Literal, TypeVar, Unpack
 
 import numpy as np
 
-from nxgraph import saving, settings, text
+from nxgraph import saving, settings
 from nxgraph.engine.kv_cache import CacheUsage
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
 from nxgraph.errors import BatchError, Error
+from nxgraph.frozen_tokenizer import require_tokenizer
 from nxgraph.generation import Generation
 from nxgraph.graph.dtypes import Array
 from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
+from nxgraph.prompts import PromptEncoder, split_batch
 from nxgraph.settings import Options
 from nxgraph.weights import memory
 
@@ -27,19 +29,33 @@ class Model:
     """Safe to call from several threads, whose requests then share batches.
 
     A prompt is a string, a list of token ids or a list of chat messages. Where a method takes `prompts`,
-    a list of prompts gives a list of results in the same order.
+    a list of prompts gives a list of results in the same order. If a chat's last message is the
+    assistant's, `generate`, `submit` and `stream` continue it, and the other methods read it as written.
     """
 
     def __init__(
         self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]
     ) -> None:
-        self.name, self.engine, self.tokenizer = name, engine, tokenizer
+        self.name, self.engine = name, engine
         self.generation_config = dict(generation_config)
         self.programs = programs = engine.scheduler.runner.programs
         self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
         self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
         self.backend, self.tp = programs.platform.target.name, programs.definition.tp
         self.dtype = programs.definition.manifest.dtype.name
+        self.tokenizer = tokenizer
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, or None. The model works with a copy, so using this one changes no prompt.
+
+        Setting its `chat_template` takes effect at once. After any other change, assign it here again.
+        """
+        return self._encoder.tokenizer and self._encoder.tokenizer.original
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._encoder = PromptEncoder(tokenizer, self.vocab_size, self.programs.limits.max_length)
 
     def __repr__(self) -> str:
         where = f"on {self.backend}, tp={self.tp}"
@@ -55,7 +71,7 @@ class Model:
 
         With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
         """
-        batch, is_batch = text.split_batch(prompts)
+        batch, is_batch = split_batch(prompts)
         generations = self._prepare(batch, options, live=False, return_errors=return_errors)
         sound = [generation for generation in generations if isinstance(generation, Generation)]
         outcomes = iter(self._run([g.request for g in sound], lambda n: sound[n].result(), return_errors))
@@ -72,7 +88,7 @@ class Model:
 
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
         """Pieces of text that join to the completion's."""
-        text.require_tokenizer(self.tokenizer, "it has no text to stream")
+        require_tokenizer(self.tokenizer, "it has no text to stream")
         generation = self._prepare_one(prompt, options)
 
         # It submits on first use, so a stream that nobody reads costs nothing.
@@ -103,9 +119,13 @@ class Model:
         logits, *tapped = self.engine.call(lambda: self.engine.scheduler.runner.whole(tokens, names)).result()
         return dict(zip(names, tapped, strict=True)) | {"logits": logits}
 
-    def encode(self, prompt: Any) -> list[int]:
-        """The token ids that the model sees for a prompt."""
-        tokens = text.encode(prompt, self.tokenizer, self.vocab_size, self.programs.limits.max_length)
+    def encode(self, prompt: Any, *, continue_final_message: bool = False) -> list[int]:
+        """The token ids that the model sees for a prompt.
+
+        A chat that ends with the assistant is encoded as written, as for `logits` and `score`. With
+        `continue_final_message`, that message is left open, as for `generate`.
+        """
+        tokens = self._encoder.encode(prompt, continue_final_message=continue_final_message)
         if len(tokens) > self.max_length:
             raise Error(
                 f"the prompt has {len(tokens)} tokens, and this machine's memory has room for the KV cache "
@@ -150,11 +170,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode_all(self, batch: Sequence[Any], return_errors: bool = False) -> list[Any]:
+    def _encode_all(self, batch: Sequence[Any], return_errors: bool = False, **options: Any) -> list[Any]:
         encoded: list[list[int] | Error] = []
         for n, prompt in enumerate(batch):
             try:
-                encoded.append(self.encode(prompt))
+                encoded.append(self.encode(prompt, **options))
             except Error as error:
                 if not return_errors:
                     raise Error(f"prompt {n}: {error}" if batch[1:] else str(error)) from None
@@ -164,21 +184,22 @@ class Model:
     def _prepare(
         self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
     ) -> list[Any]:
-        encoded, stops = self._encode_all(batch, return_errors), settings.stop_strings(options.get("stop"))
+        encoded = self._encode_all(batch, return_errors, continue_final_message=True)
+        stops = settings.stop_strings(options.get("stop"))
         if stops:
-            text.require_tokenizer(self.tokenizer, "it cannot stop at a string")
+            require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
         return [
             tokens
             if isinstance(tokens, Error)
-            else Generation(self.engine, Request(tokens, own), self.tokenizer, stops, live=live)
+            else Generation(self.engine, Request(tokens, own), self._encoder.tokenizer, stops, live=live)
             for tokens, own in zip(
                 encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True
             )
         ]
 
     def _prepare_one(self, prompt: Any, options: Mapping[str, Any]) -> Generation:
-        batch, is_batch = text.split_batch(prompt)
+        batch, is_batch = split_batch(prompt)
         if is_batch:
             raise Error(
                 "submit and stream take one prompt: call submit for each, or pass the list to generate"
@@ -187,7 +208,7 @@ class Model:
         return generation
 
     def _read(self, prompts: Any, what: Literal["hidden", "logits", "score"]) -> Any:
-        batch, is_batch = text.split_batch(prompts)
+        batch, is_batch = split_batch(prompts)
         requests = [Request(tokens, reads=what) for tokens in self._encode_all(batch)]
         width = {"logits": self.vocab_size, "hidden": self.programs.definition.hidden_size, "score": 1}[what]
         memory.require_results([4 * width * len(request.tokens) for request in requests])

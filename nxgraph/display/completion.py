@@ -9,7 +9,6 @@ from nxgraph.completion import Completion
 from nxgraph.display.markup import BLUE, ORANGE, card, code, counted, legend, note, shortened, tag
 
 MOST_TOKENS, _MOST_LETTERS, _MOST_ALTERNATIVES = 2000, 50_000, 5
-_CONTEXT = 4  # tokens; a tokenizer drops the space before the first that it decodes
 
 
 def html(completion: Completion) -> str:
@@ -17,7 +16,7 @@ def html(completion: Completion) -> str:
     ending = "stopped" if completion.finish_reason == "stop" else "cut off at its length limit"
     summary = f"{counted(len(tokens), 'token')}, {ending}"
     if not logprobs:
-        text = completion.text if completion.tokenizer else " ".join(map(str, tokens))
+        text = completion.text or " ".join(map(str, tokens))
         return card("Completion", summary, tag("div", shortened(text, _MOST_LETTERS), class_="nx-text"))
     spans = [_span(completion, group, text) for group, text in _pieces(completion)]
     scale = legend((_colour(p), f"{p:.0%}") for p in (1, 0.75, 0.5, 0.25, 0.01))
@@ -34,32 +33,21 @@ def html(completion: Completion) -> str:
 
 def _pieces(completion: Completion) -> Iterator[tuple[range, str]]:
     """Each token's place and text. Tokens that share a character come together."""
-    tokens, start = completion.tokens[:MOST_TOKENS], 0
-    for end in range(1, len(tokens) + 1):
-        context = max(0, start - _CONTEXT)
-        while context < start and _decoded(completion, tokens[context:start]).startswith("\ufffd"):
-            context += 1
-        before, after = (_decoded(completion, tokens[context:stop]) for stop in (start, end))
-        if not after.endswith("\ufffd") or end == len(tokens) or end - start >= 2 * _CONTEXT:
-            text = (
-                after[len(before) :] if after.startswith(before) else _decoded(completion, tokens[start:end])
-            )
+    texts = (completion.token_texts or [f"{token} " for token in completion.tokens])[:MOST_TOKENS]
+    start = 0
+    for end, text in enumerate(texts, 1):
+        if text or end == len(texts):
             yield range(start, end), text
             start = end
-
-
-def _decoded(completion: Completion, tokens: list[int]) -> str:
-    if not completion.tokenizer:
-        return "".join(f"{token} " for token in tokens)
-    return str(completion.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
 def _span(completion: Completion, group: range, text: str) -> Markup:
     assert completion.logprobs
     probability = math.exp(sum(completion.logprobs[n] for n in group))
     rivals = completion.top_logprobs[group.start] if completion.top_logprobs else {}
+    texts = completion.top_token_texts or {}
     lines = [f"{probability:.1%}  {text!r}"] + [
-        f"{math.exp(logprob):.1%}  {_decoded(completion, [token])!r}"
+        f"{math.exp(logprob):.1%}  {texts.get(token, token)!r}"
         for token, logprob in list(rivals.items())[:_MOST_ALTERNATIVES]
         if token != completion.tokens[group.start]
     ]
