@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import Any
 
 from nxgraph.completion import Completion
+from nxgraph.detokenizer import Detokenizer, token_texts
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
-from nxgraph.text import Transcript, require_tokenizer
+from nxgraph.frozen_tokenizer import require_tokenizer
 
 
 class Generation:
@@ -25,7 +26,7 @@ class Generation:
         self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool
     ) -> None:
         self.request, self._engine, self._tokenizer = request, engine, tokenizer
-        self._transcript = Transcript(tokenizer, request.tokens, stops)
+        self._transcript = Detokenizer(tokenizer, request.tokens, stops)
         self._pieces: list[str] = []
         self._listeners: list[Callable[[str | None], object]] = []
         self._lock = threading.Lock()
@@ -84,7 +85,10 @@ class Generation:
         scored = request.settings.logprobs is not None
         logprobs, top = (request.logprobs, request.top_logprobs) if scored else (None, None)
         reason = "stop" if self._transcript.stopped else request.finish_reason
-        return Completion(request.new_tokens, "".join(self._pieces), reason, logprobs, top, self._tokenizer)
+        tokens, tokenizer = request.new_tokens, self._tokenizer
+        prompt = request.tokens[: len(request.tokens) - len(tokens)]
+        texts = token_texts(tokenizer, prompt, tokens, top or ()) if scored and tokenizer else (None, None)
+        return Completion(tokens, "".join(self._pieces), reason, logprobs, top, *texts)
 
     def __iter__(self) -> Generator[str, None, None]:
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()

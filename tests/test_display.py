@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import nxgraph as nx
+from nxgraph.detokenizer import token_texts
 from nxgraph.display import graph, layout
 from nxgraph.display.costs import cost
 from nxgraph.engine.kv_cache import CacheUsage, Usage
+from nxgraph.frozen_tokenizer import FrozenTokenizer
 from nxgraph.report import Comparison, Report
 
 CONFIG = dict(
@@ -71,7 +73,8 @@ def completion(text, probabilities=None):
         math.log(p) for p in itertools.islice(itertools.cycle(probabilities), len(tokens))
     ]
     rivals = logprobs and [{ord('"'): -1.0, ord("<"): -2.0}] * len(tokens)
-    return nx.Completion(tokens, text, "length", logprobs, rivals, Bytes())
+    texts = token_texts(FrozenTokenizer(Bytes()), [], tokens, rivals) if rivals else ()
+    return nx.Completion(tokens, text, "length", logprobs, rivals, *texts)
 
 
 def zeros(*shape):
@@ -236,6 +239,6 @@ def test_text_stays_text(model, monkeypatch):
 
 
 def test_dollars_and_control_characters_are_harmless():
-    page = Page(nx.Completion([1], "$x$ \x00\x1b\ud800", "stop", tokenizer=Bytes()))
+    page = Page(nx.Completion([1], "$x$ \x00\x1b\ud800", "stop"))
     assert page.pieces[-1] == "$x$ \ufffd\ufffd\ufffd"
     assert {"tex2jax_ignore", "mathjax_ignore"} <= set(page.all("div", "class")[0].split())

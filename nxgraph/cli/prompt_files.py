@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from nxgraph.errors import Error
+from nxgraph.prompts import split_batch
 from nxgraph.settings import for_prompts
-from nxgraph.text import split_batch
 
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 
