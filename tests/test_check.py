@@ -183,6 +183,29 @@ def test_a_window_in_the_functions_code_takes_a_long_prompt(size, window, verdic
     assert (report := nx.check(config, tp=1)).verdict == verdict, str(report)
 
 
+@pytest.mark.parametrize("changed", [dict(sign=-1), dict(activation="relu"), dict(activation="missing")])
+def test_a_loaded_model_whose_function_has_changed_is_refused(changed):
+    settings = dict(sign=2, activation="silu")
+
+    def mlp(cfg, layer, x):
+        return llama.gated(layer["mlp"], x, cfg.intermediate_size, settings["activation"])
+
+    def function(cfg, w, ids, cache):
+        hidden, head, cache = llama.llama(cfg, w, ids, cache, mlp=mlp)
+        return hidden, lambda x: settings["sign"] * head(x), cache
+
+    nx.architecture("llama")(function)
+    with nx.from_config(harness.config("llama")) as model:
+        settings.update(changed)
+        with pytest.raises(nx.Error, match="has changed since it was loaded"):
+            nx.check(model)
+
+
+def test_positions_that_ignore_the_cache_are_an_error_at_the_users_line():
+    with pytest.raises(nx.Error, match=r"test_check\.py"):
+        check_novel(lambda n, x, cache: x + 0.1 * nx.arange(len(x))[:, None])
+
+
 def test_a_loaded_model_is_judged_in_float32():
     def negated(cfg, w, ids, cache):
         hidden, head, cache = llama.llama(cfg, w, ids, cache)

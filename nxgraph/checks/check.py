@@ -79,7 +79,7 @@ def _check_function(checker: Checker, build: references.Builder, *, can_shrink: 
     model, prompts, report = checker.model, checker.prompts, checker.report
     config = model.config
     definition, reference = twins.define(model, config), build(config)
-    context = twins.context(model, definition)
+    context = twins.context(definition)
     found = [t for t in thresholds.find(definition, reference, prompts.first(3)) if t.tokens < context]
     near = [t for t in found if t.tokens <= max(thresholds.NEAR, prompts.length - thresholds.OVERSHOOT)]
     far = [t for t in found if t not in near]
@@ -112,7 +112,7 @@ def _check_smaller_config(
         definition, reference = twins.define(model, config), build(config)
     except Error:  # A weight's shape may depend on the threshold, for example.
         return far
-    context = twins.context(model, definition)
+    context = twins.context(definition)
     found = thresholds.find(definition, reference, prompts.first(3))
     lowered = [t for t in far if any(abs(t.tokens - change.old) <= 1 for change in changes)]
     if {t.tokens for t in lowered} & {t.tokens for t in found}:

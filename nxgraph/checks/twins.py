@@ -1,6 +1,5 @@
 """Running a model's function and weights again, in float32 on the CPU."""
 
-import bisect
 import contextlib
 import dataclasses
 import functools
@@ -61,17 +60,11 @@ def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]
             yield opened
 
 
-def context(model: Model, definition: Definition) -> int:
+def context(definition: Definition) -> int:
     """The greatest `max_length` that the definition can be loaded with."""
-
-    def is_refused(length: int) -> bool:
-        try:
-            Programs(definition, model.programs.platform, max_length=length)
-        except Error:
-            return True
-        return False
-
-    return bisect.bisect_left(range(1, MAX_LENGTH + 1), True, key=is_refused)
+    needs = definition.needs
+    stated = max(getattr(definition.config, "max_position_embeddings", None) or 0, needs.context)
+    return definition.longest(min(max(stated, needs.optional_context), MAX_LENGTH) if stated else MAX_LENGTH)
 
 
 def require_same_function(model: Model) -> None:
