@@ -22,8 +22,8 @@ Taps: TypeAlias = Mapping[str, Array]
 _MARGIN, _NARROW_MARGIN = 16, 4
 _JITTERED_RUNS = 2
 _UNMEASURED_TOLERANCE = 1e-3
-# A wider tolerance than this would let real mistakes through.
-_WIDEST, _NARROW_WIDEST = 1e-2, 0.3
+# A wider tolerance than this would let real mistakes through. A layer may be noisier than the logits.
+_WIDEST_LOGITS, _WIDEST_LAYER, _NARROW_WIDEST = 0.01, 0.1, 0.3
 _FEWEST_DISTINCT_TOKENS = 3
 
 
@@ -92,10 +92,10 @@ class Checker:
         for name, tap, x in [*pairs, ("cached logits", "logits", self._cached_logits(model, tokens))]:
             error = distance(x, whole[tap], 0.5 if routes else 1)
             tolerance = margin * noise.get(tap, loosest)
-            if _NARROW_WIDEST < error <= tolerance:
-                report.doubt(f"{report.options} is too coarse for this model to tell rounding from a mistake")
-            else:
+            if error <= _NARROW_WIDEST:
                 tolerance = min(tolerance, _NARROW_WIDEST)
+            elif error <= tolerance:
+                report.doubt(f"{report.options} is too coarse for this model to tell rounding from a mistake")
             report.loaded.append(Comparison(name, error, tolerance))
         if broken := [name for name, x in ours.items() if not is_finite(x)]:
             report.note(f"{broken[0]} is not finite in {report.options}")
@@ -138,7 +138,8 @@ class Checker:
                 if x.size != theirs[name].size:
                     report.note(f"{name} is {list(x.shape)}, but {list(theirs[name].shape)} in the reference")
         _keep_worst(report.layers, found)
-        if vague := [c.name for c in found if c.tolerance > _WIDEST]:
+        widest = dict.fromkeys(ours, _WIDEST_LAYER) | {"logits": _WIDEST_LOGITS}
+        if vague := [c.name for c in found if c.tolerance > widest[c.name]]:
             report.doubt(
                 f"rounding alone moves the reference's {vague[0]} so far that a mistake could hide: "
                 "pass a float32 reference, or another prompt"
