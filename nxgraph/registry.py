@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,12 +28,12 @@ def architecture(*model_types: str) -> Callable[[A], A]:
     """Register `function(cfg, w, ids, cache) -> (hidden, head, cache)` for these values of `model_type`."""
     if not model_types or not all(isinstance(name, str) for name in model_types):
         raise Error('name the model type: write @nx.architecture("name")')
+    # The caller decides, as a user may register a built-in function for another model type.
+    ships = str(sys._getframe(1).f_globals.get("__name__")).startswith(f"{_BUILT_IN}.")
 
     def register(function: A) -> A:
-        ships = str(getattr(function, "__module__", "")).startswith(f"{_BUILT_IN}.")
         for name in model_types:
-            # A built-in function that is registered a second time is the user's choice.
-            (_built_in if ships and name not in _built_in else _users)[name] = function
+            (_built_in if ships else _users)[name] = function
         return function
 
     return register

@@ -77,6 +77,14 @@ def test_a_users_function_replaces_a_built_in_one():
         assert model.hidden_states([1, 2, 3]).shape == (3, 8)
 
 
+def test_a_built_in_function_replaces_a_family_that_is_imported_later(monkeypatch):
+    llama = registry.lookup("llama")
+    del registry._built_in["qwen3"]
+    monkeypatch.delitem(sys.modules, "nxgraph.models.qwen3")
+    nx.architecture("qwen3")(llama)
+    assert registry.lookup("qwen3") is llama
+
+
 def test_a_new_file_in_models_is_found(tmp_path, monkeypatch):
     models = importlib.import_module("nxgraph.models")
     (tmp_path / "bigram.py").write_text(SOURCE)
