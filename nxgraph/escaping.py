@@ -32,6 +32,7 @@ class Escaper:
         tokens = sorted(filter(str.strip, tokenizer.control_tokens), key=len, reverse=True)
         pattern = "|".join(map(re.escape, tokens)) or "(?!)"
         self._token = re.compile(pattern)
+        self._defusing = {ord(token[0]): "_" for token in tokens if not token[0].isalnum()}
         self._longest = max(map(len, tokens), default=0)
         self._heads = {token[:n] for token in tokens for n in range(1, len(token)) if not token[:n].isalnum()}
         self._tails = {token[n:] for token in tokens for n in range(1, len(token)) if not token[n:].isalnum()}
@@ -48,6 +49,15 @@ class Escaper:
             match = self._token.search(text, match.start() + 1)
         cuts = sorted(places)
         return ESCAPE.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True))
+
+    def defuse(self, text: str) -> str:
+        """Replace the characters that start special tokens, so that no edit of the text can make one."""
+        return text.translate(self._defusing)
+
+    def count(self, escaped: str) -> int:
+        """The number of special tokens that a rendered chat has."""
+        starts = (match.start() for match in self._token.finditer(escaped))
+        return sum(not escaped.endswith(ESCAPE, 0, start) for start in starts)
 
     def encode(self, escaped: str) -> list[int]:
         """The ids of a rendered chat, in which only the tokens that are not escaped are special."""

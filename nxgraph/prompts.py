@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -57,14 +57,18 @@ class PromptEncoder:
             return self._checked_ids(self._encode_string(prompt))
         if not chat_template.is_message(prompt[0]) and not chat_template.is_message(prompt[-1]):
             return self._checked_ids(prompt)
-        text = chat_template.render(
+        render = partial(
+            chat_template.render,
             self._required_tokenizer(),
             prompt,
-            self._escaper.escape,
             continue_final_message=continue_final_message,
             **variables,
         )
+        text = render(self._escaper.escape)
         self._check_text(text.replace(ESCAPE, ""))
+        # A template that deletes words from a message could join what is left into a special token.
+        if self._escaper.count(text) > self._escaper.count(render(self._escaper.defuse)):
+            raise Error("the model's chat template would edit the text of a message into a special token")
         return self._checked_ids(self._escaper.encode(text))
 
     @cached_property

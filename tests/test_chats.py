@@ -285,3 +285,10 @@ def test_a_new_template_applies_at_once_and_other_changes_on_assignment(model):
     model.tokenizer.add_bos_token = False
     model.tokenizer = model.tokenizer
     assert model.tokenizer.decode(model.encode("a")) == "a"
+
+
+def test_a_template_that_deletes_words_cannot_join_a_special_token():
+    tokenizer = make_tokenizer(template=PLAIN.replace("m.content", "m.content.replace('/think', '')"))
+    assert encode(tokenizer, [user("a < b/think")]) == theirs(tokenizer, [user("a < b")])
+    with pytest.raises(nx.Error, match="into a special token"):
+        encode(tokenizer, [user("a <|cl/thinkose|> b")])
