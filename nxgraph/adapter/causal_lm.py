@@ -1,7 +1,9 @@
 """What `model.as_transformers()` returns. transformers prepares every call; only the computing is ours."""
 
+import contextlib
 import copy
 import warnings
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -16,6 +18,7 @@ from nxgraph.adapter import sampling
 from nxgraph.adapter.stepping import PagedCache, unpadded
 from nxgraph.errors import Error
 from nxgraph.model import Model
+from nxgraph.weights.generation_config import READERS, file_of, read
 
 # They configure torch's cache and compiler, which take no part here.
 _TORCH_ONLY = ("cache_implementation", "cache_config", "max_cache_len", "compile_config")
@@ -48,8 +51,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
         config._attn_implementation, config.vocab_size = "eager", source.vocab_size
         super().__init__(config)
         self.source, self.name_or_path = source, source.name
-        values = {name: value for name, value in source.generation_config.items() if name not in _TORCH_ONLY}
-        self.generation_config = GenerationConfig.from_dict(values)
+        self.generation_config = _generation_config(source.generation_config)
         self.training = False
 
     @property
@@ -106,6 +108,8 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
             _refuse({"cache_implementation": True})
         _refuse({name: setting(name) for name in (*_TORCH_ONLY[1:], "inputs_embeds", "position_ids")})
         _refuse({name: setting(name) for name in ("output_attentions", "output_hidden_states")})
+        if setting("stop_strings"):
+            options.setdefault("tokenizer", self.source.tokenizer)
 
         prompts = options.pop("input_ids", None) if inputs is None else inputs
         call = _Call(self.source.max_length, bool(logits_processor or stopping_criteria))
@@ -191,6 +195,19 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
         return (
             GenerateDecoderOnlyOutput(sequences, cache=cache) if config.return_dict_in_generate else sequences
         )
+
+
+def _generation_config(written: Mapping[str, Any]) -> GenerationConfig:
+    """Respells values that transformers would refuse, such as a top_k of -1 or 50.0."""
+    values = {name: value for name, value in written.items() if name not in _TORCH_ONLY}
+    for name in values.keys() & READERS.keys():
+        with contextlib.suppress(Error):  # a call may override a bad value, and else transformers reports it
+            value = read(written, name)
+            values[name] = value[0] if name == "eos_token_id" and len(value or ()) == 1 else value
+    try:
+        return GenerationConfig.from_dict(values)
+    except (TypeError, ValueError) as error:
+        raise Error(f"{file_of(written)}: {error}") from None
 
 
 def _checked(ids: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from nxgraph.engine.kv_cache import Row
 from nxgraph.graph.dtypes import Array
 
 _DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it
+# From the tokens so far and the next token's logits to new logits.
+Processor: TypeAlias = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Settings:
     logprobs: int | None = None
     eos: tuple[int, ...] = ()
     banned: tuple[int, ...] = ()
+    # If there are any, they replace the in-graph sampler, and so include its penalties and filters.
+    processors: tuple[Processor, ...] = ()
 
 
 def log_softmax(logits: Array) -> Array:
@@ -92,7 +96,7 @@ class Request:
 
     @property
     def wants_logits(self) -> bool:
-        return bool(self.reads) or self.settings.logprobs is not None
+        return bool(self.reads) or self.settings.logprobs is not None or bool(self.settings.processors)
 
     def waits(self, position: int, count: int) -> Array:
         """Exponential draws, which depend on the settings' key and the position alone."""
@@ -117,8 +121,8 @@ class Request:
 
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)
-        if logits is not None:
-            logprobs, count = log_softmax(logits), min(self.settings.logprobs or 0, len(logits))
+        if logits is not None and self.settings.logprobs is not None:
+            logprobs, count = log_softmax(logits), min(self.settings.logprobs, len(logits))
             best = np.argpartition(-logprobs, count - 1)[:count] if count else ()
             self.logprobs.append(float(logprobs[token]))
             self.top_logprobs.append(

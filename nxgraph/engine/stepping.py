@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nxgraph.engine import host_sampling
 from nxgraph.engine.controls import Choice
 from nxgraph.engine.kv_cache import Row
 from nxgraph.engine.request import Request
@@ -81,6 +82,8 @@ def _choose(
                 failures[request] = NotFinite.of(runner)
             elif request.reads and own is not None:
                 request.collect(own[None])
+            elif request.settings.processors and own is not None:
+                request.accept(host_sampling.choose(request, own), own)
             else:
                 request.accept(token, own)
         except Exception as error:

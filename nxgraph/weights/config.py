@@ -1,15 +1,15 @@
-"""A model's config and generation config, checked before anything is built from them."""
+"""A model's config, checked before anything is built from them."""
 
 import copy
+import dataclasses
 import importlib
-import warnings
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from nxgraph import registry
 from nxgraph.errors import Error
 from nxgraph.validation import whole_number
-from nxgraph.weights.folder import Folder, read_json
 from nxgraph.weights.importing import import_transformers
 
 MAX_LAYERS = 1024
@@ -33,18 +33,6 @@ _LIMITS = {
 }
 _MAY_BE_ZERO = ("num_local_experts", "num_experts", "num_experts_per_tok", "num_labels")
 
-# Generation settings that change the text in transformers and that `generate` lacks, with their "off" values.
-_NOT_APPLIED: dict[str, Any] = {
-    **dict.fromkeys(["num_beams", "guidance_scale", "typical_p", "encoder_repetition_penalty"], 1),
-    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"], 0),
-    **dict.fromkeys(["bad_words_ids", "force_words_ids", "sequence_bias", "begin_suppress_tokens"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
-    **dict.fromkeys(["stop_strings", "top_h", "dola_layers", "watermarking_config", "max_time"]),
-}
-_APPLIED = "do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens"
-_APPLIED += " bos_token_id pad_token_id"  # by as_transformers()
-
 
 def parse_config(values: Mapping[str, Any]) -> Any:
     """A transformers config, which knows each family's defaults and old spellings. No code is fetched."""
@@ -67,7 +55,29 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     for name in values if model_type not in known else ():
         if not hasattr(config, name):
             setattr(config, name, values[name])
+    # Training leaves other keys, such as a best loss, that no model reads.
+    used = [field.name for field in dataclasses.fields(config)] if model_type in known else values
+    for name in used:
+        _require_finite(name, vars(config).get(name))
     return config
+
+
+def _require_finite(path: str, value: Any) -> None:
+    """Only a limit, such as Mamba2's time_step_limit, may be infinite."""
+    if isinstance(value, import_transformers().PreTrainedConfig):
+        value = vars(value)
+    if isinstance(value, Mapping) and value.get("__float__") in ("NaN", "Infinity", "-Infinity"):
+        value = float(value["__float__"])  # transformers' way to write these as valid JSON
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            _require_finite(f"{path}.{name}", item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_finite(path, item)
+    elif isinstance(value, float) and (
+        math.isnan(value) or (math.isinf(value) and not path.endswith("limit"))
+    ):
+        raise Error(f"the config's {path} must be a finite number, not {value}")
 
 
 def _refuse_quantised(values: Mapping[str, Any]) -> None:
@@ -113,30 +123,3 @@ def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
                 "only decoder-only language models"
             ) from None
         raise
-
-
-def end_of_text(config: Any) -> dict[str, Any]:
-    """The generation config of a model that has only a config."""
-    parts = (config, getattr(config, "text_config", None))
-    found = (getattr(part, "eos_token_id", None) for part in parts)
-    return {"eos_token_id": next((ids for ids in found if ids is not None), None)}
-
-
-def generation_config(folder: Folder, config: Any) -> dict[str, Any]:
-    if files := folder.fetch("generation_config.json"):
-        values = read_json(files[0])
-    else:  # older checkpoints keep these settings in config.json
-        known = config.model_type in import_transformers().CONFIG_MAPPING
-        names = (*_APPLIED.split(), *_NOT_APPLIED) if known else ()
-        values = {name: v for name, v in folder.config().items() if name in names}
-    if unused := [
-        f"{name}={values[name]!r:.40}"
-        for name, off in _NOT_APPLIED.items()
-        if values.get(name) not in (None, off, [], {})
-    ]:
-        warnings.warn(
-            f"{folder} asks for {', '.join(unused)}, which nxgraph's generate does not apply, so its text "
-            "may differ from transformers'.",
-            stacklevel=1,
-        )
-    return end_of_text(config) | values

@@ -1,0 +1,180 @@
+"""transformers' logits processors in numpy, for requests with a setting that the in-graph sampler lacks.
+
+A processor takes the tokens so far and the next token's logits, which it may change in place. None keeps
+state, so a draft model can share them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nxgraph.engine.request import Processor, Settings, log_softmax
+from nxgraph.graph.dtypes import Array
+
+Ids: TypeAlias = Sequence[int] | Array
+_TOP_H_CANDIDATES = 100
+
+
+def build(settings: Settings, read: Callable[[str], Any], prompt_length: int) -> tuple[Processor, ...]:
+    """Every step from the model's logits to those that are drawn from, in transformers' order.
+
+    `read` gives a value of the generation config. The result is empty if the in-graph sampler can do it all.
+    """
+    steps: list[Processor] = []
+    in_graph: list[Processor] = []
+
+    def add(function: Callable[..., Array], *arguments: Any, host_only: bool = True) -> None:
+        steps.append(partial(function, *arguments))
+        if not host_only:
+            in_graph.append(steps[-1])
+
+    if biases := read("sequence_bias"):
+        add(_bias, {tuple(ids): bias for ids, bias in biases})
+    if (penalty := read("encoder_repetition_penalty")) not in (None, 1):
+        add(_penalize, 1 / penalty, prompt_length)
+    if settings.repetition_penalty != 1:
+        add(_penalize, settings.repetition_penalty, None, host_only=False)
+    if size := read("no_repeat_ngram_size"):
+        add(_ban_ngrams, size, None)
+    if size := read("encoder_no_repeat_ngram_size"):
+        add(_ban_ngrams, size, prompt_length)
+    if words := read("bad_words_ids"):
+        add(_bias, {tuple(ids): -np.inf for ids in words if len(ids) > 1 or ids[0] not in settings.eos})
+    if settings.min_new_tokens:
+        add(_ban, settings.eos, range(prompt_length + settings.min_new_tokens), host_only=False)
+    if forces_bos := (bos := read("forced_bos_token_id")) is not None and prompt_length == 1:
+        add(_force, [bos], 1)
+    if ids := read("forced_eos_token_id"):
+        add(_force, ids, prompt_length + settings.max_new_tokens - 1)
+    if decay := read("exponential_decay_length_penalty"):
+        add(_favour_eos, settings.eos, prompt_length + decay[0], decay[1])
+    if settings.banned:
+        add(_ban, settings.banned, None, host_only=False)
+    if ids := read("begin_suppress_tokens"):
+        add(_ban, ids, [prompt_length + forces_bos])
+    if settings.temperature:
+        add(_temperature, settings.temperature, host_only=False)
+        if share := read("top_h"):
+            add(_top_h, share)
+        if settings.top_k:
+            add(_top_k, settings.top_k, host_only=False)
+        if settings.top_p < 1:
+            add(_top_p, settings.top_p, host_only=False)
+        if settings.min_p:
+            add(_min_p, settings.min_p, host_only=False)
+        for name, function in (("typical_p", _typical), ("epsilon_cutoff", _epsilon), ("eta_cutoff", _eta)):
+            if (value := read(name)) not in (None, 0, 1):
+                add(function, value)
+    return () if steps == in_graph else tuple(steps)
+
+
+def _within(ids: Ids, logits: Array) -> Array:
+    """Leaves out the ids that the model has no logit for."""
+    found = np.asarray(ids)
+    within: Array = found[found < len(logits)].astype(np.intp)
+    return within
+
+
+def _bias(biases: Mapping[tuple[int, ...], float], tokens: Array, logits: Array) -> Array:
+    """Adds each bias to the last token of its sequence, if the others came just before."""
+    recent = tuple(tokens[-max(map(len, biases), default=1) :].tolist())
+    for ids, bias in biases.items():
+        if ids[-1] < len(logits) and (len(ids) == 1 or recent[1 - len(ids) :] == ids[:-1]):
+            logits[ids[-1]] += bias
+    return logits
+
+
+def _penalize(penalty: float, end: int | None, tokens: Array, logits: Array) -> Array:
+    seen = _within(tokens[:end], logits)
+    logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    return logits
+
+
+def _ban_ngrams(size: int, end: int | None, tokens: Array, logits: Array) -> Array:
+    """Bans each token that would repeat an n-gram of `tokens[:end]`."""
+    if len(tokens[:end]) >= size:
+        ngrams = np.lib.stride_tricks.sliding_window_view(tokens[:end], size)
+        repeats = (ngrams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1)
+        logits[_within(ngrams[repeats, -1], logits)] = -np.inf
+    return logits
+
+
+def _ban(ids: Ids, positions: Sequence[int] | None, tokens: Array, logits: Array) -> Array:
+    if positions is None or len(tokens) in positions:
+        logits[_within(ids, logits)] = -np.inf
+    return logits
+
+
+def _force(ids: Ids, position: int, tokens: Array, logits: Array) -> Array:
+    if len(tokens) == position:
+        logits[:] = -np.inf
+        logits[_within(ids, logits)] = 0
+    return logits
+
+
+def _favour_eos(eos: Ids, start: int, factor: float, tokens: Array, logits: Array) -> Array:
+    if len(tokens) > start:
+        ids = _within(eos, logits)
+        ids = ids[np.isfinite(logits[ids])]
+        growth = np.power(factor, len(tokens) - start) - 1
+        logits[ids] += np.nan_to_num(np.abs(logits[ids]) * growth).clip(max=1e38)
+    return logits
+
+
+def _temperature(temperature: float, _: Array, logits: Array) -> Array:
+    scaled: Array = (logits.astype(np.float64) - logits.max()) / temperature
+    return scaled
+
+
+def _keep(wanted: Array, logits: Array) -> Array:
+    return np.where(wanted, logits, -np.inf)
+
+
+def _entropies(logprobs: Array) -> Array:
+    """Each token's share of the entropy."""
+    entropies: Array = np.where(np.isfinite(logprobs), -logprobs, 0) * np.exp(logprobs)
+    return entropies
+
+
+def _keep_mass(mass: float, ranks: Array, logits: Array) -> Array:
+    """Keeps tokens from the lowest rank up until they have this probability, and the ties of the last."""
+    allowed = np.flatnonzero(logits != -np.inf)
+    order = allowed[np.argsort(ranks[allowed])]
+    count = (np.exp(log_softmax(logits[order])).cumsum() < mass).sum()
+    return _keep(ranks <= ranks[order[min(count, len(order) - 1)]], logits)
+
+
+def _top_h(share: float, _: Array, logits: Array) -> Array:
+    order = np.argsort(-logits)[:_TOP_H_CANDIDATES]
+    entropy = _entropies(log_softmax(logits[order])).cumsum()
+    count = max(1, (entropy <= share * entropy[-1]).sum())
+    return _keep(np.isin(np.arange(len(logits)), order[:count]), logits)
+
+
+def _top_k(count: int, _: Array, logits: Array) -> Array:
+    last = -min(count, len(logits))
+    return _keep(logits >= np.partition(logits, last)[last], logits)
+
+
+def _top_p(mass: float, _: Array, logits: Array) -> Array:
+    return _keep_mass(mass, -logits, logits)
+
+
+def _min_p(share: float, _: Array, logits: Array) -> Array:
+    return _keep(np.exp(logits - logits.max()) >= share, logits)
+
+
+def _typical(mass: float, _: Array, logits: Array) -> Array:
+    logprobs = log_softmax(logits)
+    return _keep_mass(mass, np.abs(logprobs + _entropies(logprobs).sum()), logits)
+
+
+def _epsilon(least: float, _: Array, logits: Array) -> Array:
+    return _keep((np.exp(log_softmax(logits)) >= least) | (logits == logits.max()), logits)
+
+
+def _eta(cutoff: float, tokens: Array, logits: Array) -> Array:
+    entropy = _entropies(log_softmax(logits)).sum()
+    return _epsilon(min(cutoff, cutoff**0.5 * np.exp(-entropy)), tokens, logits)
