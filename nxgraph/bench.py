@@ -91,8 +91,8 @@ def time_once(model: Model, workload: Workload) -> Timing:
     """Prefill is the whole call, for one new token. Decode begins once every row has its first token."""
     timed, stopwatch = copy.copy(model), _Stopwatch(model.engine)
     timed.engine = cast(Engine, stopwatch)
-    # With no EOS every row runs to the end, and on the ordinary path, which min_new_tokens would leave.
-    timed.generation_config = model.generation_config | {"eos_token_id": None}
+    # With no EOS or stop string every row runs to the end, and greedily, whatever the checkpoint asks.
+    timed.generation_config = {}
     prompts, start = workload.prompts(model.vocab_size), time.perf_counter()
     timed.generate(prompts, max_new_tokens=1 + workload.steps)
     end = time.perf_counter()

@@ -31,8 +31,9 @@ from nxgraph.validation import whole_number
 from nxgraph.weights import memory
 from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
-from nxgraph.weights.config import end_of_text, generation_config, parse_config
+from nxgraph.weights.config import parse_config
 from nxgraph.weights.folder import Folder, read_json
+from nxgraph.weights.generation_config import from_model_config, load_generation_config
 from nxgraph.weights.importing import collector_paused
 from nxgraph.weights.random import random_tensor
 from nxgraph.weights.shards import Reader
@@ -68,7 +69,8 @@ def load(
     """Load a Hub id or a folder. docs/generation.md explains the options."""
     folder = Folder.find(source, revision)
     config = parse_config(folder.config())
-    tokenizer, defaults = load_tokenizer(folder, config), generation_config(folder, config)
+    tokenizer = load_tokenizer(folder, config)
+    defaults = load_generation_config(folder, config, tokenizer)
     engine = _start(
         config,
         folder,
@@ -101,7 +103,7 @@ def from_config(config: Any, *, seed: int = 0, **options: Any) -> Model:
     config = read_config(config, options.pop("revision", None))
     draft = _find_draft(options.pop("draft", None), None)
     engine = _start(config, whole_number("seed", seed, 0), draft=draft, **options)
-    return Model(f"random {config.model_type}", engine, None, end_of_text(config))
+    return Model(f"random {config.model_type}", engine, None, from_model_config(config))
 
 
 def read_config(source: Any, revision: str | None = None) -> Any:

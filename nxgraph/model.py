@@ -30,11 +30,9 @@ class Model:
     a list of prompts gives a list of results in the same order.
     """
 
-    def __init__(
-        self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: dict[str, Any]) -> None:
         self.name, self.engine, self.tokenizer = name, engine, tokenizer
-        self.generation_config = dict(generation_config)
+        self.generation_config = generation_config
         self.programs = programs = engine.scheduler.runner.programs
         self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
         self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
@@ -164,7 +162,8 @@ class Model:
     def _prepare(
         self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
     ) -> list[Any]:
-        encoded, stops = self._encode_all(batch, return_errors), settings.stop_strings(options.get("stop"))
+        encoded = self._encode_all(batch, return_errors)
+        stops = settings.stop_strings(options.get("stop"), self.generation_config, self.tokenizer)
         if stops:
             text.require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
@@ -173,7 +172,9 @@ class Model:
             if isinstance(tokens, Error)
             else Generation(self.engine, Request(tokens, own), self.tokenizer, stops, live=live)
             for tokens, own in zip(
-                encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True
+                encoded,
+                settings.for_prompts(options, self.generation_config, rooms, self.max_length),
+                strict=True,
             )
         ]
 

@@ -322,7 +322,7 @@ def test_a_loaded_model_does_not_depend_on_its_files(tmp_path, clean, kernels):
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
-def test_generation_settings_that_are_not_applied_are_named_once(tmp_path, name):
+def test_beam_search_is_named_once(tmp_path, name):
     settings = dict(num_beams=4, no_repeat_ngram_size=3, typical_p=1.0, bad_words_ids=None, top_k=7)
     write_json(write(tmp_path, weights()) / name, (CONFIG if name == "config.json" else {}) | settings)
     with warnings.catch_warnings(record=True) as caught:
@@ -331,7 +331,7 @@ def test_generation_settings_that_are_not_applied_are_named_once(tmp_path, name)
             with nx.load(tmp_path) as model:
                 assert model.generation_config["top_k"] == 7
     (warning,) = caught
-    assert "asks for num_beams=4, no_repeat_ngram_size=3, which" in str(warning.message)
+    assert "num_beams=4, which only model.as_transformers()" in str(warning.message)
 
 
 @pytest.mark.parametrize("line", ["[", "{", "Why is the sky blue?"])
