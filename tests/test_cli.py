@@ -137,7 +137,9 @@ def test_reading_stays_a_bounded_way_ahead_of_writing(model, tmp_path, monkeypat
             yield number, '{"prompt": "w7"}'
 
     with path.open("w") as output:
-        batch.run(model, lines(), output, {"max_new_tokens": 4}, lambda prompt: prompt)
+        batch.run(
+            batch.Job(model, {"max_new_tokens": 4}, lambda prompt: prompt), lines(), output, batch.Tally()
+        )
     assert [record["line"] for record in records(path.read_text())] == list(range(1, 61))
     assert max(ahead) <= 9
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 from nxgraph.cli import prompt_files
@@ -13,7 +14,7 @@ from nxgraph.errors import Error
 from nxgraph.generation import Generation
 from nxgraph.model import Model
 from nxgraph.progress import progress_bar
-from nxgraph.settings import nth_seed
+from nxgraph.settings import for_prompts, nth_seed
 
 _BATCHES_AHEAD = 8  # so that the batch stays full while one long result holds up the writing
 
@@ -23,65 +24,93 @@ def as_json(completion: Completion) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(completion, name)) is not None}
 
 
-class _Writer:
-    """Has a thread of its own, so that results do not wait on input that is slow to come."""
+def to_json(record: Mapping[str, Any]) -> str:
+    """One line of valid JSON: NaN and the infinities become null, and a lone surrogate its escape."""
+    finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+    return json.dumps(finite, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
-    def __init__(self, output: TextIO, advance: Callable[[], object]) -> None:
-        self._output, self._advance = output, advance
-        self.abandoned = threading.Event()
-        self.written, self.failed, self.first_failure = 0, 0, ""
 
-    def write(self, record: dict[str, Any], outcome: Generation | Error) -> None:
-        try:
-            if isinstance(outcome, Error):
-                raise outcome
-            record |= as_json(outcome.result())
-        except Error as error:
-            record["error"] = str(error)
+def result_of(outcome: Generation | Error) -> dict[str, Any]:
+    try:
+        return {"error": str(outcome)} if isinstance(outcome, Error) else as_json(outcome.result())
+    except Error as error:
+        return {"error": str(error)}
+
+
+@dataclass
+class Tally:
+    """Counts the results that an output holds."""
+
+    written: int = 0
+    failed: int = 0
+    first_failure: str = ""
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        self.written += 1
+        if "error" in record:
             self.failed += 1
-            self.first_failure = self.first_failure or f"line {record['line']}: {error}"
-        if not self.abandoned.is_set():
-            self._output.write(json.dumps(record, ensure_ascii=False) + "\n")
-            self._output.flush()
-            self.written += 1
-            self._advance()
+            self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
 
 
-def run(
-    model: Model,
-    lines: Iterable[tuple[int, str]],
-    output: TextIO,
-    settings: Mapping[str, Any],
-    dress: Callable[[Any], Any],
-) -> None:
-    """`dress` makes a line's prompt into the model's. Raises at the end if any line failed."""
+@dataclass(frozen=True)
+class Job:
+    """Turns input lines into requests. `dress` makes a line's prompt into the model's."""
 
-    def start(index: int, number: int, line: str) -> tuple[dict[str, Any], Generation | Error]:
+    model: Model
+    settings: Mapping[str, Any]
+    dress: Callable[[Any], Any]
+
+    def start(self, index: int, number: int, line: str) -> tuple[dict[str, Any], Generation | Error]:
+        """`index` counts prompts, and `number` counts lines, blank ones too."""
         record: dict[str, Any] = {"line": number}
         try:
             fields = prompt_files.parse_line(line)
             record |= {"id": fields["id"]} if "id" in fields else {}
             prompt, own = prompt_files.prompt_and_settings(fields)
             # Each prompt has its own stream, so that a repeated one gives another sample.
-            seed = {"seed": nth_seed(settings["seed"], index)} if "seed" in settings else {}
-            return record, model.submit(dress(prompt), **{**settings, **seed, **own})
+            seed = {"seed": nth_seed(self.settings["seed"], index)} if "seed" in self.settings else {}
+            return record, self.model.submit(self.dress(prompt), **{**self.settings, **seed, **own})
         except Error as error:
             return record, error
 
+    def is_repeatable(self, line: str) -> bool:
+        """Whether the line's outcome is the same each time, as it is unless it samples with no seed."""
+        try:
+            settings = {**self.settings, **prompt_files.prompt_and_settings(prompt_files.parse_line(line))[1]}
+            (settled,) = for_prompts(settings, self.model.generation_config, [0])
+        except Error:
+            return True
+        return "seed" in settings or not settled.temperature
+
+
+def run(job: Job, lines: Iterable[tuple[int, str]], output: TextIO, tally: Tally) -> None:
+    """Write the results that follow those in `tally`, and count them there."""
+    # Writing has a thread of its own, so that results do not wait on input that is slow to come.
+    thread, abandoned = ThreadPoolExecutor(1), threading.Event()
+
+    def write(record: dict[str, Any], outcome: Generation | Error) -> None:
+        try:
+            record |= result_of(outcome)
+            if not abandoned.is_set():
+                output.write(to_json(record) + "\n")
+                output.flush()
+                tally.add(record)
+                bar.update()
+        except BaseException:
+            abandoned.set()  # later results would leave a gap, and the job could not resume
+            raise
+
     unwritten: deque[Future[None]] = deque()
     with progress_bar("Generating", 0, "prompt", delay=2, show=not output.isatty()) as bar:
-        writer, thread = _Writer(output, bar.update), ThreadPoolExecutor(1)
         try:
-            for index, (number, line) in enumerate(lines):
-                unwritten.append(thread.submit(writer.write, *start(index, number, line)))
+            for index, (number, line) in enumerate(lines, tally.written):
+                unwritten.append(thread.submit(write, *job.start(index, number, line)))
                 while unwritten and (
-                    unwritten[0].done() or len(unwritten) > _BATCHES_AHEAD * model.max_batch
+                    unwritten[0].done() or len(unwritten) > _BATCHES_AHEAD * job.model.max_batch
                 ):
                     unwritten.popleft().result()
             while unwritten:
                 unwritten.popleft().result()
         finally:
-            writer.abandoned.set()
+            abandoned.set()
             thread.shutdown(wait=False, cancel_futures=True)
-    if writer.failed:
-        raise Error(f"{writer.failed} of {writer.written} prompts failed, first {writer.first_failure}")

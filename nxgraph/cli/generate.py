@@ -1,22 +1,26 @@
 """`nxgraph generate`."""
 
 import contextlib
+import fcntl
 import functools
+import io
 import itertools
-import json
 import os
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TextIO
 
 import click
 
 from nxgraph.cli import batch, prompt_files
-from nxgraph.cli.options import SETTINGS, load_options, settings_options
+from nxgraph.cli.options import SETTINGS, JsonObject, load_options, settings_options
+from nxgraph.cli.resume import Finished
 from nxgraph.errors import Error
 from nxgraph.loading import load
+from nxgraph.model import Model
 from nxgraph.settings import for_prompts, stop_strings
+from nxgraph.weights.generation_config import require_supported
 
 
 @click.command()
@@ -29,6 +33,8 @@ from nxgraph.settings import for_prompts, stop_strings
 @click.option("--system", help="A system message to put first. Implies --chat.")
 @click.option("--encoding", help="The input file's encoding, if it is not Unicode.")
 @click.option("--output", metavar="FILE", help="Write to this new file instead of standard output.")
+@click.option("--resume", is_flag=True, help="Keep the results in --output, and run the rest of --prompts.")
+@click.option("--override-generation-config", type=JsonObject(), help="Replace the checkpoint's values.")
 @click.option("--json", "as_json", is_flag=True, help="Print one prompt's result as JSON.")
 @settings_options
 @load_options
@@ -42,43 +48,84 @@ def generate(
     system: str | None,
     encoding: str | None,
     output: str | None,
+    resume: bool,
+    override_generation_config: dict[str, Any] | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Generate text from SOURCE, a Hub id or a folder."""
     if sum(given is not None for given in (prompt, prompt_file, messages, prompts)) != 1:
         raise click.UsageError("give one of --prompt, --prompt-file, --messages and --prompts")
+    if resume and (prompts is None or output is None):
+        raise click.UsageError("--resume needs --prompts and --output")
     # Loading can take minutes, so whatever can be refused without the model is refused first.
     settings = {name: options.pop(name) for name in SETTINGS if name in options}
     for_prompts(settings, {}, [0])
-    stop_strings(settings.get("stop"))
-    if output is not None and os.path.lexists(output):
-        raise Error(f"{output} exists already: remove it, or choose another --output")
+    stop_strings(settings.get("stop"), {}, None)
+    if output is not None and os.path.lexists(output) and not resume:
+        advice = "remove it" if prompts is None else "continue it with --resume, remove it"
+        raise Error(f"{output} exists already: {advice}, or choose another --output")
     dress = functools.partial(_as_chat, system=system) if chat or system is not None else lambda plain: plain
 
+    @contextlib.contextmanager
+    def loaded() -> Iterator[Model]:
+        with load(source, **options) as model:
+            model.generation_config |= override_generation_config or {}
+            require_supported(model.generation_config, samples=True)  # or every line would fail alike
+            yield model
+
     if prompts is not None:
-        with prompt_files.opened(prompts, encoding) as file:
-            if output is None and _is_standard_output(file):
-                raise Error(f"{prompts} is both the input and the output")
-            lines = prompt_files.numbered_lines(file)
-            if not (first := next(lines, None)):
-                raise Error(f"{prompts} has no prompts")
-            with load(source, **options) as model, _opened_output(output) as results:
-                batch.run(model, itertools.chain([first], lines), results, settings, dress)
-        return
+        return _run_file(prompts, encoding, output, resume, loaded, settings, dress)
 
     if prompt_file is not None:
         prompt = prompt_files.read_text(prompt_file, encoding)
     only = dress(prompt if messages is None else prompt_files.read_messages(messages, encoding))
-    with load(source, **options) as model:
+    with loaded() as model:
         generation = model.submit(only, **settings)
         with _opened_output(output) as results:
             if as_json or "logprobs" in settings:
-                results.write(json.dumps(batch.as_json(generation.result()), ensure_ascii=False))
+                results.write(batch.to_json(batch.as_json(generation.result())))
             else:
                 for piece in generation:
                     print(piece, end="", file=results, flush=True)
             print(file=results, flush=True)
+
+
+def _run_file(
+    prompts: str,
+    encoding: str | None,
+    output: str | None,
+    resume: bool,
+    loaded: Callable[[], contextlib.AbstractContextManager[Model]],
+    settings: dict[str, Any],
+    dress: Callable[[Any], Any],
+) -> None:
+    with prompt_files.opened(prompts, encoding) as file, contextlib.ExitStack() as stack:
+        existing = output if resume and output is not None and os.path.lexists(output) else None
+        if (output is None or existing) and _is_same_file(file, existing or 1):
+            raise Error(f"{prompts} is both the input and the output")
+        lines = prompt_files.numbered_lines(file)
+        if not (first := next(lines, None)):
+            raise Error(f"{prompts} has no prompts")
+        lines = itertools.chain([first], lines)
+        if existing:
+            if not os.path.isfile(existing):
+                raise Error(f"cannot resume {existing}, which is not a regular file")
+            _lock(written := stack.enter_context(open(existing, "r+b")))
+            finished = Finished(written, lines)
+            job = batch.Job(stack.enter_context(loaded()), settings, dress)
+            finished.require_same_job(job)
+            finished.prepare_to_append()
+            results: TextIO = stack.enter_context(io.TextIOWrapper(written, "utf-8"))
+            lines, tally = itertools.chain(finished.unfinished, lines), finished.tally
+        else:
+            job = batch.Job(stack.enter_context(loaded()), settings, dress)
+            results, tally = stack.enter_context(_opened_output(output)), batch.Tally()
+        batch.run(job, lines, results, tally)
+    if tally.failed:
+        raise Error(
+            f"{prompts}: {tally.failed} of {tally.written} prompts failed, first {tally.first_failure}"
+        )
 
 
 def _as_chat(prompt: Any, system: str | None) -> list[Any]:
@@ -92,9 +139,18 @@ def _as_chat(prompt: Any, system: str | None) -> list[Any]:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _is_standard_output(file: TextIO) -> bool:
+def _is_same_file(file: TextIO, other: str | int) -> bool:
     status = os.fstat(file.fileno())
-    return stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.fstat(1))
+    return stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.stat(other))
+
+
+def _lock(file: IO[Any]) -> None:
+    """Keep a second job from resuming an output that is still being written."""
+    with contextlib.suppress(OSError):  # some network file systems have no locks
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another job is still writing {file.name}") from None
 
 
 @contextlib.contextmanager
@@ -103,4 +159,5 @@ def _opened_output(path: str | None) -> Iterator[TextIO]:
         yield sys.stdout
     else:
         with open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
+            _lock(file)
             yield file

@@ -1,7 +1,9 @@
 """Options that several commands share. A command gets only those that the user gave, as keywords."""
 
+import contextlib
 import functools
 import importlib
+import json
 import os
 import runpy
 import sys
@@ -18,6 +20,16 @@ class Numbers(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
         return [click.INT.convert(part, param, ctx) for part in value.split(",")]
+
+
+class JsonObject(click.ParamType):  # type: ignore[type-arg]
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(found := json.loads(value), dict):
+                return found
+        self.fail(f"{value!r:.80} is not a JSON object", param, ctx)
 
 
 def run_users_code(name: str) -> dict[str, Any]:

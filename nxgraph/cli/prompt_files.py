@@ -1,16 +1,20 @@
 """Reading prompts from files."""
 
+import codecs
 import contextlib
 import io
 import json
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from nxgraph.errors import Error
 from nxgraph.settings import for_prompts
 from nxgraph.text import split_batch
 
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+# Python's own "surrogateescape" gives up on a bad unit of UTF-16 or UTF-32.
+_AS_SURROGATE = "nxgraph-surrogate"
+codecs.register_error(_AS_SURROGATE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @contextlib.contextmanager
@@ -19,13 +23,10 @@ def opened(path: str, encoding: str | None) -> Iterator[TextIO]:
     with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
         encoding = encoding or json.detect_encoding(file.peek(4))
         try:
-            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+            text = io.TextIOWrapper(file, encoding, _AS_SURROGATE)
         except LookupError:
             raise Error(f"unknown encoding {encoding!r}") from None
-        try:
-            yield text
-        except UnicodeError as error:
-            raise Error(f"{path}: {error}: {_ENCODING_ADVICE}") from None
+        yield text
 
 
 def _decoded(text: str) -> str:
@@ -66,7 +67,13 @@ def _messages(value: Any) -> list[Any]:
 def read_text(path: str, encoding: str | None) -> str:
     """Without the line break that editors put at the end."""
     with opened(path, encoding) as file:
-        return _decoded(file.read()).removesuffix("\n")
+        lines = list(_lines(file))
+    for number, line in lines:
+        try:
+            _decoded(line)
+        except Error as error:
+            raise Error(f"{path}, line {number}: {error}") from None
+    return _decoded("".join(line for _, line in lines)).removesuffix("\n")
 
 
 def read_messages(path: str, encoding: str | None) -> list[Any]:
@@ -77,8 +84,17 @@ def read_messages(path: str, encoding: str | None) -> list[Any]:
         raise Error(f"{path}: {error}") from None
 
 
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    number = 0
+    try:
+        for number, line in enumerate(file, 1):
+            yield number, line
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot read {file.name or 'standard input'}, line {number + 1}: {error}") from None
+
+
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    return ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+    return ((number, line.strip()) for number, line in _lines(file) if line.strip())
 
 
 def parse_line(line: str) -> dict[str, Any]:
