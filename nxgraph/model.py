@@ -34,11 +34,8 @@ class Model:
     assistant's, `generate`, `submit` and `stream` continue it, and the other methods read it as written.
     """
 
-    def __init__(
-        self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]
-    ) -> None:
-        self.name, self.engine = name, engine
-        self.generation_config = dict(generation_config)
+    def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: dict[str, Any]) -> None:
+        self.name, self.engine, self.generation_config = name, engine, generation_config
         self.programs = programs = engine.scheduler.runner.programs
         self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
         self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
@@ -191,7 +188,7 @@ class Model:
         self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
     ) -> list[Any]:
         encoded = self._encode_all(batch, return_errors, continue_final_message=True)
-        stops = settings.stop_strings(options.get("stop"))
+        stops = settings.stop_strings(options.get("stop"), self.generation_config, self.tokenizer)
         if stops:
             require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
@@ -200,7 +197,9 @@ class Model:
             if isinstance(tokens, Error)
             else Generation(self.engine, Request(tokens, own), self._encoder.tokenizer, stops, live=live)
             for tokens, own in zip(
-                encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True
+                encoded,
+                settings.for_prompts(options, self.generation_config, rooms, self.max_length),
+                strict=True,
             )
         ]
 
