@@ -1,8 +1,8 @@
 """The one path from a prompt to token ids."""
 
 import numbers
-from collections.abc import Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,13 +57,11 @@ class PromptEncoder:
             return self._checked_ids(self._encode_string(prompt))
         if not chat_template.is_message(prompt[0]) and not chat_template.is_message(prompt[-1]):
             return self._checked_ids(prompt)
-        render = partial(
-            chat_template.render,
-            self._required_tokenizer(),
-            prompt,
-            continue_final_message=continue_final_message,
-            **variables,
-        )
+        variables["continue_final_message"] = continue_final_message
+
+        def render(escape: Callable[[str], str]) -> str:
+            return chat_template.render(self._required_tokenizer(), prompt, escape, **variables)
+
         text = render(self._escaper.escape)
         self._check_text(text.replace(ESCAPE, ""))
         # A template that deletes words from a message could join what is left into a special token.
