@@ -2,12 +2,25 @@
 
 import html
 import sys
-from typing import Any
+import threading
+import weakref
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
 
-class TerminalBar(tqdm):  # type: ignore[type-arg]
+class Bar(tqdm):  # type: ignore[type-arg]
+    """A bar that shares nothing with the user's.
+
+    tqdm's own would start a thread, and its lock would fix multiprocessing's start method.
+    """
+
+    monitor_interval = 0
+    _instances: ClassVar[weakref.WeakSet["Bar"]] = weakref.WeakSet()
+    _lock = threading.RLock()
+
+
+class TerminalBar(Bar):
     """Drawn after the cursor, which stays put: a carriage return would wipe out streamed text."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
@@ -17,7 +30,7 @@ class TerminalBar(tqdm):  # type: ignore[type-arg]
         sys.stderr.flush()
 
 
-class NotebookBar(tqdm):  # type: ignore[type-arg]
+class NotebookBar(Bar):
     """One output of the running cell, which any thread may update. It ends up empty."""
 
     _output: Any = None

@@ -5,14 +5,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax._src.interpreters import pxla
-from jaxlib import _jax, version, xla_client
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
+from nxgraph.weights.importing import keeping_random_state
+
+with keeping_random_state():  # JAX draws random numbers as it is imported
+    import jax
+    from jax._src.interpreters import pxla
+    from jaxlib import _jax, version, xla_client
 
 _private: Any = _jax
 _client: Any = xla_client
