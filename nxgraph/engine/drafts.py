@@ -1,6 +1,7 @@
 """Guessing next tokens. A guess is kept only if the model chooses it too, so results never change."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from nxgraph.engine.request import Request
 from nxgraph.engine.scheduler import Scheduler
@@ -49,8 +50,10 @@ class Lookup:
 class DraftModel:
     """Asks a smaller model. It gets the same random draws, so it tends to agree when sampling too."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, vocabulary: int) -> None:
+        """`vocabulary` is the target's, which may be padded to another size than the draft's."""
+        self.scheduler, self._vocabulary = scheduler, vocabulary
+        self._own_vocabulary = scheduler.runner.programs.definition.vocabulary
         self._latest: dict[Request, Request] = {}
 
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
@@ -60,7 +63,7 @@ class DraftModel:
             if count > 0:
                 settings = replace(request.settings, max_new_tokens=count, min_new_tokens=0, logprobs=None)
                 guesses[request] = Request(
-                    request.tokens, settings, parent=self._latest.get(request), keep=True
+                    self._readable(request.tokens), settings, parent=self._latest.get(request), keep=True
                 )
                 self.scheduler.add(guesses[request])
         while self.scheduler.busy:
@@ -68,7 +71,15 @@ class DraftModel:
         for request, guess in guesses.items():
             self.forget(request)
             self._latest[request] = guess
-        return {request: guess.new_tokens for request, guess in guesses.items()}
+        return {
+            request: list(takewhile(lambda token: token < self._vocabulary, guess.new_tokens))
+            for request, guess in guesses.items()
+        }
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        """The tokens, with 0 for each that the draft lacks. That can only make its guesses worse."""
+        size = self._own_vocabulary
+        return tokens if size >= self._vocabulary else [token if token < size else 0 for token in tokens]
 
     def forget(self, request: Request) -> None:
         if guess := self._latest.pop(request, None):

@@ -46,7 +46,7 @@ class Programs:
         # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
         self.cache_dtype = float32 if platform.float32 else definition.manifest.dtype
         self.token_bytes = sum(layer.heads * layer.width for layer in layers) * self.cache_dtype.itemsize
-        context = max(
+        self.context = context = max(
             getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context
         )
         self.limits = Limits.settle(context or None, self.token_bytes, platform.ahead_of_time, **limits)
