@@ -19,6 +19,8 @@ from nxgraph.graph.sources import Stored
 from nxgraph.graph.tensor import Tensor, escaped, placeholder
 from nxgraph.graph.trace import Trace, mistake, tracing
 from nxgraph.hlo import Module, lower
+from nxgraph.load_options import check_options
+from nxgraph.validation import whole_number
 from nxgraph.weights.shards import shards
 
 T = TypeVar("T")
@@ -183,6 +185,8 @@ def jit(
     function: Callable[..., Any] | None = None, *, backend: str = "cpu", tp: int = 1, kernels: bool = True
 ) -> Any:
     """Compile a pure function of arrays, which may be nested in tuples, lists and dicts. It returns numpy."""
+    check_options({"backend": backend, "kernels": kernels})
+    whole_number("tp", tp, 1, backends.MAX_TP)
     if function is None:
         return functools.partial(jit, backend=backend, tp=tp, kernels=kernels)
     if not callable(function):

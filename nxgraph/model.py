@@ -18,6 +18,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
 from nxgraph.settings import Options
+from nxgraph.validation import boolean
 from nxgraph.weights import memory
 
 R = TypeVar("R")
@@ -55,6 +56,7 @@ class Model:
 
         With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
         """
+        boolean("return_errors", return_errors)
         batch, is_batch = text.split_batch(prompts)
         generations = self._prepare(batch, options, live=False, return_errors=return_errors)
         sound = [generation for generation in generations if isinstance(generation, Generation)]

@@ -107,12 +107,12 @@ def require_fit(programs: Programs, instance: Instance) -> None:
 
 
 @contextlib.contextmanager
-def advising(replan: Replan) -> Iterator[None]:
-    """Add what would fit to the error of a model that does not."""
+def advising(replan: Replan, remark: Callable[[], str] = str) -> Iterator[None]:
+    """Add what would fit, and a remark, to the error of a model that does not."""
     try:
         yield
     except DoesNotFit as error:
-        raise Error(f"{error}. {_advice(replan, error.instance, error.free)}") from None
+        raise Error(f"{error}. {_advice(replan, error.instance, error.free)}{remark()}") from None
 
 
 def _advice(replan: Replan, instance: Instance, free: int) -> str:
