@@ -22,13 +22,16 @@ Size: TypeAlias = int | Split
 
 
 class Index(Protocol):
-    """What tracing may ask of a checkpoint."""
+    """What tracing and saving may ask of a checkpoint."""
 
     def spec(self, name: str) -> Spec | None:
         """The shape and type of a tensor, or None if there is none of that name."""
 
     def same(self, a: str, b: str) -> bool:
         """Whether two tensors hold the same values."""
+
+    def finish_reading(self) -> None:
+        """Free what reading left in memory, and raise if the files changed meanwhile."""
 
 
 @dataclass
@@ -107,12 +110,14 @@ class Weights:
             raise Error(f"{path} is declared as both {list(stored.shape)} and {list(shape)}")
         return stored
 
-    def matrix_dtype(self, stored: Stored) -> DType:
-        """The type that a matrix has on the devices."""
+    def matrix_dtype(self, *matrices: Stored) -> DType:
+        """The type that a matrix, or a stack of them, has on the devices. It narrows none of them."""
         manifest = self.manifest
-        spec = manifest.index.spec(stored.name) if manifest.index and manifest.narrow_matrices else None
-        narrow = spec and manifest.dtype == dtypes.float32 and spec.dtype in dtypes.FLOATS
-        return spec.dtype if spec and narrow else manifest.dtype
+        if not (manifest.index and manifest.narrow_matrices and manifest.dtype == dtypes.float32):
+            return manifest.dtype
+        specs = (manifest.index.spec(stored.name) for stored in matrices)
+        first, *others = {spec.dtype if spec else manifest.dtype for spec in specs}
+        return first if first in dtypes.FLOATS and not others else manifest.dtype
 
     def tied(self, embedding: str, head: str, tie: bool) -> tuple[Weights, Weights]:
         """The embedding's and the head's weights. If `tie`, both are whichever one the checkpoint holds."""

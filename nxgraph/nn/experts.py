@@ -51,7 +51,8 @@ def _expert_linear(x: Tensor, weight: Tensor, scales: Tensor | None, chosen: Ten
 
 
 def _stack(*matrices: Array) -> Array:
-    return np.stack(matrices)
+    same = all(matrix.dtype == matrices[0].dtype for matrix in matrices)
+    return np.stack(matrices if same else [matrix.astype(float32) for matrix in matrices])
 
 
 @op
@@ -87,10 +88,11 @@ def expert_linear(
     source: Source
     if isinstance(w, Weights):
         root = Weights(w.manifest)
-        source = first = root.declare(w.path, (count, *shape))
+        stored = [root.declare(w.path, (count, *shape))]
+        source = stored[0]
     else:
-        root, first = w[0], w[0].declare("weight", shape)
-        source = Derived(_stack, tuple(expert.declare("weight", shape) for expert in w))
+        root, stored = w[0], [expert.declare("weight", shape) for expert in w]
+        source = Derived(_stack, tuple(stored))
     source = window(source, 1, range(output.size * part[0], output.size * (part[0] + 1)), shape[0])
     columns = split_columns(x, output)
     sharding = columns or output.rows
@@ -98,7 +100,7 @@ def expert_linear(
         source,
         (count, output.size, shape[1]),
         sharding and sharding.at(sharding.axis + 1),
-        root.matrix_dtype(first),
+        root.matrix_dtype(*stored),
     )
     weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
     y = _expert_linear(devices.masked(x, 0), weight, scales, clip(devices.replicate(chosen), 0, count - 1))
