@@ -16,6 +16,7 @@ from nxgraph.engine.definition import Definition
 from nxgraph.errors import Error
 from nxgraph.graph.sources import Stored
 from nxgraph.graph.weights import Manifest
+from nxgraph.validation import folder_path
 from nxgraph.weights.shards import Reader
 
 FILE_BYTES = 2 * 2**30  # a file's tensors are in memory together
@@ -28,7 +29,7 @@ def save(
     tokenizer: Any,
     generation_config: Mapping[str, Any],
 ) -> None:
-    folder = Path(folder).expanduser()
+    folder = folder_path("folder", folder)
     try:
         # Loaded models go on reading their files, and a stale index or tokenizer would outrank ours.
         if folder.exists() and any(folder.iterdir()):
@@ -48,10 +49,11 @@ def save(
 
 
 def write_config(folder: Path, config: Any) -> None:
+    values = json.loads(config.to_json_string())
+    for name in ("transformers_weights", "configuration_files"):  # they name files of the original folder
+        values.pop(name, None)
     # transformers writes no model type for a config that it has no class for.
-    _write_json(
-        folder / "config.json", json.loads(config.to_json_string()) | {"model_type": config.model_type}
-    )
+    _write_json(folder / "config.json", values | {"model_type": config.model_type})
 
 
 def _write_json(file: Path, values: Mapping[str, Any]) -> None:
@@ -76,6 +78,8 @@ def _write_weights(folder: Path, manifest: Manifest, read: Reader) -> None:
         save_file(tensors, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(tensors, file)
         del tensors
+    if manifest.index:
+        manifest.index.finish_reading()
     if groups[1:]:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         _write_json(folder / "model.safetensors.index.json", index)

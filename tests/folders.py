@@ -1,5 +1,6 @@
 """Small model folders to take apart, written without torch."""
 
+import base64
 import json
 import math
 
@@ -68,3 +69,53 @@ def write_tokenizer(folder, words="abcdef", **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | settings)
     return folder
+
+
+def _named_templates(folder):
+    write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text("a")
+    (folder / "additional_chat_templates").mkdir()
+    for name in ("tool_use", "rag"):
+        (folder / f"additional_chat_templates/{name}.jinja").write_text(name)
+
+
+def _versioned(folder):
+    write_tokenizer(folder, "bacdef")
+    (folder / "tokenizer.json").rename(folder / "tokenizer.4.0.0.json")
+    write_tokenizer(folder, fast_tokenizer_files=["tokenizer.4.0.0.json"])
+
+
+def _vocabulary_and_merges(folder):
+    write_json(folder / "vocab.json", {"a": 0, "b": 1, "Ġ": 2, "Ġa": 3, "<|endoftext|>": 4})
+    (folder / "merges.txt").write_text("#version: 0.2\nĠ a\n", encoding="utf-8")
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
+
+
+def _sentencepiece(folder):
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto(trainer_spec=dict(model_type="BPE"), normalizer_spec=dict(name="identity"))
+    kinds = {"<unk>": "UNKNOWN", "<s>": "CONTROL", "</s>": "CONTROL"}
+    for n, piece in enumerate([*kinds, "▁a", "▁", "a", "b"]):
+        proto.pieces.add(piece=piece, score=-n, type=kinds.get(piece, "NORMAL"))
+    (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+
+
+def _tekken(folder):
+    special = [dict(rank=n, token_str=s, is_control=True) for n, s in enumerate(["<unk>", "<s>", "</s>"])]
+    pieces = [bytes([n]) for n in range(256)] + [b" a"]
+    vocab = [dict(rank=n, token_bytes=base64.b64encode(piece).decode()) for n, piece in enumerate(pieces)]
+    config = dict(pattern=r" ?\w+", default_vocab_size=260, default_num_special_tokens=3, version="v7")
+    write_json(folder / "tekken.json", dict(config=config, vocab=vocab, special_tokens=special))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "TokenizersBackend"})
+
+
+# Each writes a tokenizer into a folder, in one of the layouts that transformers reads.
+TOKENIZERS = {
+    "named templates": _named_templates,
+    "versioned": _versioned,
+    "vocabulary and merges": _vocabulary_and_merges,
+    "sentencepiece": _sentencepiece,
+    "tekken": _tekken,
+}

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -21,6 +22,7 @@ import nxgraph as nx
 from nxgraph import loading
 from nxgraph.backends.protocol import Platform
 from nxgraph.cli import prompt_files
+from nxgraph.engine.scheduler import Scheduler
 from nxgraph.hlo import Target
 from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
@@ -117,6 +119,70 @@ def test_old_buffers_are_skipped_but_real_biases_are_not(tmp_path):
     assert "unused h.2.attn.c_attn.bias" in refusal(tmp_path)
 
 
+@pytest.mark.parametrize("prefix", ["model.", ""])
+def test_heads_and_layers_left_by_training_are_skipped(tmp_path, clean, prefix):
+    names = ["v_head.summary.bias", "score.weight", "multiple_choice_head.summary.weight", "mtp.norm.weight"]
+    names += [f"{prefix}mtp_layers.0.proj.weight", f"{prefix}layers.2.eh_proj.weight"]
+    names += ["critic.0.weight"] if prefix else []
+    tensors = {key.replace("model.", prefix): value for key, value in weights().items()}
+    tensors |= {name: np.ones(3, np.float32) for name in names}
+    assert (logits(write(tmp_path, tensors, num_nextn_predict_layers=1)) == clean).all()
+
+
+@pytest.mark.parametrize("prefix", ["model.", ""])
+def test_tensors_that_a_model_function_forgot_are_not_skipped(tmp_path, prefix):
+    inside = ["norm.bias", "layers.2.mlp.up_proj.weight", "layers.0.self_attn.q_norm.weight", "wpe.weight"]
+    names = [prefix + name for name in inside] + ["lm_head.bias", "lm_head.dense.weight", "embed_out.weight"]
+    names += ["final_norm.weight", "final_logits_bias", "base_model.model.q_proj.lora_A.weight"]
+    tensors = {key.replace("model.", prefix): value for key, value in weights().items()}
+    tensors |= {name: np.ones(3, np.float32) for name in names}
+    assert set(refusal(write(tmp_path, tensors)).split("\n  unused ")[1:]) == set(names)
+
+
+def test_an_adapter_beside_full_weights_is_refused(tmp_path):
+    write_json(write(tmp_path, weights()) / "adapter_config.json", {"peft_type": "LORA"})
+    assert "holds an adapter (adapter_config.json)" in refusal(tmp_path)
+
+
+def test_the_config_may_name_the_weights_and_another_config(tmp_path, clean):
+    folder = write(tmp_path / "model", weights(tied=True), configuration_files=["config.4.0.0.json"])
+    write_json(folder / "config.4.0.0.json", CONFIG | {"transformers_weights": "tuned.safetensors"})
+    save_file(weights(), folder / "tuned.safetensors")
+    with nx.load(folder) as model:
+        model.save(tmp_path / "saved")
+    assert (logits(folder) == clean).all() and (logits(tmp_path / "saved") == clean).all()
+    for name, cause in [("../x.safetensors", "outside"), ("x.safetensors", "none of x."), (7, "must name")]:
+        assert cause in refusal(write(tmp_path / "bad", weights(), transformers_weights=name))
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"kernels": False}, {"quantize": "int8"}], ids=str)
+def test_tensors_of_different_types_keep_their_precision(tmp_path, options):
+    tiny.save(tmp_path / "wide", "mixtral", **families.CONFIGS["mixtral"])
+    shutil.copytree(tmp_path / "wide", tmp_path / "mixed")
+    types = [ml_dtypes.bfloat16, np.float16, np.float32, np.float64, np.float16]
+    tensors = sorted(load_file(tmp_path / "wide/model.safetensors").items())
+    mixed = {key: value.astype(types[n % 5]) for n, (key, value) in enumerate(tensors)}
+    save_file(mixed, tmp_path / "mixed/model.safetensors")
+    save_file({k: v.astype(np.float32) for k, v in mixed.items()}, tmp_path / "wide/model.safetensors")
+    with nx.load(tmp_path / "mixed", **options) as model, nx.load(tmp_path / "wide", **options) as wide:
+        np.testing.assert_allclose(model.logits([5, 9, 2]), wide.logits([5, 9, 2]), atol=2e-5)
+        model.save(tmp_path / "saved")
+    saved = load_file(tmp_path / "saved/model.safetensors")
+    assert {k: v.tobytes() for k, v in saved.items()} == {k: v.tobytes() for k, v in mixed.items()}
+
+
+@pytest.mark.parametrize("change", [os.replace, shutil.copy2], ids=["swapped", "rewritten"])
+def test_saving_after_the_weights_changed_with_the_same_size_and_time(tmp_path, change):
+    file = write(tmp_path / "model", weights()) / "model.safetensors"
+    other = write(tmp_path / "other", weights(tied=True)) / "model.safetensors"
+    shutil.copystat(file, other)
+    with nx.load(file.parent) as model:
+        change(other, file)
+        with pytest.raises(nx.Error, match="has changed"):
+            model.save(tmp_path / "saved")
+    assert not any((tmp_path / "saved").iterdir())
+
+
 def test_shards_follow_the_index_and_a_missing_one_is_named(tmp_path, clean):
     tensors = weights()
     names = write_shards(write(tmp_path), tensors)
@@ -189,8 +255,9 @@ for model_type, cause in [("bert", "an encoder model"), ("mamba", "unknown model
 assert "torch" not in sys.modules
 assert (nx.load({str(pickled)!r}).logits([1, 2]) == first).all()
 """
+    quiet = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}  # as the command line sets it
     assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr == ""
+        subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, env=quiet).stderr == b""
     )
 
 
@@ -303,13 +370,13 @@ def test_sources_that_are_not_models(tmp_path):
 
 def test_one_error_lists_every_fault_with_near_matches(tmp_path):
     tensors = {key.replace("mlp.up_proj", "mlp.upper_proj"): value for key, value in weights().items()}
-    tensors |= {"model.norm.weight": np.ones(31, np.float32), "score.weight": np.ones(2, np.float32)}
+    tensors |= {"model.norm.weight": np.ones(31, np.float32), "lm_head.bias": np.ones(2, np.float32)}
     assert refusal(write(tmp_path, tensors)).split("\n  ")[1:] == [
         "missing model.layers.{0-1}.mlp.up_proj.weight [24, 32]"
         " (is it model.layers.{0-1}.mlp.upper_proj.weight?)",
         "misshapen model.norm.weight: it is [31], the model needs [32]",
+        "unused lm_head.bias",
         "unused model.layers.{0-1}.mlp.upper_proj.weight",
-        "unused score.weight",
     ]
 
 
@@ -345,6 +412,42 @@ def test_a_drafts_tokenizer_must_agree(tmp_path):
     draft = write_tokenizer(write(tmp_path / "draft", weights()), "abdcef")
     assert "id 3 is 'd' in the draft and 'c' in the model" in refusal(target, draft=draft)
     nx.load(target, draft=write_tokenizer(draft, eos_token="<end>")).close()
+
+
+@pytest.mark.parametrize(("size", "draft_size"), [(600, 300), (300, 600)])
+def test_a_draft_with_other_padding(tmp_path, monkeypatch, size, draft_size):
+    def folder(name, rows):
+        tensors = weights()
+        tensors |= {key: tensors[key][:rows] for key in (EMBEDDING, HEAD)}
+        return write_tokenizer(write(tmp_path / name, tensors, vocab_size=rows))
+
+    def add(scheduler, request, add=Scheduler.add):
+        seen.append((scheduler.runner.programs.definition.vocabulary, request.tokens))
+        add(scheduler, request)
+
+    seen, target, prompt = [], folder("target", size), [3, size - 1, 41]
+    with nx.load(target) as model:
+        wanted = model.generate(prompt, max_new_tokens=20).tokens
+    monkeypatch.setattr(Scheduler, "add", add)
+    with nx.load(target, draft=folder("draft", draft_size)) as model:
+        assert model.generate(prompt, max_new_tokens=20).tokens == wanted
+    assert len(seen) > 1 and all(max(tokens) < vocabulary for vocabulary, tokens in seen)
+
+
+def test_a_draft_that_states_its_limit_with_extend_context(tmp_path):
+    @nx.architecture("short-draft")
+    def short(cfg, w, ids, cache):
+        cache.extend_context(16)
+        x = nx.nn.embedding(w["table"], ids, 600, 32)
+        return x, lambda x: nx.nn.head(w["table"], x, 600), cache
+
+    draft = write(tmp_path / "draft", {"table.weight": weights()[HEAD]})
+    write_json(draft / "config.json", {"model_type": "short-draft"})
+    target = write(tmp_path / "target", weights())
+    with nx.load(target) as model, nx.load(target, draft=draft) as drafted:
+        assert (
+            drafted.generate(IDS, max_new_tokens=20).tokens == model.generate(IDS, max_new_tokens=20).tokens
+        )
 
 
 def test_from_config_names_what_it_does_not_take(tmp_path):

@@ -5,10 +5,11 @@ import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 import pytest
-from folders import IDS, weights, write, write_shards, write_tokenizer
+import transformers
+from folders import IDS, TOKENIZERS, weights, write, write_shards, write_tokenizer
 from huggingface_hub import constants, hf_hub_download
 from tqdm import tqdm
 
@@ -21,9 +22,10 @@ class Handler(BaseHTTPRequestHandler):
     """Serves the folders `root/<name>/<branch>` as the repositories `own/<name>`."""
 
     def do_GET(self):
-        path = urlparse(self.path).path
+        path = unquote(urlparse(self.path).path)
         self.server.requests.append(f"{self.command} {path}")
-        _, name, action, revision, *file = path.removeprefix("/api/models").strip("/").split("/")
+        _, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        action, revision, *file = rest or ["revision", "main"]
         branch = next((b for b, commit in COMMITS.items() if revision in (b, commit)), "absent")
         folder = self.server.root / name / branch
         if self.server.down:
@@ -34,13 +36,20 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if not folder.exists():
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if action == "revision":
+            return self.answer(200, body=json.dumps(dict(id=name, sha=COMMITS[branch])).encode())
         if action == "tree":
+            files = [f for f in folder.joinpath(*file).rglob("*") if f.is_file()]
             listing = [
-                dict(type="file", path=f.name, size=f.stat().st_size, oid="0") for f in folder.iterdir()
+                dict(type="file", path=str(f.relative_to(folder)), size=f.stat().st_size, oid="0")
+                for f in files
             ]
-            return self.answer(200, body=json.dumps(listing).encode())
+            return (
+                self.answer(200, body=json.dumps(listing).encode()) if self.server.lists else self.answer(404)
+            )
         if not folder.joinpath(*file).exists():
-            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+            explanation = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMITS[branch]}
+            return self.answer(404, explanation if self.server.explains else {})
         body = folder.joinpath(*file).read_bytes()
         return self.answer(
             200, {"X-Repo-Commit": COMMITS[branch], "ETag": hashlib.sha1(body).hexdigest()}, body
@@ -63,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.requests, server.down = tmp_path / "hub", [], False
+        server.lists = server.explains = True
         address = f"http://127.0.0.1:{server.server_port}"
         for name, value in dict(
             ENDPOINT=address,
@@ -102,6 +112,70 @@ def test_only_the_files_needed_are_downloaded_and_in_silence(hub, capfd):
     small = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"}
     assert downloaded(hub) == {*small, *shards}
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_every_tokenizer_is_the_one_that_transformers_loads(hub, tmp_path, kind):
+    def behaviour(tokenizer):
+        return tokenizer.encode("a b a"), tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token
+
+    folder = write(hub.root / "model/main", weights())
+    TOKENIZERS[kind](folder)
+    wanted = behaviour(transformers.AutoTokenizer.from_pretrained(folder))
+    for source in (folder, "own/model"):
+        with nx.load(source) as model:
+            assert behaviour(model.tokenizer) == wanted
+    with nx.load(folder) as model:
+        model.save(tmp_path / "saved")
+    with nx.load(tmp_path / "saved") as model:
+        assert behaviour(model.tokenizer) == wanted
+
+
+def test_transformers_would_fetch_no_tokenizer_file_that_we_do_not(hub):
+    folder = write(hub.root / "model/main", weights())
+    TOKENIZERS["named templates"](folder)
+    for name in (
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.json",
+        "processor_config.json",
+    ):
+        (folder / name).write_text("{}")
+    nx.load("own/model").close()
+    hub.requests.clear()
+    transformers.AutoTokenizer.from_pretrained("own/model", revision=COMMITS["main"])
+    assert downloaded(hub) == set()
+
+
+def test_a_chat_template_that_only_the_processor_has(hub):
+    folder = write_tokenizer(write(hub.root / "model/main", weights()))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "a {{ messages[0].content }}"}))
+    with nx.load("own/model") as model:
+        assert model.encode([{"role": "user", "content": "b"}]) == [1, 2]
+
+
+@pytest.mark.parametrize("explains", [True, False])
+def test_a_mirror_with_no_listing(hub, monkeypatch, explains):
+    hub.lists, hub.explains = False, explains
+    folder = write(hub.root / "model/main")
+    write_shards(folder, weights())
+    TOKENIZERS["named templates"](folder)
+    for offline in (False, False, True):
+        hub.requests.clear()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        with nx.load("own/model") as model:
+            assert (model.logits(IDS) == logits(folder)).all()
+            assert {"default", "tool_use"} <= model.tokenizer.chat_template.keys()
+        assert all(COMMITS["main"] in line for line in hub.requests if "/config.json" not in line)
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, lists):
+    hub.lists = lists
+    (write(hub.root / "model/main", weights()) / "adapter_config.json").write_text("{}")
+    with pytest.raises(nx.Error, match="own/model holds an adapter"):
+        nx.load("own/model")
+    assert downloaded(hub) == {"config.json"}
 
 
 def test_a_slow_download_has_one_bar_that_counts_its_bytes(hub, monkeypatch):

@@ -4,20 +4,18 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from nxgraph.errors import Error
 from nxgraph.graph.weights import Manifest
 from nxgraph.weights.checkpoint import Checkpoint
+from nxgraph.weights.leftovers import leftovers
 
-# Masks and tables that old checkpoints hold, and that we compute. `c_attn.bias` is not one of them.
-_BUFFERS = re.compile(
-    r"(^|\.)((attn|attention)\.(masked_)?bias|(original_)?inv_freq|(cos|sin)_cached|position_ids|_extra_state)$"
-)
 _LAYER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 _MOST_HINTS = 30  # each one compares a name with all the unused ones
 
 
-def audit(manifest: Manifest, checkpoint: Checkpoint) -> None:
+def audit(manifest: Manifest, checkpoint: Checkpoint, config: Any = None) -> None:
     missing, wrong, used = [], [], set[str]()
     # A key that is a declared name in full belongs to that name, not to another that shortens to it.
     for name in sorted(manifest.declared, key=lambda name: name not in checkpoint.headers):
@@ -32,11 +30,9 @@ def audit(manifest: Manifest, checkpoint: Checkpoint) -> None:
         elif list(header.shape) != shape:
             wrong.append((f"misshapen {key}", f": it is {list(header.shape)}, the model needs {shape}"))
     ignored = tuple(f"{key}." for name in manifest.ignored for key in checkpoint.spellings(name))
-    unused = _by_layers(
-        (key, "")
-        for key in checkpoint.headers
-        if key not in used and not _BUFFERS.search(key) and not f"{key}.".startswith(ignored)
-    )
+    spare = [key for key in checkpoint.headers if key not in used and not f"{key}.".startswith(ignored)]
+    harmless = leftovers(spare, used, checkpoint.wrapper, config)
+    unused = _by_layers((key, "") for key in spare if key not in harmless)
     candidates = [key for key, _ in unused]
     faults = [
         f"missing {name}{shape}{_hint(name, candidates) if n < _MOST_HINTS else ''}"

@@ -26,14 +26,14 @@ class Checkpoint:
             # Where two shards hold a tensor, the index says which one counts.
             self._places.update(dict.fromkeys(keys & file.headers.keys(), file))
         self.headers = {key: file.headers[key] for key, file in self._places.items()}
-        self._wrapper = ""
+        self.wrapper = ""
         while len(roots := self._first_parts()) == 1 and roots < set(_WRAPPERS):
-            self._wrapper += f"{roots.pop()}."
+            self.wrapper += f"{roots.pop()}."
         self._roots = roots
         self._compared: dict[tuple[str, str], bool] = {}
 
     def _first_parts(self) -> set[str]:
-        return {key[len(self._wrapper) :].partition(".")[0] for key in self.headers}
+        return {key[len(self.wrapper) :].partition(".")[0] for key in self.headers}
 
     def spellings(self, name: str) -> list[str]:
         """The keys that may stand for `name`, the best first."""
@@ -41,7 +41,7 @@ class Checkpoint:
         # A base model's checkpoint lacks the first part, and a multimodal one nests the text model.
         bare = [rest] if rest and root not in self._roots else []
         nested = [f"language_model.{name}", f"{root}.language_model.{rest}"]
-        return [self._wrapper + key for key in (name, *bare, *nested)]
+        return [self.wrapper + key for key in (name, *bare, *nested)]
 
     def key(self, name: str) -> str | None:
         return next((key for key in self.spellings(name) if key in self.headers), None)
@@ -62,7 +62,8 @@ class Checkpoint:
             return False
         x, y = self._tensor(a).reshape(-1), self._tensor(b).reshape(-1)
         parts = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(x), _COMPARED_AT_ONCE))
-        return all(np.array_equal(x[part].astype(np.float32), y[part].astype(np.float32)) for part in parts)
+        wide = np.float64 if np.float64 in (x.dtype, y.dtype) else np.float32
+        return all(np.array_equal(x[part].astype(wide), y[part].astype(wide)) for part in parts)
 
     def read(self, stored: Stored) -> Array:
         return self._tensor(stored.name)
@@ -72,6 +73,7 @@ class Checkpoint:
             raise Error(f"the checkpoint has no {name}")
         return self._places[key].read(key)
 
-    def release(self) -> None:
+    def finish_reading(self) -> None:
         for file in self._files:
             file.release()
+            file.require_unchanged()  # a mapped tensor is read only as it is used

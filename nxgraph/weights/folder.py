@@ -1,33 +1,29 @@
 """A model's files, in a local folder or on the Hub. Those on the Hub are fetched only when asked for."""
 
+import fnmatch
 import json
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nxgraph.errors import Error
-from nxgraph.weights.importing import import_tqdm
+from nxgraph.weights.importing import import_transformers
+
+if TYPE_CHECKING:
+    from nxgraph.weights.hub import Snapshot
 
 MAX_CONFIG_BYTES = 4 * 10**6
 MAX_INDEX_BYTES = 100 * 10**6
-# In the order in which transformers looks for them.
-WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    repository: str | None = None  # if `path` is a snapshot in the Hub's cache
-    remote: frozenset[str] = frozenset()
+    snapshot: "Snapshot | None" = None  # if `path` is in the Hub's cache
 
     @staticmethod
     def find(source: str | os.PathLike[str], revision: str | None = None) -> "Folder":
@@ -45,41 +41,72 @@ class Folder:
             raise Error(f"{source} is a file: give the folder that holds config.json and the weights")
         if not isinstance(source, str) or re.match(r"[./~]", source):
             raise Error(f"there is no folder {source}")
-        import_tqdm()
-        from nxgraph.weights import hub
+        from nxgraph.weights.hub import Snapshot
 
-        snapshot, names = hub.snapshot(source, revision)
-        return Folder(snapshot, source, frozenset(names or ()))
+        snapshot = Snapshot(source, revision)
+        return Folder(snapshot.path, snapshot)
 
     def __str__(self) -> str:
-        return self.repository or str(self.path)
+        return self.snapshot.repository if self.snapshot else str(self.path)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.remote or os.path.lexists(self.path / name)
+        return os.path.lexists(self.path / name) or bool(self.to_download([name]))
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names of the files that match a glob pattern, as far as they can be listed."""
+        local = (file.relative_to(self.path).as_posix() for file in self.path.glob(pattern))
+        return sorted({*local, *fnmatch.filter(self.snapshot.listing if self.snapshot else (), pattern)})
 
     def to_download(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in self.remote and not (self.path / name).exists()]
+        absent = (name for name in names if not os.path.exists(self.path / name))
+        return [name for name in absent if self.snapshot and self.snapshot.size(name) is not None]
 
     def fetch(self, *names: str) -> list[Path]:
         """The paths of those of these files that the model has, all on the disk."""
-        if self.repository and (absent := self.to_download(names)):
-            from nxgraph.weights import hub
-
-            hub.download(self.repository, self.path, absent)
+        if self.snapshot and (absent := self.to_download(names)):
+            self.snapshot.download(absent)
         return [self.path / name for name in names if name in self]
 
     def config(self) -> dict[str, Any]:
         if "config.json" not in self:
             raise Error(f"{self} has no config.json{self._instead()}")
-        return read_json(self.path / "config.json")
+        values = read_json(self.path / "config.json")
+        if (versions := values.get("configuration_files")) is None:
+            return values
+        try:  # there is a config for each of several versions of transformers
+            name = import_transformers().configuration_utils.get_configuration_file(versions)
+        except (AttributeError, TypeError, ValueError):
+            raise Error(f"the configuration_files of {self} are not valid: {versions!r:.80}") from None
+        self.fetch(require_inside(name, "configuration_files"))
+        return read_json(self.path / name)
+
+    def _weights_name(self) -> str:
+        """The file of weights, or the index, that transformers would open."""
+        names = import_transformers().utils
+        if names.ADAPTER_CONFIG_NAME in self:
+            raise Error(
+                f"{self} holds an adapter ({names.ADAPTER_CONFIG_NAME}), which nxgraph does not apply: merge "
+                "it into its base model with PEFT's merge_and_unload, and save the result in a new folder"
+            )
+        choices = [
+            names.SAFE_WEIGHTS_NAME,
+            names.SAFE_WEIGHTS_INDEX_NAME,
+            names.WEIGHTS_NAME,
+            names.WEIGHTS_INDEX_NAME,
+        ]
+        if (chosen := self.config().get("transformers_weights")) is not None:
+            if not str(chosen).endswith((".safetensors", ".safetensors.index.json")):
+                raise Error(f"transformers_weights must name a safetensors file or index, not {chosen!r:.80}")
+            choices = [require_inside(chosen, "transformers_weights")]
+        if name := next((name for name in choices if name in self), None):
+            return str(name)
+        if self.snapshot and not self.snapshot.known:
+            raise Error(f"the weights of {self} are not in the Hub's cache, and the Hub cannot be reached")
+        raise Error(f"{self} has none of {', '.join(choices)}{self._instead()}")
 
     def weight_files(self) -> dict[str, set[str]]:
         """Each file of weights, with the tensors that an index puts in it. Only the index is fetched."""
-        name = next((name for name in WEIGHTS if name in self), None)
-        if name is None and self.repository and not self.remote:
-            raise Error(f"the weights of {self} are not in the Hub's cache, and the Hub cannot be reached")
-        if name is None:
-            raise Error(f"{self} has none of {', '.join(WEIGHTS)}{self._instead()}")
+        name = self._weights_name()
         if not name.endswith(".json"):
             return {name: set()}
         (index,) = self.fetch(name)
@@ -89,16 +116,15 @@ class Folder:
         files: dict[str, set[str]] = {}
         for key, file in places.items():
             files.setdefault(file, set()).add(key)
-        for file in files:  # by name alone, as the Hub's cache is made of links that lead out of the folder
-            if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
-                raise Error(f"{index} points outside the model's folder, at {file!r}")
+        for file in files:
+            require_inside(file, str(index))
         if missing := sorted(file for file in files if file not in self):
             raise Error(f"{self} is missing {', '.join(missing)}, which {name} lists")
         return dict(sorted(files.items()))
 
     def _instead(self) -> str:
         """What a folder that is not a whole model seems to be."""
-        names = {*self.remote, *(file.name for file in self.path.glob("*"))}
+        names = self.matching("*")
         if any(name.endswith(".gguf") for name in names):
             return ": it holds GGUF, a quantised format that nxgraph does not read"
         if "adapter_config.json" in names:
@@ -106,6 +132,13 @@ class Folder:
         if others := sorted(name for name in names if name.endswith((".safetensors", ".bin", ".pth"))):
             return f", only {', '.join(others[:4])}{', ...' * (len(others) > 4)}"
         return ""
+
+
+def require_inside(name: str, given_by: str) -> str:
+    """Check a file's name, not where it leads: the Hub's cache is made of links out of the folder."""
+    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        raise Error(f"{given_by} points outside the model's folder, at {name!r}")
+    return name
 
 
 def check_readable(file: Path) -> None:

@@ -46,9 +46,12 @@ class WeightFile:
         self._opened_as = self._identity()
 
     def read(self, key: str) -> Array:
+        self.require_unchanged()
+        return self._read(key)
+
+    def require_unchanged(self) -> None:
         if self._identity() != self._opened_as:
             raise Error(f"{self.path} has changed or gone since the model was loaded: load it again")
-        return self._read(key)
 
     def release(self) -> None:
         """Free whatever reading has left in memory."""
@@ -56,8 +59,13 @@ class WeightFile:
     def _read(self, key: str) -> Array:
         raise NotImplementedError
 
-    def _identity(self) -> tuple[int, int] | None:
-        return (self.path.stat().st_size, self.path.stat().st_mtime_ns) if self.path.exists() else None
+    def _identity(self) -> tuple[int, ...] | None:
+        """Tools that copy files can set the size and mtime, but not the inode or ctime."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Safetensors(WeightFile):
