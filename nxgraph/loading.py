@@ -24,30 +24,30 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.sources import Stored
 from nxgraph.graph.weights import Index, Manifest
-from nxgraph.interactive import release_leftovers
+from nxgraph.load_options import check_options
 from nxgraph.model import Model
 from nxgraph.progress import progress_bar
-from nxgraph.validation import whole_number
+from nxgraph.validation import folder_path, whole_number
 from nxgraph.weights import memory
 from nxgraph.weights.audit import audit
 from nxgraph.weights.checkpoint import Checkpoint
 from nxgraph.weights.config import end_of_text, generation_config, parse_config
 from nxgraph.weights.folder import Folder, read_json
-from nxgraph.weights.importing import collector_paused
 from nxgraph.weights.random import random_tensor
 from nxgraph.weights.shards import Reader
 from nxgraph.weights.tokenizer import load_tokenizer, require_same_tokens
 
 Source: TypeAlias = str | os.PathLike[str]
 _QUIET_SECONDS = 1
+_MOST_PADDING = 0.1  # of a vocabulary, where no tokenizer says which ids are padding
 
 
 class _Draft(NamedTuple):
     folder: Folder
     config: Any
+    same_tokens: bool  # whether its tokenizer has been compared with the model's
 
 
-@collector_paused()
 def load(
     source: Source,
     *,
@@ -66,17 +66,11 @@ def load(
     prefix_reuse: bool = True,
 ) -> Model:
     """Load a Hub id or a folder. docs/generation.md explains the options."""
-    folder = Folder.find(source, revision)
-    config = parse_config(folder.config())
-    tokenizer, defaults = load_tokenizer(folder, config), generation_config(folder, config)
-    engine = _start(
-        config,
-        folder,
+    options: dict[str, Any] = dict(
         backend=backend,
         tp=tp,
         dtype=dtype,
         quantize=quantize,
-        draft=_find_draft(draft, tokenizer),
         compiled=compiled,
         kernels=kernels,
         prefix_reuse=prefix_reuse,
@@ -85,6 +79,12 @@ def load(
         buckets=buckets,
         kv_tokens=kv_tokens,
     )
+    folder = Folder.find(source, revision)
+    check_options(options | {"draft": draft})
+    config = parse_config(folder.config())
+    tokenizer, defaults = load_tokenizer(folder, config), generation_config(folder, config)
+    engine = _start(config, folder, draft=_find_draft(draft, tokenizer), **options)
+    memory.loaded[engine] = str(source)
     return Model(str(source), engine, tokenizer, defaults)
 
 
@@ -98,14 +98,18 @@ def from_config(config: Any, *, seed: int = 0, **options: Any) -> Model:
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}?" if close else "settings of the model itself belong in its config"
         raise Error(f"from_config has no option {name!r}: {hint}")
+    check_options(options)
     config = read_config(config, options.pop("revision", None))
     draft = _find_draft(options.pop("draft", None), None)
     engine = _start(config, whole_number("seed", seed, 0), draft=draft, **options)
-    return Model(f"random {config.model_type}", engine, None, end_of_text(config))
+    memory.loaded[engine] = name = f"random {config.model_type}"
+    return Model(name, engine, None, end_of_text(config))
 
 
 def read_config(source: Any, revision: str | None = None) -> Any:
     """`source` is a dict, a transformers config, a JSON file, a folder or a Hub id."""
+    if revision is not None and (not isinstance(source, str | os.PathLike) or os.path.isfile(source)):
+        raise Error(f"only a Hub id has a revision: leave out revision={revision!r:.80}")
     if isinstance(source, str | os.PathLike):
         file = os.path.expanduser(source)
         source = read_json(Path(file)) if os.path.isfile(file) else Folder.find(source, revision).config()
@@ -126,13 +130,9 @@ def plan(
     **limits: Any,
 ) -> Programs:
     """A model's programs for a platform, which needs no weights and no device."""
-    if quantize not in (None, "int8"):
-        raise Error(f'quantize is "int8" or None, not {quantize!r}')
     if dtype is None:
         stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
         dtype = stored if stored in ("bfloat16", "float16") and not platform.float32 else "float32"
-    if str(dtype) not in ("float32", "bfloat16", "float16"):
-        raise Error(f'dtype is "float32", "bfloat16" or "float16", not {dtype!r}')
     manifest = Manifest(dtypes.canonical(dtype), index, narrow_matrices=platform.float32, quantize=quantize)
     definition = Definition(registry.lookup(config.model_type), config, manifest, platform.target.tp)
     return Programs(definition, platform, **limits)
@@ -146,9 +146,11 @@ def _runner(
     tp: int | None = None,
     kernels: bool = True,
     compiled: Path | None = None,
+    cap: int | None = None,
     **options: Any,
 ) -> Runner:
-    """`weights` is their folder, or the seed of random ones."""
+    """`weights` is their folder, or the seed of random ones. `cap` is a draft's target's `max_length`."""
+    asked = _asked_cache(options)
     device = backends.create(backend, 1 if tp is None else tp, kernels=kernels, compiled=compiled)
 
     def replan(tp: int = device.platform.target.tp, **changes: Any) -> Programs:
@@ -161,22 +163,24 @@ def _runner(
             _require_memory(replan(1, index=checkpoint), None, narrowest)
         programs = plan(config, device.platform, index=checkpoint, **options)
         if checkpoint:
-            audit(programs.definition.manifest, checkpoint)
+            audit(programs.definition.manifest, checkpoint, config)
         if device.platform.host_memory:
-            _require_memory(programs, options.get("kv_tokens"), narrowest)
+            _require_memory(programs, asked, narrowest)
         if narrowest and isinstance(device, NeuronBackend):  # which itself checks only before compiling
             planner.require_fit(programs, device.instance)
         return programs
 
     try:
-        with planner.advising(replan):
+        if cap:
+            options["max_length"] = min(cap, replan(1).context or cap)
+        with planner.advising(replan, memory.open_models):
             if isinstance(weights, int):
                 return _placed(planned(None), device, functools.partial(random_tensor, weights))
             if weights.to_download(weights.weight_files()):
                 planned(None, narrowest=True)  # so that a mistake costs no download
             checkpoint = Checkpoint(weights)
             runner = _placed(planned(checkpoint), device, checkpoint.read)
-        checkpoint.release()
+        checkpoint.finish_reading()
         return runner
     except BaseException:
         device.close()
@@ -196,10 +200,15 @@ def _placed(programs: Programs, device: Backend, read: Reader) -> Runner:
         return Runner(programs, device, counting)
 
 
-def _require_memory(programs: Programs, kv_tokens: int | None, narrowest: bool) -> None:
-    """The cache counts only if its size was asked for: otherwise it takes memory as it fills."""
-    cache = programs.cache_bytes(programs.limits.kv_tokens) if kv_tokens else 0
-    memory.require(memory.weight_bytes(programs.definition.manifest, narrowest=narrowest), cache, kv_tokens)
+def _asked_cache(options: Mapping[str, Any]) -> tuple[str, int] | None:
+    """The option that asks for a KV cache of some size, with its tokens. A default shrinks to fit instead."""
+    name = next((name for name in ("kv_tokens", "max_length") if options.get(name)), None)
+    return (f"{name}={options[name]}", options[name]) if name else None
+
+
+def _require_memory(programs: Programs, asked: tuple[str, int] | None, narrowest: bool) -> None:
+    weights = memory.weight_bytes(programs.definition.manifest, narrowest=narrowest)
+    memory.require(weights, programs.cache_bytes(asked[1]) if asked else 0, asked[0] if asked else "")
 
 
 def _start(
@@ -210,23 +219,27 @@ def _start(
     prefix_reuse: bool = True,
     **options: Any,
 ) -> Engine:
-    release_leftovers()
     if options.get("compiled") is not None:
         if isinstance(draft, _Draft):
             raise Error('a draft model would need compiling: with compiled=, use draft="lookup"')
-        options["compiled"] = folder = Path(options["compiled"]).expanduser()
+        options["compiled"] = folder = folder_path("compiled", options["compiled"])
         options |= Bundle(folder).options(config.model_type, options)
-    runner = _runner(config, weights, **options)
+    runner, drafter = _runner(config, weights, **options), None
     try:
         drafter = _drafter(draft, runner.programs, options, prefix_reuse)
-        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=_cache_room(runner)))
+        if (room := _cache_room(runner)) is not None and (asked := _asked_cache(options)):
+            # Checked again, as the weights' size was a lower bound and a draft has taken its share.
+            memory.require_cache(runner.programs.cache_bytes(asked[1]), room, asked[0])
+        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=room))
     except BaseException:
+        if drafter:
+            drafter.close()
         runner.close()
         raise
 
 
 def _cache_room(runner: Runner) -> int | None:
-    return int(memory.available() * memory.CACHE_SHARE) if runner.programs.platform.host_memory else None
+    return memory.cache_room(memory.available()) if runner.programs.platform.host_memory else None
 
 
 def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["lookup"] | None:
@@ -234,9 +247,10 @@ def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["looku
         return "lookup" if draft else None
     folder = Folder.find(draft)
     config = parse_config(folder.config())
-    if tokenizer is not None:
-        require_same_tokens(load_tokenizer(folder, config), tokenizer)
-    return _Draft(folder, config)
+    own = None if tokenizer is None else load_tokenizer(folder, config)
+    if own is not None:
+        require_same_tokens(own, tokenizer)
+    return _Draft(folder, config, own is not None)
 
 
 def _drafter(
@@ -244,20 +258,17 @@ def _drafter(
 ) -> Drafter | None:
     if not isinstance(draft, _Draft):
         return Lookup() if draft else None
-    folder, config = draft
+    folder, config, same_tokens = draft
     shared = {
         name: options[name]
         for name in ("backend", "tp", "kernels", "dtype", "quantize", "max_batch", "kv_tokens")
         if name in options
     }
-    length = min(
-        target.limits.max_length, getattr(config, "max_position_embeddings", None) or target.limits.max_length
-    )
-    runner = _runner(config, folder, max_length=length, **shared)
-    if (own := runner.programs.definition.vocabulary) != target.definition.vocabulary:
+    runner = _runner(config, folder, cap=target.limits.max_length, **shared)
+    own, wanted = runner.programs.definition.vocabulary, target.definition.vocabulary
+    if not same_tokens and abs(own - wanted) > _MOST_PADDING * max(own, wanted):
         runner.close()
         raise Error(
-            f"the draft model has {own} token ids and the model {target.definition.vocabulary}: "
-            "they must agree"
+            f"the draft model has {own} token ids and the model {wanted}: they must agree but for padding"
         )
-    return DraftModel(Scheduler(runner, reuse=reuse, memory=_cache_room(runner)))
+    return DraftModel(Scheduler(runner, reuse=reuse, memory=_cache_room(runner)), wanted)

@@ -18,36 +18,49 @@ from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
 from nxgraph.backends.neuron.nrt import NeuronError
 from nxgraph.engine.programs import Programs
 from nxgraph.errors import Error
+from nxgraph.load_options import check_options
 from nxgraph.planner import Estimate
-from nxgraph.validation import whole_number
+from nxgraph.validation import folder_path, whole_number
 
 __all__ = ["Estimate", "NeuronError", "compile", "export", "plan"]
 
 
 def plan(source: Any, target: str, **options: Any) -> Estimate:
     """Each core's memory, the room left for the KV cache, and the bandwidth bound on decoding."""
-    instance = hardware.named(target)
+    instance = _instance(target)
     replan = _replanner(source, instance, **options)
     return planner.estimate(replan(), instance, replan)
 
 
 def export(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
     """Write each program as NAME.hlo.pb in `out`, with a manifest, and return the paths. It needs no SDK."""
-    return _write(source, hardware.named(target), out, None, options)
+    return _write(source, _instance(target), out, None, options)
 
 
 def compile(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
     """Export, build each NAME.neff for `nx.load(..., compiled=out)`, and return their paths."""
-    instance = hardware.named(target)
+    instance = _instance(target)
     return _write(source, instance, out, Compiler(instance.chip), options)
 
 
+def _instance(target: str) -> hardware.Instance:
+    if not isinstance(target, str):
+        raise Error(f'target is a name such as "inf2" or "inf2.xlarge", not {target!r:.80}')
+    return hardware.named(target)
+
+
 def _replanner(
-    source: Any, instance: hardware.Instance, *, tp: int = 1, revision: str | None = None, **options: Any
+    source: Any,
+    instance: hardware.Instance,
+    *,
+    tp: int | None = None,
+    revision: str | None = None,
+    **options: Any,
 ) -> planner.Replan:
     if unknown := sorted(options.keys() - bundle.OPTIONS):
         raise Error(f"there is no option {unknown[0]!r}: choose from {', '.join(bundle.OPTIONS)}, revision")
-    instance.require(tp := whole_number("tp", tp, 1))
+    check_options(options)
+    instance.require(tp := whole_number("tp", 1 if tp is None else tp, 1))
     return functools.partial(_programs, loading.read_config(source, revision), tp=tp, **options)
 
 
@@ -62,7 +75,7 @@ def _write(
     compiler: Compiler | None,
     options: dict[str, Any],
 ) -> list[Path]:
-    replan, folder, chip = _replanner(source, instance, **options), Path(out).expanduser(), instance.chip
+    replan, folder, chip = _replanner(source, instance, **options), folder_path("out", out), instance.chip
     programs = replan()
     modules = list(programs.for_generation().values())
     with planner.advising(replan):

@@ -1,9 +1,13 @@
-"""Checks on the numbers that users pass."""
+"""Checks on the values that users pass."""
 
 import math
 import numbers
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from nxgraph.errors import Error
 
@@ -16,6 +20,24 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise Error(f"{name} must be a whole number {_span(least, most)}, not {value!r}")
     return int(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise Error(f"{name} must be True or False, not {value!r:.80}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise Error(f"unknown {name} {value!r:.80}: choose from {', '.join(choices)}")
+    return value
+
+
+def folder_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise Error(f"{name} must be the path of a folder, not {value!r:.80}")
+    return Path(os.path.expanduser(value))
 
 
 def from_environment(name: str, least: int, most: float = math.inf) -> int | None:

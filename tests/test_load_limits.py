@@ -107,6 +107,25 @@ def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):
         nx.load(folder, kv_tokens=10**7)
 
 
+def test_an_explicit_max_length_is_never_lowered(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 2**26)
+    config = CONFIG | dict(max_position_embeddings=2**20)
+    with nx.from_config(config) as model:
+        most = model.max_length
+    assert most < 2**20
+    with pytest.raises(nx.Error, match=f"max_length={most + 1} needs"):
+        nx.from_config(config, max_length=most + 1)
+    with nx.from_config(config, max_length=most // 2) as model:
+        assert model.max_length == most // 2
+
+
+def test_running_out_of_memory_lists_the_open_models(tmp_path):
+    nx.load(write(tmp_path / "closed", weights())).close()
+    with nx.load(write(tmp_path / "kept", weights())), pytest.raises(nx.Error, match="still open") as caught:
+        nx.from_config(CONFIG | dict(hidden_size=2**21))
+    assert repr(str(tmp_path / "kept")) in str(caught.value) and "/closed" not in str(caught.value)
+
+
 def test_results_must_fit(groups):
     with nx.from_config(CONFIG) as model:
         groups({"own": "0::/", "memory.stat": "anon 0", "memory.max": 2 * 4 * 3 * model.vocab_size})
