@@ -407,6 +407,18 @@ def test_a_file_of_prompts_in_another_form_is_told_the_right_one(line):
         prompt_files.parse_line(line)
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (dict(model_max_length="512"), "model_max_length='512'"),
+        (dict(fast_tokenizer_files=7), "tokenizer_config.json"),
+        (dict(tokenizer_class=["a"]), "tokenizer_config.json"),
+    ],
+)
+def test_tokenizer_settings_that_cannot_be_used(tmp_path, settings, cause):
+    assert cause in refusal(write_tokenizer(write(tmp_path, weights()), **settings))
+
+
 def test_a_drafts_tokenizer_must_agree(tmp_path):
     target = write_tokenizer(write(tmp_path / "target", weights()))
     draft = write_tokenizer(write(tmp_path / "draft", weights()), "abdcef")

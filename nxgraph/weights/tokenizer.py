@@ -30,6 +30,8 @@ def load_tokenizer(folder: Folder, config: Any) -> Any:
                 read_json(file, MAX_INDEX_BYTES)
         reason = "it needs the checkpoint's own code" if "trust_remote_code" in str(error) else repr(error)
         raise Error(f"cannot load the tokenizer of {folder}: {reason}") from None
+    if not isinstance(limit := tokenizer.model_max_length, int | float):  # or every encoding would fail
+        raise Error(f"the tokenizer of {folder} has model_max_length={limit!r:.40}, which is not a number")
     tokenizer.init_kwargs.pop("fast_tokenizer_files", None)  # a saved copy has only tokenizer.json
     tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
     return tokenizer
