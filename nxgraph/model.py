@@ -21,6 +21,7 @@ from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
 from nxgraph.prompts import PromptEncoder, split_batch
 from nxgraph.settings import Options
+from nxgraph.validation import boolean
 from nxgraph.weights import memory
 
 R = TypeVar("R")
@@ -69,6 +70,7 @@ class Model:
 
         With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
         """
+        boolean("return_errors", return_errors)
         batch, is_batch = split_batch(prompts)
         generations = self._prepare(batch, options, live=False, return_errors=return_errors)
         sound = [generation for generation in generations if isinstance(generation, Generation)]
