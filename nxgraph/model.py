@@ -67,20 +67,13 @@ class Model:
     def submit(self, prompt: Any, **options: Unpack[Options]) -> Generation:
         """Start generating, and return at once."""
         generation = self._prepare_one(prompt, options)
-        self.engine.submit([generation.request])
+        generation.start()
         return generation
 
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
         """Pieces of text that join to the completion's."""
         text.require_tokenizer(self.tokenizer, "it has no text to stream")
-        generation = self._prepare_one(prompt, options)
-
-        # It submits on first use, so a stream that nobody reads costs nothing.
-        def pieces() -> Generator[str, None, None]:
-            self.engine.submit([generation.request])
-            yield from generation
-
-        return pieces()
+        return self._prepare_one(prompt, options).stream()
 
     def logits(self, prompts: Any) -> Any:
         """float32 `[tokens, vocabulary]`."""

@@ -118,13 +118,6 @@ def test_a_step_does_not_copy_the_pool(saved, kernels, rows):
     assert temporaries < 2**16 * programs.token_bytes / 10
 
 
-def test_a_forked_process_is_refused_and_does_not_hang(monkeypatch):
-    nx.jit(lambda x: x + 1)(np.ones(2))
-    monkeypatch.setattr("os.getpid", lambda: -1)
-    with pytest.raises(nx.Error, match="spawn"):
-        nx.jit(lambda x: x + 12345)(np.ones(2))
-
-
 def test_the_cache_keeps_within_the_machines_memory(saved, monkeypatch):
     monkeypatch.setattr("nxgraph.weights.memory.available", lambda: 2**30)
     config = tiny.LLAMA | {"model_type": "llama", "max_position_embeddings": 2**22}

@@ -57,6 +57,8 @@ class Request:
     on_end: Callable[[], None] | None = None
 
     done: Future[None] = field(default_factory=Future, init=False)
+    ended: bool = field(default=False, init=False)  # unlike `done.done()`, reading it takes no lock
+    unread: bool = field(default=False, init=False)  # set by `watch`, to pause after the current step
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
@@ -105,6 +107,7 @@ class Request:
         return waits
 
     def end(self, error: BaseException | None) -> None:
+        self.ended = True
         if error:
             self.done.set_exception(error)
         else:
