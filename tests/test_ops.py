@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from op_cases import CASES, assert_equals_reference, examples
+from op_cases import CASES, INTEGERS, assert_equals_reference, examples
 from splitting import Poisoned
 
 import nxgraph as nx
@@ -72,3 +72,48 @@ def test_split_operands_give_the_same_result(name):
         for call, result in zip(batch, run(arguments), strict=True):
             if result is not None:
                 assert_equals_reference(name, call, result)
+
+
+@pytest.mark.parametrize("dtype", dict.fromkeys(INTEGERS), ids=str)
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "power"])
+def test_integer_arithmetic_equals_numpy_at_the_extremes(name, dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = [least, -7, -2, -1, 0, 1, 2, 3, 32, 63, 64, 65, 200, 2**30 + 1, most]
+    x = np.array([n for n in values if least <= n <= most], dtype)
+    y = x[x >= 0] if name == "power" else x
+    x, function = np.tile(x, 500)[:, None], getattr(nx, name)
+    traced, fixed = nx.jit(lambda a, b: (function(a, b), [function(a, n) for n in y.tolist()]))(x, y)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x, y)
+    for found in (traced, np.concatenate(fixed, 1)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_an_integer_to_a_traced_negative_power_is_truncated():
+    found = nx.jit(nx.power)(np.array([[-2], [-1], [0], [1], [2]]), np.array([-1, -64]))
+    assert found.tolist() == [[0, 0], [-1, 1], [0, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("tp", [1, 3])
+@pytest.mark.parametrize("dtype", [nx.float32, nx.bfloat16, nx.float16], ids=str)
+def test_large_operations_keep_nan(dtype, tp):
+    """XLA compiles an operation of 4,096 entries or more in another way."""
+    x = np.random.default_rng(0).integers(-99, 99, (5, 15000)).astype("f4")
+    x[0, 0] = x[1, 7777] = x[2, -1] = x[3] = np.nan
+
+    def results(ops, x):
+        folds = [ops.max, ops.min, ops.argmax, ops.argmin]
+        entries = [ops.maximum(x, 0), ops.maximum(0, x), ops.minimum(x, 0), ops.minimum(0, x), x.clip(-1, 1)]
+        return [fold(x, axis) for fold in folds for axis in (0, 1, None)] + entries
+
+    @nx.jit(tp=tp)
+    def run(x):
+        return results(nx, nx.shard(x, 1)), nx.top_k(nx.shard(x, 1), 2), nx.nn.softmax(nx.shard(x, 1))
+
+    found, (values, indices), softmax = run(x.astype(dtype))
+    for one, other in zip(found, results(np, x), strict=True):
+        np.testing.assert_array_equal(one.astype("f4"), other)
+    order = np.argsort(np.where(np.isnan(x), -np.inf, -x), kind="stable")[:, :2]
+    np.testing.assert_array_equal(indices, order)
+    np.testing.assert_array_equal(values.astype("f4"), np.take_along_axis(x, order, 1))
+    assert np.isnan(softmax.astype("f4")).mean(1).tolist() == [1, 1, 1, 1, 0]

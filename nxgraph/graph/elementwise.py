@@ -200,32 +200,52 @@ def _signs_differ(remainder: Tensor, divisor: Tensor) -> Tensor:
     return (remainder != 0) & ((remainder < 0) != (divisor < 0))
 
 
+def _zero_where_undefined(result: Tensor, divisor: Operand) -> Tensor:
+    """numpy's integer quotient and remainder by 0 are both 0, where XLA's are -1 and the dividend."""
+    if result.dtype in FLOATS or (isinstance(divisor, int | np.integer) and divisor):
+        return result
+    return where(equal(divisor, 0), 0, result)
+
+
 @op
 def remainder(a: Operand, b: Operand) -> Tensor:
-    a, b = _typed("remainder", "numbers", a, b)
-    truncated = _apply("remainder", [a, b], a.dtype)  # XLA's has the sign of a; numpy's that of b
-    return where(_signs_differ(truncated, b), truncated + b, truncated)
+    x, y = _typed("remainder", "numbers", a, b)
+    truncated = _apply("remainder", [x, y], x.dtype)  # XLA's has the sign of x; numpy's that of y
+    return _zero_where_undefined(where(_signs_differ(truncated, y), truncated + y, truncated), b)
 
 
 @op
 def floor_divide(a: Operand, b: Operand) -> Tensor:
-    a, b = _typed("floor_divide", "numbers", a, b)
-    truncated = _apply("remainder", [a, b], a.dtype)
-    quotient = _apply("divide", [a - truncated, b], a.dtype)
-    if a.dtype in FLOATS:
+    x, y = _typed("floor_divide", "numbers", a, b)
+    truncated = _apply("remainder", [x, y], x.dtype)
+    quotient = _apply("divide", [x - truncated, y], x.dtype)
+    if x.dtype in FLOATS:
         quotient = floor(quotient + 0.5)
-        return where(b == 0, a / b, where(_signs_differ(truncated, b), quotient - 1, quotient))
-    return where(_signs_differ(truncated, b), quotient - 1, quotient)
+        return where(y == 0, x / y, where(_signs_differ(truncated, y), quotient - 1, quotient))
+    return _zero_where_undefined(where(_signs_differ(truncated, y), quotient - 1, quotient), b)
+
+
+def _integer_power(base: Tensor, exponent: Tensor, bits: int) -> Tensor:
+    """Square and multiply over the exponent's low `bits`. XLA's own power reads only six of them."""
+    result, squared = where((exponent & 1) != 0, base, 1), base
+    for bit in range(1, bits):
+        squared = squared * squared
+        result = result * where((exponent & (1 << bit)) != 0, squared, 1)
+    return where((exponent < 0) & (abs(base) != 1), 0, result)
 
 
 @op
 def power(a: Operand, b: Operand) -> Tensor:
     if type(b) is int and b in (2, 3):
         return square(a) * a if b == 3 else square(a)
-    operands = _typed("power", "numbers", a, b)
-    if type(b) is int and b < 0 and operands[0].dtype not in FLOATS:
-        raise Error(f"{operands[0]} has no negative power, as it holds integers: convert with .astype")
-    return _apply("power", operands, operands[0].dtype)
+    base, exponent = _typed("power", "numbers", a, b)
+    if base.dtype in FLOATS:
+        return _apply("power", [base, exponent], base.dtype)
+    largest = int(b if isinstance(b, int | np.integer) else dtypes.limits(base.dtype)[1])
+    if largest < 0:
+        raise Error(f"{base} has no negative power, as it holds integers: convert with .astype")
+    common_shape(base, exponent)
+    return _integer_power(base, exponent, largest.bit_length())
 
 
 @op
