@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -13,6 +12,7 @@ import numpy as np
 from nxgraph import backends, tree
 from nxgraph.backends.protocol import Backend, Executable
 from nxgraph.errors import Error
+from nxgraph.forking import ForkGuard
 from nxgraph.graph import devices, dtypes
 from nxgraph.graph.node import Node, Spec, transform
 from nxgraph.graph.sources import Stored
@@ -24,7 +24,6 @@ from nxgraph.weights.shards import shards
 T = TypeVar("T")
 _Options: TypeAlias = tuple[str, int, bool]  # backend, tp, kernels
 
-_AT_ONCE: _Options = ("cpu", 1, False)
 _PROGRAMS_KEPT = 128
 
 
@@ -32,17 +31,14 @@ class _Recent(Generic[T]):
     """The values that were used last. Threads that miss at once each build their own."""
 
     def __init__(self) -> None:
-        self._values: dict[Hashable, T] = {}
-        self._lock = threading.Lock()
+        # This needs no lock, which a forked child could find held.
+        self._slot: Callable[[Hashable], list[T]] = functools.lru_cache(_PROGRAMS_KEPT)(lambda _: [])
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        value = self._values.get(key) or build()
-        with self._lock:
-            self._values.pop(key, None)
-            self._values[key] = value
-            if len(self._values) > _PROGRAMS_KEPT:
-                del self._values[next(iter(self._values))]
-        return value
+        slot = self._slot(key)
+        if not slot:
+            slot.append(build())
+        return slot[0]
 
 
 _executables: _Recent[Executable] = _Recent()
@@ -107,11 +103,6 @@ def _no_checkpoint(stored: Stored) -> dtypes.Array:
     raise Error(f"{stored.name} belongs to a model, and a jitted function has no checkpoint")
 
 
-@functools.lru_cache(maxsize=None, typed=True)  # bounded by the backends and sizes that there are
-def _backend(name: str, tp: int, kernels: bool) -> Backend:
-    return backends.create(name, tp, kernels=kernels)
-
-
 def _set_outputs_aside(result: Any) -> tuple[list[Node], Any]:
     """The tensors in a traced function's result, and the result with their numbers in their places."""
     outputs = []
@@ -125,21 +116,43 @@ def _set_outputs_aside(result: Any) -> tuple[list[Node], Any]:
     return outputs, tree.map_leaves(set_aside, result)
 
 
-def _program(options: _Options, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
-    """A function from the module's inputs to `result`, filled in."""
-    backend = _backend(*options)
-    executable = _executables.get(
-        (options, module.fingerprint),
-        lambda: backend.compile([module], keep=backend.platform.ahead_of_time)[0],
-    )
-    ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
+class _Compiler:
+    """Opens a backend on first use. The backend closes once this and its programs are dropped."""
 
-    def run(inputs: list[dtypes.Array]) -> Any:
-        outputs = executable([np.array(x, order="C", copy=None) for x in inputs] + ranks)
-        arrays = [np.array(backend.get(output)) for output in outputs]
-        return tree.map_leaves(lambda leaf: arrays[leaf.number] if type(leaf) is _Output else leaf, result)
+    def __init__(self, *options: *_Options) -> None:
+        self._options, self._guard = options, ForkGuard("a function that nxgraph has compiled")
+        self._backend: Backend | None = None
 
-    return run
+    @property
+    def backend(self) -> Backend:
+        self._guard.check()
+        if not self._backend:
+            name, tp, kernels = self._options
+            self._backend = backends.create(name, tp, kernels=kernels)
+        return self._backend
+
+    def program(self, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
+        """A function from the module's inputs to `result`, filled in."""
+        backend, guard = self.backend, self._guard
+        if backend.platform.ahead_of_time:  # its programs hold its cores, so they must not outlive it
+            (executable,) = backend.compile([module])
+        else:
+            key = (self._options, module.fingerprint)
+            executable = _executables.get(key, lambda: backend.compile([module], keep=False)[0])
+        ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
+
+        def run(inputs: list[dtypes.Array]) -> Any:
+            guard.check()
+            outputs = executable([np.array(x, order="C", copy=None) for x in inputs] + ranks)
+            arrays = [np.array(backend.get(output)) for output in outputs]
+            return tree.map_leaves(
+                lambda leaf: arrays[leaf.number] if type(leaf) is _Output else leaf, result
+            )
+
+        return run
+
+
+_eager = _Compiler("cpu", 1, False)
 
 
 class Jitted:
@@ -147,7 +160,7 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], backend: str, tp: int, kernels: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._options = function, (backend, tp, kernels)
+        self._function, self._compiler = function, _Compiler(backend, tp, kernels)
         self._programs: _Recent[Callable[[list[dtypes.Array]], Any]] = _Recent()
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
@@ -156,7 +169,7 @@ class Jitted:
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """The result as tensors, which show their shape, type and sharding. Nothing is compiled."""
         arguments = tree.map_leaves(_to_numpy, (args, kwargs))
-        with Trace(_backend(*self._options).platform.target.tp):
+        with Trace(self._compiler.backend.platform.target.tp):
             args, kwargs = tree.map_leaves(_traced, arguments)
             return self._function(*args, **kwargs)
 
@@ -166,12 +179,12 @@ class Jitted:
         arguments = tree.map_leaves(_to_numpy, (args, kwargs))
         program = self._programs.get(
             tree.signature(_describe, arguments),
-            lambda: _program(self._options, *self._trace(arguments)),
+            lambda: self._compiler.program(*self._trace(arguments)),
         )
         return program([leaf for leaf in tree.leaves(arguments) if isinstance(leaf, np.ndarray)])
 
     def _trace(self, arguments: Any) -> tuple[Module, Any]:
-        target = _backend(*self._options).platform.target
+        target = self._compiler.backend.platform.target
         with Trace(target.tp):
             args, kwargs = traced = tree.map_leaves(_traced, arguments)
             inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
@@ -203,8 +216,8 @@ def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return lifted
 
     outputs = transform(outputs, lift)
-    module = lower("main", list(inputs), outputs, _backend(*_AT_ONCE).platform.target)
-    return _program(_AT_ONCE, module, result)(list(inputs.values()))
+    module = lower("main", list(inputs), outputs, _eager.backend.platform.target)
+    return _eager.program(module, result)(list(inputs.values()))
 
 
 Trace.run_at_once = _run_at_once

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import threading
 
 import numpy as np
@@ -253,9 +254,43 @@ def test_a_forgotten_model_is_freed(stand_ins):
     stand_ins.assert_all_freed()
 
 
-def test_a_forked_process_is_refused(stand_ins, monkeypatch):
-    backend = nx.backends.create("neuron")
-    with monkeypatch.context() as child, pytest.raises(nx.Error, match="fork"):
-        child.setattr(os, "getpid", lambda: -1)
-        backend.put([np.zeros(1, "f4")])
-    backend.close()
+@pytest.mark.parametrize("backend", ["neuron", "auto"])
+def test_a_jitted_function_takes_the_runtime_with_it(stand_ins, monkeypatch, backend):
+    monkeypatch.setattr(hardware, "present", lambda: True)
+    stand_ins.become("trn1", cores=8)
+    gc.disable()
+    try:
+        for tp in (2, 8):
+            total = nx.jit(lambda x: nx.shard(x, 0).sum(), backend=backend, tp=tp)
+            assert total(np.ones(8, "f4")) == 8
+            del total
+            stand_ins.assert_all_freed()
+    finally:
+        gc.enable()
+
+
+def test_jitted_functions_outlive_each_other(stand_ins):
+    first, second = (nx.jit(lambda x: x + 1, backend="neuron") for _ in range(2))
+    assert first(np.float32(1)) == second(np.float32(1)) == 2
+    del first
+    assert second(np.float32(2)) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_refused(stand_ins):
+    double = nx.jit(lambda x: 2 * x, backend="neuron")
+    with load(tp=2) as model:
+        expected, _ = tokens(model), double(np.float32(1))
+        if not (child := os.fork()):
+            status = 1
+            try:
+                signal.alarm(60)
+                for attempt in (lambda: tokens(model), lambda: double(np.float32(1)), load):
+                    with pytest.raises(nx.Error, match="fork"):
+                        attempt()
+                model.close()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        assert tokens(model) == expected

@@ -1,7 +1,6 @@
 """Every private call into jaxlib, which is our compiler and runtime and no more."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,16 @@ from jax._src.interpreters import pxla
 from jaxlib import _jax, version, xla_client
 
 from nxgraph.errors import Error
+from nxgraph.forking import ForkGuard
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 
 _private: Any = _jax
 _client: Any = xla_client
+guard = ForkGuard("XLA")  # its clients share threads, so a child cannot make one of its own either
+
+# XLA hands large dots and reductions to YNNPACK, whose maximum and minimum drop NaN. It gets only the dots.
+_CPU_OPTIONS = [("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")]
 
 
 def hlo_text(proto: bytes) -> str:
@@ -66,7 +70,6 @@ class Devices:
 
     def __init__(self, client: Any, count: int) -> None:
         self._client, self._devices = client, client.local_devices()[:count]
-        self._pid = os.getpid()
         self._list = _private.DeviceList(tuple(self._devices))
         self._sharding = _replicated(self._devices)
         self._alone = [_replicated([device]) for device in self._devices]
@@ -75,23 +78,17 @@ class Devices:
         self._options.device_assignment = _private.DeviceAssignment.create(
             np.array([[d.id] for d in self._devices])
         )
-        self.version = (
-            f"jaxlib {version.__version__} {client.platform_version} {self._devices[0].device_kind}"
-        )
+        self._options.env_option_overrides = overrides = _CPU_OPTIONS if client.platform == "cpu" else []
+        kind = self._devices[0].device_kind
+        self.version = f"jaxlib {version.__version__} {client.platform_version} {kind} {overrides}"
 
     def compile(self, proto: bytes) -> Any:
-        self._require_own_process()
         return self._client.compile_and_load(_private.mlir.hlo_to_stablehlo(proto), self._list, self._options)
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._pid:  # it would wait for ever for the parent's threads
-            raise Error('XLA does not survive a fork: start processes with multiprocessing\'s "spawn" method')
 
     def serialize(self, executable: Any) -> bytes:
         return bytes(self._client.serialize_executable(executable))
 
     def deserialize(self, serialized: bytes) -> Any:
-        self._require_own_process()
         return self._client.deserialize_executable(serialized, self._list, self._options)
 
     def put(self, shards: Sequence[Array], *, copy: bool = True) -> Any:

@@ -18,12 +18,14 @@ from nxgraph.backends.neuron import lowering
 from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.errors import Error
+from nxgraph.forking import ForkGuard
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target
 from nxgraph.progress import progress_bar
 
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_guard = ForkGuard("torch-xla")
 _compiling = threading.Lock()  # whether to honour donations is one switch for the whole process
 
 
@@ -68,6 +70,7 @@ class TorchXlaBackend:
     def __init__(self, tp: int) -> None:
         if tp > 1:
             raise Error(f"backend 'torch-xla' runs on one device: for tp={tp}, use backend=\"neuron\"")
+        _guard.check()
         torch_xla = _import_torch_xla()
         self._xlac, self._torch = torch_xla._XLAC, importlib.import_module("torch")
         self._builder = importlib.import_module("torch_xla.core.xla_builder")

@@ -49,6 +49,7 @@ def _machine() -> str:
 
 class XlaBackend:
     def __init__(self, kind: str, tp: int, *, kernels: bool = True) -> None:
+        pjrt.guard.check()
         self._devices = pjrt.devices(kind, tp)
         on_cpu = kind == "cpu"
         self._kernels = _cpu_kernels() if on_cpu and kernels else None

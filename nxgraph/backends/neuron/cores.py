@@ -1,7 +1,6 @@
 """One model's cores: a thread for each rank, and everything on them that must be freed."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections import deque
@@ -12,7 +11,7 @@ from typing import TypeAlias
 
 from nxgraph.backends.neuron.memory import Footprint
 from nxgraph.backends.neuron.nrt import NeuronError
-from nxgraph.backends.neuron.runtime import Runtime
+from nxgraph.backends.neuron.runtime import Runtime, guard
 from nxgraph.errors import Error
 
 _Task: TypeAlias = tuple[list[Callable[[int], object]], Future[None]]
@@ -53,8 +52,7 @@ class Cores:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        if os.getpid() != self.runtime.pid:
-            raise Error("the Neuron runtime does not survive a fork: start the process with spawn")
+        guard.check()
         try:
             with self._lock:
                 if self._closed:
@@ -104,7 +102,7 @@ class Cores:
         self._settle()
 
     def _settle(self) -> None:
-        while self._due and os.getpid() == self.runtime.pid and self._lock.acquire(blocking=False):
+        while self._due and not guard.forked and self._lock.acquire(blocking=False):
             try:
                 while self._due:
                     self._due.popleft()()
@@ -115,7 +113,7 @@ class Cores:
         self._soon(self._close)
 
     def close(self) -> None:
-        if os.getpid() == self.runtime.pid:
+        if not guard.forked:
             with self._lock:
                 self._close()
 

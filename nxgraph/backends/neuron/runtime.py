@@ -9,7 +9,9 @@ from typing import ClassVar
 from nxgraph.backends.neuron import hardware, nrt
 from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
 from nxgraph.errors import Error
+from nxgraph.forking import ForkGuard
 
+guard = ForkGuard("the Neuron runtime")
 _lock = threading.RLock()  # reentrant, as collecting a model leaves the runtime from anywhere
 
 
@@ -24,6 +26,7 @@ class Runtime:
 
     @staticmethod
     def join(user: object) -> "Runtime":
+        guard.check()
         nothing = (range(0), 0)  # made first, as an allocation may collect the runtime's last user
         with _lock:
             runtime = Runtime._current or Runtime()
@@ -32,7 +35,7 @@ class Runtime:
             return runtime
 
     def __init__(self) -> None:
-        self.nrt, self.pid = nrt.library(), os.getpid()
+        self.nrt = nrt.library()
         # Ranks that took two models' steps in different orders would wait for each other for ever.
         self.collective = threading.Lock()
         self.failure: str | None = None
