@@ -1,5 +1,6 @@
 """Guessing next tokens. A guess is kept only if the model chooses it too, so results never change."""
 
+import warnings
 from dataclasses import replace
 
 from nxgraph.engine.request import Request
@@ -47,13 +48,19 @@ class Lookup:
 
 
 class DraftModel:
-    """Asks a smaller model. It gets the same random draws, so it tends to agree when sampling too."""
+    """Asks a smaller model. It gets the same random draws, so it tends to agree when sampling too.
+
+    If it fails once, it is closed and guesses no more.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._latest: dict[Request, Request] = {}
+        self._closed = False
 
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
+        if self._closed:
+            return {}
         guesses = {}
         for request, most in room.items():
             count = min(most, _MODEL_DRAFTS, self.scheduler.max_length - len(request.tokens))
@@ -65,6 +72,13 @@ class DraftModel:
                 self.scheduler.add(guesses[request])
         while self.scheduler.busy:
             self.scheduler.step()
+        for guess in guesses.values():
+            if error := guess.done.exception():
+                self.close()
+                warnings.warn(
+                    f"the draft model failed, so nxgraph goes on without it: {error!r}", stacklevel=1
+                )
+                return {}
         for request, guess in guesses.items():
             self.forget(request)
             self._latest[request] = guess
@@ -75,4 +89,6 @@ class DraftModel:
             self.scheduler.cancel(guess)
 
     def close(self) -> None:
+        self._closed = True
+        self._latest.clear()
         self.scheduler.close()
