@@ -5,116 +5,128 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import queue
-import threading
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from typing import Any
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Generator, Sequence
+from typing import Any, NoReturn
 
 from nxgraph.completion import Completion
 from nxgraph.engine.request import Request
 from nxgraph.engine.worker import Engine
-from nxgraph.text import Transcript, require_tokenizer
+from nxgraph.forking import ForkGuard
+from nxgraph.output import Output
 
 
-class Generation:
+class Generation(Coroutine[Any, Any, Completion]):
     """A request under way. Call `result()` or `await` it; or iterate, also with `async for`, for its text.
 
-    Leaving a loop over it early, or interrupting a wait, cancels it.
+    Leaving a loop over it early, interrupting a wait, or dropping the last reference to it cancels it.
+    While an iterator over it is kept but not read, and nobody waits for its result, it pauses.
     """
 
     def __init__(
         self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool
     ) -> None:
-        self.request, self._engine, self._tokenizer = request, engine, tokenizer
-        self._transcript = Transcript(tokenizer, request.tokens, stops)
-        self._pieces: list[str] = []
-        self._listeners: list[Callable[[str | None], object]] = []
-        self._lock = threading.Lock()
-        self._fed, self._ended = 0, False
-        self._error: Exception | None = None
-        if live or stops:
-            request.watch, request.on_end = self._on_token, self._end
+        self.request, self._engine = request, engine
+        self._output = Output(engine, request, tokenizer, stops, live=live)
+        self._guard = ForkGuard("a request")
+        self._guard.check()
 
-    def _publish(self, piece: str) -> None:
-        if piece:
-            self._pieces.append(piece)
-            for listener in self._listeners:
-                listener(piece)
+    def start(self) -> None:
+        """Submit the request. `Model.submit` has done so for the generations that it returns."""
+        try:
+            weakref.finalize(self, self._engine.cancel, [self.request])
+            self._engine.submit([self.request])
+        except BaseException:
+            self.cancel()
+            raise
 
-    def _on_token(self, token: int) -> bool:
-        with self._lock:
-            self._fed += 1
-            self._publish(self._transcript.feed([token]))
-        return self._transcript.stopped
-
-    def _end(self) -> None:
-        with self._lock:
-            if not self._ended and not self.request.done.exception():
-                try:
-                    self._publish(self._transcript.feed(self.request.new_tokens[self._fed :], final=True))
-                except Exception as error:  # raised on the engine's thread, it would fail every request
-                    self._error = error
-            self._ended = True
-            while self._listeners:
-                self._listeners.pop()(None)
-
-    def _listen(self, listener: Callable[[str | None], object]) -> None:
-        """Have `listener` called with every piece so far and to come, and then with None."""
-        require_tokenizer(self._tokenizer, "it has no text to stream")
-        with self._lock:
-            for piece in [*self._pieces, None] if self._ended else self._pieces:
-                listener(piece)
-            self._listeners.append(listener)
+    def stream(self) -> Generator[str, None, None]:
+        """Submit the request on first use, so that a stream that nobody reads costs nothing."""
+        try:
+            self.start()
+            yield from self
+        finally:
+            self.cancel()
 
     def done(self) -> bool:
-        return self.request.done.done()
+        self._guard.check()
+        if self.request.unread:  # polling counts as reading
+            with self._output.reading():
+                pass
+        return self.request.ended
 
     def cancel(self) -> None:
         self._engine.cancel([self.request])
 
     def result(self) -> Completion:
-        request = self.request
         try:
-            request.done.result()
+            self._guard.check()
+            self._output.add_waiter()
+            self.request.done.result()
         finally:
             self.cancel()
-        self._end()
-        if self._error:
-            raise self._error
-        assert request.finish_reason
-        scored = request.settings.logprobs is not None
-        logprobs, top = (request.logprobs, request.top_logprobs) if scored else (None, None)
-        reason = "stop" if self._transcript.stopped else request.finish_reason
-        return Completion(request.new_tokens, "".join(self._pieces), reason, logprobs, top, self._tokenizer)
+        return self._output.completion()
 
     def __iter__(self) -> Generator[str, None, None]:
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         try:
-            self._listen(pieces.put)
-            while (piece := pieces.get()) is not None:
+            self._guard.check()
+            pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+            self._output.listen(pieces.put)
+            while True:
+                with self._output.reading():
+                    piece = pieces.get()
+                if piece is None:
+                    break
                 yield piece
+                self._guard.check()
             self.result()
         finally:
             self.cancel()
 
     async def __aiter__(self) -> AsyncIterator[str]:
-        pieces: asyncio.Queue[str | None] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
         def deliver(piece: str | None) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         try:
-            self._listen(deliver)
-            while (piece := await pieces.get()) is not None:
+            self._guard.check()
+            pieces: asyncio.Queue[str | None] = asyncio.Queue()
+            loop = asyncio.get_running_loop()
+            self._output.listen(deliver)
+            while True:
+                with self._output.reading():
+                    piece = await pieces.get()
+                if piece is None:
+                    break
                 yield piece
+                self._guard.check()
             self.result()
         finally:
             self.cancel()
 
     def __await__(self) -> Generator[Any, None, Completion]:
         try:
-            yield from asyncio.wrap_future(self.request.done).__await__()
+            self._guard.check()
+            if not self.request.ended:
+                self._output.add_waiter()
+                yield from asyncio.wrap_future(self.request.done)
         finally:
             self.cancel()
         return self.result()
+
+    # A task drives a coroutine through the methods below. It would wrap a mere awaitable, which then would
+    # not hear that the task was cancelled before its first step.
+
+    def send(self, value: None) -> Any:
+        """The future for the task to wait on, until the result is there."""
+        if self.done():
+            raise StopIteration(self.result())
+        self._output.add_waiter()
+        return next(iter(asyncio.wrap_future(self.request.done)))
+
+    def throw(self, error: Any, *_: object) -> NoReturn:
+        self.cancel()
+        raise error
+
+    def close(self) -> None:
+        self.cancel()

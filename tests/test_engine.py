@@ -3,6 +3,8 @@
 import _thread
 import asyncio
 import gc
+import itertools
+import signal
 import sys
 import threading
 import weakref
@@ -14,6 +16,7 @@ import safetensors.numpy
 import tiny
 
 import nxgraph as nx
+from nxgraph.engine import worker
 from nxgraph.engine.request import Request, Settings
 
 WINDOWED = tiny.LLAMA | {"sliding_window": 8}
@@ -125,6 +128,61 @@ def test_the_hosts_work_in_a_step_does_not_grow_with_the_queue(folder):
     assert lines_run(1000) == lines_run(10) > 0
 
 
+def test_a_prompt_that_does_not_fit_is_not_hashed_every_step(folder, monkeypatch):
+    with nx.load(folder, kv_tokens=256) as model:
+        cache, opened = model.engine.scheduler.cache, []
+        open_row = cache.open
+        monkeypatch.setattr(cache, "open", lambda *args: opened.append(len(args[0])) or open_row(*args))
+        model.generate([tiny.prompt(60), tiny.prompt(220)], max_new_tokens=[100, 1])
+        assert opened == [60, 220, 220, 220]  # beside the first one's prefill, after it, and once it fits
+
+
+def test_a_blocked_prompt_starts_once_it_can_share_pages(folder):
+    with nx.load(folder, kv_tokens=256) as model:
+        steps = record_steps(model)
+        model.generate([tiny.prompt(190)] * 2, max_new_tokens=3)
+        assert steps == [[190], [1, 14], [1, 1], [1]]
+
+
+@pytest.mark.parametrize("options", [dict(), dict(kernels=False)], ids=["kernels", "portable"])
+@pytest.mark.parametrize("reuse", [True, False])
+def test_a_long_prompt_waits_until_every_pool_has_room(reuse, options):
+    windows = dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1)
+    config = WINDOWED | windows | {"max_position_embeddings": 2048}
+    with nx.from_config(config, kv_tokens=2048, buckets=[2048], prefix_reuse=reuse, **options) as model:
+        steps = record_steps(model)
+        model.generate([tiny.prompt(512), tiny.prompt(1792)], max_new_tokens=[40, 2])
+        assert sum(map(sum, steps)) == 512 + 39 + 1792 + 1
+
+
+def test_threads_take_turns_and_each_keeps_its_order(folder):
+    with nx.load(folder, max_batch=1) as model:
+        order, go = [], pause(model)
+        requests = [Request([1], Settings(1), watch=lambda _, n=n: order.append(n)) for n in range(50)]
+        model.engine.submit(requests[:40])
+        for request in requests[40:48]:
+            model.engine.submit([request])
+        with ThreadPoolExecutor(1) as other:
+            other.submit(model.engine.submit, requests[48:]).result()
+        go.set()
+        requests[47].done.result()
+        assert order == [0, 48, 1, 49, *range(2, 48)]
+
+
+def test_steps_go_on_while_many_cancelled_requests_end(model, monkeypatch):
+    monkeypatch.setattr(worker, "_ENDED_AT_ONCE", 10)
+    steps, go, ended_after = record_steps(model), pause(model), []
+    many = [Request([2], Settings(9), on_end=lambda: ended_after.append(len(steps))) for _ in range(100)]
+    spared = model.submit([1], max_new_tokens=20)
+    model.engine.submit(many)
+    model.engine.cancel(many)
+    go.set()
+    spared.result()
+    assert steps == [[1]] * 20
+    assert len(ended_after) == 100
+    assert max(map(ended_after.count, ended_after)) <= 20
+
+
 def test_a_shared_prefix_and_earlier_turns_are_not_computed_again(model, solo):
     system, steps = tiny.prompt(64), record_steps(model)
     answer = model.generate([*system, 1, 2], max_new_tokens=15).tokens
@@ -186,6 +244,24 @@ def test_a_draft_model_keeps_no_prefixes_when_told_not_to(folder):
         assert (usage.held, usage.idle, usage.capacity) == (0, 0, 256 // usage.page_size)
 
 
+@pytest.mark.parametrize("fault", ["raises", "not finite"])
+def test_a_draft_model_that_fails_is_dropped_with_one_warning(folder, solo, tmp_path, fault):
+    tiny.save(tmp_path, **tiny.LLAMA)
+    weights = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    weights["model.norm.weight"][:] = np.nan
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    with nx.load(folder, draft=tmp_path) as model:
+        draft = model.engine.scheduler.drafter
+        if fault == "raises":
+            draft.scheduler.runner.step = lambda *_: 1 / 0
+        add, asked = draft.scheduler.add, []
+        draft.scheduler.add = lambda guess: asked.append(guess) or add(guess)
+        with pytest.warns(UserWarning, match="draft model failed") as warnings:
+            found = [model.generate([1, 2], max_new_tokens=9) for _ in range(2)]
+    assert found == [solo.generate([1, 2], max_new_tokens=9)] * 2
+    assert len(warnings) == len(asked) == 1
+
+
 def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):
     tiny.save(tmp_path, **tiny.LLAMA | {"vocab_size": 90})
     with pytest.raises(nx.Error, match=r"90.*101"):
@@ -228,6 +304,164 @@ def test_cancelling_frees_pages_and_spares_the_others(model, solo):
             generation.result()
     go.set()
     assert spared.result() == solo.generate([3], max_new_tokens=9)
+
+
+def settle(model):
+    """Wait until the engine has nothing to do."""
+    model.cache_usage()
+    while thread := model.engine._thread:
+        thread.join()
+
+
+async def past_deadline(generation):
+    await asyncio.wait_for(generation, 0)
+
+
+async def cancelled_before_it_starts(generation):
+    task = asyncio.ensure_future(generation)
+    task.cancel()
+    await task
+
+
+async def gathered_and_cancelled(generation):
+    gathered = asyncio.gather(generation)
+    gathered.cancel()
+    await gathered
+
+
+@pytest.mark.parametrize("wait", [past_deadline, cancelled_before_it_starts, gathered_and_cancelled])
+def test_a_wait_that_never_starts_ends_the_request(model, wait):
+    hold_after_first_token(model)
+    generation = model.submit([1])
+    with pytest.raises((TimeoutError, asyncio.CancelledError)):
+        asyncio.run(wait(generation))
+    assert "cancelled" in str(generation.request.done.exception(60))
+
+
+def test_tasks_give_a_generations_result_or_its_error(model, solo):
+    async def main():
+        go, generation = pause(model), model.submit([1], max_new_tokens=3)
+        failing = model.submit([2])
+        tasks = [asyncio.create_task(each) for each in (generation, generation, failing)]
+        await asyncio.sleep(0)
+        failing.cancel()
+        go.set()
+        return *await asyncio.gather(*tasks, return_exceptions=True), await generation
+
+    first, second, error, late = asyncio.run(main())
+    assert first == second == late == solo.generate([1], max_new_tokens=3)
+    assert isinstance(error, nx.Error)
+
+
+def test_a_dropped_generation_ends_its_request(model):
+    hold_after_first_token(model)
+    request = model.submit([1]).request
+    assert "cancelled" in str(request.done.exception(60))
+
+
+@pytest.mark.parametrize(
+    "options", [dict(max_batch=1), dict(kv_tokens=256), dict(prefix_reuse=False)], ids=str
+)
+def test_an_unread_stream_pauses_and_holds_nobody_up(folder, solo, options):
+    settings = dict(max_new_tokens=250, temperature=1, seed=0)
+    expected = solo.generate([1], **settings).tokens
+    with nx.load(folder, **options) as model:
+        model.tokenizer, steps, go = Digits(), record_steps(model), hold_after_first_token(model)
+        stream = model.stream([1], **settings)
+        first = next(stream)
+        go.set()
+        settle(model)
+        assert len(steps) == 1 + 64
+        assert model.generate([1], **settings).tokens == expected
+        assert first + "".join(stream) == Digits().decode(expected)
+        assert model.cache_usage()[0].held == 0
+
+
+def polled(generation):
+    while not generation.done():
+        pass
+    return generation.result()
+
+
+async def awaited(generation):
+    return await generation
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [nx.Generation.result, polled, asyncio.run, lambda generation: asyncio.run(awaited(generation))],
+    ids=["result", "done", "task", "await"],
+)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_generation_runs_to_its_end_for_whoever_waits(model, finish, streamed):
+    model.tokenizer, go = Digits(), hold_after_first_token(model)
+    generation = model.submit([1], max_new_tokens=200)
+    if streamed:
+        next(pieces := iter(generation))
+    go.set()
+    settle(model)
+    assert generation.request.ended != streamed
+    completion = finish(generation)
+    assert len(completion.tokens) == 200
+    assert not streamed or completion.text.endswith("".join(pieces))
+
+
+def test_an_unread_async_stream_pauses(model):
+    async def main():
+        pieces = aiter(generation)
+        first = await anext(pieces)
+        go.set()
+        settle(model)
+        assert len(generation.request.new_tokens) == 1 + 64
+        return first + "".join([piece async for piece in pieces])
+
+    model.tokenizer, go = Digits(), hold_after_first_token(model)
+    generation = model.submit([1], max_new_tokens=200)
+    assert asyncio.run(main()) == generation.result().text
+
+
+def test_closing_ends_a_paused_stream(folder):
+    with nx.load(folder) as model:
+        model.tokenizer, go = Digits(), hold_after_first_token(model)
+        next(stream := model.stream([1]))
+        go.set()
+        settle(model)
+    with pytest.raises(nx.Error, match="closed"):
+        list(stream)
+
+
+@pytest.mark.parametrize("call", ["generate", "submit", "stream"])
+def test_ctrl_c_at_any_call_ends_the_request(model, call):
+    """Interrupts each call that nxgraph makes in turn, until the caller would wait."""
+    model.tokenizer, kept = Digits(), []
+    hold_after_first_token(model)
+    start = {
+        "generate": model.generate,
+        "submit": model.submit,
+        "stream": lambda ids: next(model.stream(ids)),
+    }
+    for moment in itertools.count():
+        calls, reached = itertools.count(), []
+
+        def interrupt(frame, event, _, moment=moment, calls=calls, reached=reached):
+            if event == "call" and frame.f_back.f_globals["__name__"].startswith("nxgraph."):
+                name = frame.f_code.co_qualname
+                if name == "Output.add_waiter" or next(calls) == moment:
+                    reached.append(name)
+                    signal.raise_signal(signal.SIGINT)
+
+        try:
+            sys.setprofile(interrupt)
+            kept.append(start[call]([1]))
+        except KeyboardInterrupt as error:
+            kept.append(error)  # as a shell does, which keeps every frame alive
+        finally:
+            sys.setprofile(None)
+        if not reached:
+            return kept.pop().cancel()
+        assert not model.engine.call(lambda: model.engine.scheduler.busy).result(), reached
+        if reached == ["Output.add_waiter"]:
+            return
 
 
 def test_ctrl_c_frees_pages(model, solo, monkeypatch):

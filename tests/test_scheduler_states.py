@@ -86,7 +86,7 @@ class Machine(RuleBasedStateMachine):
         new = min(new, LIMIT - len(tokens))
         request = Request(tokens, Settings(new, temperature=seed / 2, key=seed, logprobs=0), **options)
         self.requests.append(request)
-        self.scheduler.add(request)
+        self.scheduler.add(request, caller=seed)
 
     @rule(
         stem=st.sampled_from(STEMS),
@@ -97,6 +97,19 @@ class Machine(RuleBasedStateMachine):
     )
     def arrive(self, stem, length, new, seed, keep):
         self.add(stem[:length], new, seed, keep=keep)
+
+    @precondition(lambda self: self.scheduler.busy)
+    @rule(which=st.integers(0, 99))
+    def stop_reading(self, which):
+        pick([*self.scheduler.running, *self.scheduler.waiting], which).unread = True
+
+    @precondition(lambda self: self.scheduler.paused)
+    @rule(which=st.integers(0, 99))
+    def read_again(self, which):
+        request = pick([request for request in self.requests if request in self.scheduler.paused], which)
+        self.seen["resumed"] += 1
+        request.unread = False
+        self.scheduler.resume(request)
 
     @precondition(lambda self: self.scheduler.kept)
     @rule(which=st.integers(0, 99), back=st.integers(0, 20), token=st.integers(0, 3), keep=st.booleans())
@@ -134,6 +147,9 @@ class Machine(RuleBasedStateMachine):
             assert pool._untouched <= pool.limit
 
     def teardown(self):
+        for request in self.requests:
+            request.unread = False
+            self.scheduler.resume(request)
         while self.scheduler.busy:
             self.scheduler.step()
         for request in self.requests:
@@ -167,4 +183,4 @@ def test_any_order_of_events_gives_solo_results(name):
             lambda: Machine(runner, alone, seen),
             settings=settings(max_examples=40, stateful_step_count=40, phases=[Phase.generate]),
         )
-    assert min(seen["borrowed"], seen["forks"], seen["preempted"]) > 0
+    assert min(seen["borrowed"], seen["forks"], seen["preempted"], seen["resumed"]) > 0

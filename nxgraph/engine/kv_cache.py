@@ -117,13 +117,23 @@ class KVCache:
         table, last = row.tables[window], row.computed // self.page_size
         return last < len(table) and self.pools[window].holders[table[last]] > 1
 
+    def _new_pages(self, row: Row, window: Window, end: int) -> int:
+        return -(-end // self.page_size) - len(row.tables[window]) + self._shares_last_page(row, window)
+
     def fits(self, row: Row, end: int) -> bool:
         """Whether there are pages to write the row's tokens up to `end`."""
-        pages = -(-end // self.page_size)
-        return all(
-            pages - len(row.tables[window]) + self._shares_last_page(row, window) <= pool.available
-            for window, pool in self.pools.items()
-        )
+        return all(self._new_pages(row, window, end) <= pool.available for window, pool in self.pools.items())
+
+    def shortfall(self, row: Row, chunk: int) -> dict[Window, int]:
+        """The pages that each pool lacks to prefill the rest of the row, `chunk` tokens at a time."""
+        lacking = {}
+        for window, pool in self.pools.items():
+            pages = self._new_pages(row, window, len(row.tokens))
+            if window is not None:  # it frees pages on the way, and holds at most a window and a chunk
+                pages = min(pages, -(-(window + chunk) // self.page_size) + 1)
+            if pages > pool.available:
+                lacking[window] = pages - pool.available
+        return lacking
 
     def reserve(self, row: Row, end: int) -> bool:
         """Give the row pages of its own for its tokens up to `end`, or none and return False."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import traceback
-from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 from nxgraph.engine.kv_cache import KVCache, Row
+from nxgraph.engine.programs import Window
 from nxgraph.engine.request import Request
 from nxgraph.engine.runner import Runner
 from nxgraph.engine.stepping import NotFinite, Work, run_step
+from nxgraph.engine.waiting import WaitingQueue
 from nxgraph.errors import Error
 
 MOST_DRAFTS = 7
@@ -28,6 +29,13 @@ class Drafter(Protocol):
     def close(self) -> None: ...
 
 
+class _Blocked(NamedTuple):
+    """A request that did not fit, and how many pages each pool must have available before it can."""
+
+    request: Request
+    pages: dict[Window, int]
+
+
 class Scheduler:
     """Not thread-safe: `Engine` gives it a thread of its own. The cache keeps within `memory` bytes."""
 
@@ -39,9 +47,11 @@ class Scheduler:
         limits = runner.programs.limits
         self._capacity = limits.kv_tokens if memory is None else runner.programs.tokens_within(memory)
         self.max_length = min(limits.max_length, self._capacity)
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: list[Request] = []  # oldest first
-        self.kept: dict[Request, None] = {}
+        self.paused: set[Request] = set()  # streams that nobody reads
+        self.kept: dict[Request, None] = {}  # not running, but holding pages until another needs them
+        self._blocked: _Blocked | None = None
         self.cache = self._empty_cache()
         self._resize()
 
@@ -60,22 +70,35 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, caller: Hashable = None) -> None:
+        """Queue a request. Different callers take turns."""
         if request.reads or request.budget:
-            self.waiting[request] = None
+            self.waiting.add(request, caller)
         else:
             request.finish_reason = "length"
             self._finish(request)
 
+    def resume(self, request: Request) -> None:
+        """Queue a request again, if it is paused."""
+        if request in self.paused:
+            self.paused.remove(request)
+            self.waiting.resume(request, first=False)
+
+    def remove(self, request: Request) -> None:
+        """Stop scheduling a request and free its pages, without ending it."""
+        self.waiting.discard(request)
+        self.paused.discard(request)
+        if request.row:
+            self._evict(request)
+
     def cancel(self, request: Request, error: BaseException | None = None) -> None:
         """End a request, if it has not ended, and free its pages."""
-        self.waiting.pop(request, None)
-        self._evict(request)
-        if not request.done.done():
+        self.remove(request)
+        if not request.ended:
             self._finish(request, error or Error("the request was cancelled"))
 
     def close(self) -> None:
-        for request in [*self.running, *self.waiting, *self.kept]:
+        for request in [*self.running, *self.waiting, *self.paused, *self.kept]:
             self.cancel(request, Error("the model was closed"))
         if self.drafter:
             self.drafter.close()
@@ -89,10 +112,13 @@ class Scheduler:
         if request in self.running:
             self.running.remove(request)
 
+    def _keep(self, request: Request) -> None:
+        self.running.remove(request)
+        self.kept[request] = None
+
     def _finish(self, request: Request, error: BaseException | None = None) -> None:
         if request.keep and request.row and not error:
-            self.running.remove(request)
-            self.kept[request] = None
+            self._keep(request)
         else:
             self._evict(request)
         if self.drafter:
@@ -111,8 +137,10 @@ class Scheduler:
         except BaseException as error:  # a Rust library's panic is no Exception, and callers must hear of it
             # The pools were given to the program that failed, so nothing in them can be trusted.
             traceback.clear_frames(error.__traceback__)  # or whoever keeps the error keeps their memory
-            for request in [*self.running, *self.kept] if self.running else [*self.waiting]:
+            for request in list(self.running or self.waiting):
                 self.cancel(request, error)
+            for request in list(self.kept):
+                self._evict(request)
             self.cache, self.runner.pools = self._empty_cache(), []
 
     def _plan_decoding(self) -> list[Work]:
@@ -144,7 +172,7 @@ class Scheduler:
         used, decoding = sum(work.own + len(work.drafts) for work in plan), len(plan)
         unfinished = [request for request in self.running if request.pending > 1]
         while used < size and len(plan) < most:
-            request = unfinished.pop(0) if unfinished else self._admit(size - used)
+            request = unfinished.pop(0) if unfinished else self._admit(size)
             if not request or not request.row:
                 break
             count = min(request.pending, size - used)
@@ -152,6 +180,8 @@ class Scheduler:
                 break
             plan.append(Work(request, request.row, count, []))
             used += count
+        if len(plan) > decoding:
+            self._blocked = None  # these prompts may publish pages that the blocked one can share
         if len(plan) > decoding and not self._buckets.chunks:
             last = plan[-1]
             if (count := last.own - used + self._buckets.trimmed(used)) > 0:
@@ -161,25 +191,44 @@ class Scheduler:
     def _outgrew_regime(self, request: Request) -> bool:
         return any(request.horizon <= limit < len(request.tokens) for limit in self._needs.restarts)
 
-    def _admit(self, room: int) -> Request | None:
+    def _admit(self, chunk: int) -> Request | None:
         if not self.waiting or len(self.running) >= self.runner.programs.limits.max_batch:
             return None
-        request = next(iter(self.waiting))
+        request = self.waiting.peek()
         if self._outgrew_regime(request):
+            self._evict(request)
             request.horizon = len(request.tokens)
+        if not request.row and not self._open(request, chunk):
+            return None
+        self.waiting.pop()
+        self.kept.pop(request, None)
+        self.running.append(request)
+        return request
+
+    def _still_blocked(self, request: Request) -> bool:
+        """Whether opening the request's row, which hashes its whole prompt, would be in vain again."""
+        if not self._blocked or self._blocked.request is not request or not self.running or self.kept:
+            return False
+        return any(self.cache.pools[w].available < pages for w, pages in self._blocked.pages.items())
+
+    def _open(self, request: Request, chunk: int) -> bool:
+        """Give the request a row if its whole prompt fits. Otherwise it would only be preempted."""
+        if self._still_blocked(request):
+            return False
         regime = [request.horizon > limit for limit in sorted(self._needs.restarts)]
         drift = [max(request.horizon, limit) for limit in sorted(self._needs.drifts)]
         parent = request.parent.row if request.parent else None
         row = self.cache.open(request.tokens, repr((regime, drift)).encode(), request.skippable, parent)
-        # Starting a prompt that cannot finish would only have it preempted. Windows free pages on the way.
-        end = min(len(request.tokens), row.computed + room) if any(self.cache.pools) else len(request.tokens)
-        if self.running and not self.kept and not self.cache.fits(row, end):
+        while (lacking := self.cache.shortfall(row, chunk)) and self.kept:
+            self._evict(next(iter(self.kept)))
+        if lacking and self.running:
             self.cache.release(row)
-            return None
-        del self.waiting[request]
-        self.running.append(request)
+            self._blocked = _Blocked(
+                request, {w: self.cache.pools[w].available + lacking[w] for w in lacking}
+            )
+            return False
         request.row, request.parent = row, None
-        return request
+        return True
 
     def _reserve(self, request: Request, row: Row, count: int, plan: Sequence[Work]) -> bool:
         """Find pages, at the cost of kept requests and then of the youngest, which may be this one."""
@@ -196,8 +245,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._evict(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.resume(request, first=True)
 
     def _run(self, plan: Sequence[Work], *, chunk: bool = False) -> None:
         if not plan:
@@ -217,6 +265,9 @@ class Scheduler:
             )
             if request.finish_reason:
                 self._finish(request)
+            elif request.unread:
+                self._keep(request)
+                self.paused.add(request)
 
     def _fail(self, request: Request, row: Row, error: Exception) -> None:
         if isinstance(error, NotFinite):

@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 from nxgraph.engine.request import Request
 from nxgraph.engine.scheduler import Scheduler
 from nxgraph.errors import Error
+from nxgraph.forking import ForkGuard
 
 R = TypeVar("R")
+
+_ENDED_AT_ONCE = 256  # ending a request wakes its callers, so very many would hold up the next step
 
 
 class Engine:
@@ -22,33 +25,66 @@ class Engine:
         self.scheduler = scheduler
         self.closed = False
         self._inbox: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._cancelled: deque[Request] = deque()  # out of the scheduler, but not ended yet
+        self._guard = ForkGuard("a loaded model")
+        self._guard.check()
+        self._serving = threading.Lock()
         self._lock = threading.RLock()  # reentrant, as collecting an abandoned stream cancels from anywhere
         self._thread: threading.Thread | None = None
         _engines.add(self)
 
     def call(self, function: Callable[[], R]) -> Future[R]:
         """Run `function` on the engine's thread, between steps."""
+        self._guard.check()
         future: Future[R] = Future()
         with self._lock:
             if self.closed:
                 raise Error("the model is closed")
             self._inbox.append((function, future))
             if not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
-                self._thread.start()
+                self._thread = thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
+                thread.start()
         return future
 
+    def _call_if_open(self, function: Callable[[], object]) -> None:
+        if not self._guard.forked:
+            with self._lock:
+                if not self.closed:
+                    self.call(function)
+
     def submit(self, requests: Sequence[Request]) -> None:
-        self.call(lambda: [self.scheduler.add(request) for request in requests])  # type: ignore[func-returns-value]
+        """Queue these requests in order. Those of different threads take turns."""
+        caller = threading.get_ident()
+
+        def add() -> None:
+            for request in requests:
+                self.scheduler.add(request, caller)
+
+        self.call(add)
+
+    def resume(self, request: Request) -> None:
+        """Go on with a request that paused because it was `unread`."""
+        self._call_if_open(lambda: self.scheduler.resume(request))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """End these requests after the current step. Their pages are freed, kept ones too."""
-        live = [request for request in requests if request.keep or not request.done.done()]
-        with self._lock:
-            if live and not self.closed:
-                self.call(lambda: [self.scheduler.cancel(request) for request in live])  # type: ignore[func-returns-value]
+        live = [request for request in requests if request.keep or not request.ended]
+
+        def remove() -> None:
+            for request in live[:_ENDED_AT_ONCE]:
+                self.scheduler.cancel(request)
+            for request in live[_ENDED_AT_ONCE:]:
+                self.scheduler.remove(request)
+            self._cancelled += live[_ENDED_AT_ONCE:]
+
+        if live:
+            self._call_if_open(remove)
 
     def close(self) -> None:
+        """In a forked child this frees nothing, as the devices are the parent's."""
+        if self._guard.forked:
+            self.closed = True
+            return
         with self._lock:
             if self.closed:
                 return
@@ -56,26 +92,32 @@ class Engine:
             self.closed, thread = True, self._thread
         if thread and thread.is_alive():
             thread.join()
-        self._drain()
+        with self._serving:
+            while self._inbox or self._cancelled:
+                self._between_steps()
 
-    def _drain(self) -> None:
-        while self._inbox:
+    def _between_steps(self) -> None:
+        for _ in range(len(self._inbox)):  # calls that come meanwhile wait for the next step to end
             function, future = self._inbox.popleft()
             try:
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+        for _ in range(min(len(self._cancelled), _ENDED_AT_ONCE)):
+            self.scheduler.cancel(self._cancelled.popleft())
 
     def _serve(self) -> None:
         # After Ctrl-C inside `call`, a thread may start although another has taken its place.
-        while self._thread is threading.current_thread():
-            self._drain()
-            if self.scheduler.busy:
-                self.scheduler.step()
-                continue
-            with self._lock:
-                if not self._inbox:
-                    self._thread = None
+        with self._serving:
+            while self._thread is threading.current_thread():
+                if self._inbox or self._cancelled:
+                    self._between_steps()
+                if self.scheduler.busy:
+                    self.scheduler.step()
+                    continue
+                with self._lock:
+                    if not self._inbox and not self._cancelled:
+                        self._thread = None
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
