@@ -186,7 +186,7 @@ class Model:
         memory.require_results([4 * width * len(request.tokens) for request in requests])
 
         def joined(n: int) -> Array:
-            requests[n].done.result()
+            requests[n].join()
             parts, requests[n].results = requests[n].results, []
             return np.concatenate(parts)
 

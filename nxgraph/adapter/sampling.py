@@ -67,7 +67,7 @@ def _as_they_come(request: Request) -> Iterator[int]:
     def read() -> Iterator[int]:
         while (token := tokens.get()) is not None:
             yield token
-        request.done.result()
+        request.join()
 
     return read()
 
@@ -90,7 +90,7 @@ def sample(
         for column in itertools.zip_longest(*streams, fillvalue=pad):
             streamer.put(torch.tensor(column))
         for request in requests:
-            request.done.result()
+            request.join()
     finally:
         model.engine.cancel(requests)
     if streamer is not None:

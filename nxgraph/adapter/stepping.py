@@ -78,7 +78,7 @@ class PagedCache:
             self._kept += requests
             self.model.engine.submit(requests)
             for request in requests:
-                request.done.result()
+                request.join()
         except BaseException:
             self.release()
             raise

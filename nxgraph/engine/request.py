@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -73,6 +74,8 @@ class Request:
         # The length that the prompt is computed at, for rotary angles that depend on length.
         self.horizon: int = min(self.parent.horizon, len(self.tokens)) if self.parent else len(self.tokens)
         self.done.set_running_or_notify_cancel()  # only the scheduler ends it
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
     @property
     def new_tokens(self) -> list[int]:
@@ -106,14 +109,23 @@ class Request:
         waits: Array = self._drawn[1][offset]
         return waits
 
+    def join(self) -> None:
+        """Wait for the end, and raise any error. Ctrl-C during a wait on `done` itself can break its lock."""
+        with self._unfinished:
+            pass
+        self.done.result()
+
     def end(self, error: BaseException | None) -> None:
         self.ended = True
         if error:
             self.done.set_exception(error)
         else:
             self.done.set_result(None)
-        if self.on_end:
-            self.on_end()
+        try:
+            if self.on_end:
+                self.on_end()
+        finally:
+            self._unfinished.release()
         # These lead back to the model, whose devices would then wait for the garbage collector.
         self.parent = self.watch = self.on_end = None
         self._drawn = None
