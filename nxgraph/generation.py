@@ -62,7 +62,7 @@ class Generation(Coroutine[Any, Any, Completion]):
         try:
             self._guard.check()
             self._output.add_waiter()
-            self.request.done.result()
+            self.request.join()
         finally:
             self.cancel()
         return self._output.completion()

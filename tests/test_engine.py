@@ -467,14 +467,14 @@ def test_ctrl_c_at_any_call_ends_the_request(model, call):
 def test_ctrl_c_frees_pages(model, solo, monkeypatch):
     go = hold_after_first_token(model)
 
-    def interrupted(future, timeout=None):
+    def interrupted(request):
         while not model.engine.scheduler.running:
             go.wait(0.01)
         _thread.interrupt_main()
         go.wait(1)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("concurrent.futures.Future.result", interrupted)
+        patch.setattr(Request, "join", interrupted)
         model.generate([[1], [2]])
     assert model.cache_usage()[0].held == 0
     go.set()

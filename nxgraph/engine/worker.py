@@ -42,9 +42,17 @@ class Engine:
                 raise Error("the model is closed")
             self._inbox.append((function, future))
             if not (self._thread and self._thread.is_alive()):
-                self._thread = thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
-                thread.start()
+                self._start_thread()
         return future
+
+    def _start_thread(self) -> None:
+        self._thread = thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # Ctrl-C inside `start` can come out as a lock's error
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
     def _call_if_open(self, function: Callable[[], object]) -> None:
         if not self._guard.forked:
