@@ -90,7 +90,9 @@ def test_a_prefix_is_reused(llama):
         model.generate(first, **GREEDY)
         runner, starts = model.engine.scheduler.runner, []
         step = runner.step
-        runner.step = lambda bucket, pieces: starts.append(pieces[0].row.computed) or step(bucket, pieces)
+        runner.step = lambda bucket, pieces, taps: (
+            starts.append(pieces[0].row.computed) or step(bucket, pieces, taps)
+        )
         assert model.generate(second, **GREEDY).tokens == tiny.greedy(reference, second, 6)
         assert starts[0] == 32
 
@@ -101,7 +103,9 @@ def test_lookup_drafts_keep_the_tokens(tmp_path):
     with nx.load(tmp_path, backend="neuron", tp=2, draft="lookup", **SMALL) as model:
         runner, sizes = model.engine.scheduler.runner, []
         step = runner.step
-        runner.step = lambda bucket, pieces: sizes.append(len(pieces[0].ids)) or step(bucket, pieces)
+        runner.step = lambda bucket, pieces, taps: (
+            sizes.append(len(pieces[0].ids)) or step(bucket, pieces, taps)
+        )
         assert model.generate(prompt, max_new_tokens=12).tokens == tiny.greedy(reference, prompt, 12)
     assert max(sizes[1:]) > 1
 

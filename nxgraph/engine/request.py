@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -63,6 +64,8 @@ class Request:
     on_end: Callable[[], None] | None = None
 
     done: Future[None] = field(default_factory=Future, init=False)
+    ended: bool = field(default=False, init=False)  # unlike `done.done()`, reading it takes no lock
+    unread: bool = field(default=False, init=False)  # set by `watch`, to pause after the current step
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
@@ -77,6 +80,8 @@ class Request:
         # The length that the prompt is computed at, for rotary angles that depend on length.
         self.horizon: int = min(self.parent.horizon, len(self.tokens)) if self.parent else len(self.tokens)
         self.done.set_running_or_notify_cancel()  # only the scheduler ends it
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
     @property
     def new_tokens(self) -> list[int]:
@@ -110,13 +115,23 @@ class Request:
         waits: Array = self._drawn[1][offset]
         return waits
 
+    def join(self) -> None:
+        """Wait for the end, and raise any error. Ctrl-C during a wait on `done` itself can break its lock."""
+        with self._unfinished:
+            pass
+        self.done.result()
+
     def end(self, error: BaseException | None) -> None:
+        self.ended = True
         if error:
             self.done.set_exception(error)
         else:
             self.done.set_result(None)
-        if self.on_end:
-            self.on_end()
+        try:
+            if self.on_end:
+                self.on_end()
+        finally:
+            self._unfinished.release()
         # These lead back to the model, whose devices would then wait for the garbage collector.
         self.parent = self.watch = self.on_end = None
         self._drawn = None
