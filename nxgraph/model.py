@@ -21,6 +21,7 @@ from nxgraph.jitting import Lowered
 from nxgraph.progress import progress_bar
 from nxgraph.prompts import PromptEncoder, split_batch
 from nxgraph.settings import Options
+from nxgraph.validation import boolean
 from nxgraph.weights import memory
 
 R = TypeVar("R")
@@ -34,11 +35,8 @@ class Model:
     assistant's, `generate`, `submit` and `stream` continue it, and the other methods read it as written.
     """
 
-    def __init__(
-        self, name: str, engine: Engine, tokenizer: Any, generation_config: Mapping[str, Any]
-    ) -> None:
-        self.name, self.engine = name, engine
-        self.generation_config = dict(generation_config)
+    def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: dict[str, Any]) -> None:
+        self.name, self.engine, self.generation_config = name, engine, generation_config
         self.programs = programs = engine.scheduler.runner.programs
         self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
         self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
@@ -72,6 +70,7 @@ class Model:
 
         With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
         """
+        boolean("return_errors", return_errors)
         batch, is_batch = split_batch(prompts)
         generations = self._prepare(batch, options, live=False, return_errors=return_errors)
         sound = [generation for generation in generations if isinstance(generation, Generation)]
@@ -84,20 +83,13 @@ class Model:
     def submit(self, prompt: Any, **options: Unpack[Options]) -> Generation:
         """Start generating, and return at once."""
         generation = self._prepare_one(prompt, options)
-        self.engine.submit([generation.request])
+        generation.start()
         return generation
 
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
         """Pieces of text that join to the completion's."""
         require_tokenizer(self.tokenizer, "it has no text to stream")
-        generation = self._prepare_one(prompt, options)
-
-        # It submits on first use, so a stream that nobody reads costs nothing.
-        def pieces() -> Generator[str, None, None]:
-            self.engine.submit([generation.request])
-            yield from generation
-
-        return pieces()
+        return self._prepare_one(prompt, options).stream()
 
     def logits(self, prompts: Any) -> Any:
         """float32 `[tokens, vocabulary]`."""
@@ -191,7 +183,7 @@ class Model:
         self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
     ) -> list[Any]:
         encoded = self._encode_all(batch, return_errors, continue_final_message=True)
-        stops = settings.stop_strings(options.get("stop"))
+        stops = settings.stop_strings(options.get("stop"), self.generation_config, self.tokenizer)
         if stops:
             require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
@@ -200,7 +192,9 @@ class Model:
             if isinstance(tokens, Error)
             else Generation(self.engine, Request(tokens, own), self._encoder.tokenizer, stops, live=live)
             for tokens, own in zip(
-                encoded, settings.for_prompts(options, self.generation_config, rooms), strict=True
+                encoded,
+                settings.for_prompts(options, self.generation_config, rooms, self.max_length),
+                strict=True,
             )
         ]
 
@@ -220,7 +214,7 @@ class Model:
         memory.require_results([4 * width * len(request.tokens) for request in requests])
 
         def joined(n: int) -> Array:
-            requests[n].done.result()
+            requests[n].join()
             parts, requests[n].results = requests[n].results, []
             return np.concatenate(parts)
 

@@ -1,7 +1,7 @@
 """The one path from a prompt to token ids."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -57,14 +57,16 @@ class PromptEncoder:
             return self._checked_ids(self._encode_string(prompt))
         if not chat_template.is_message(prompt[0]) and not chat_template.is_message(prompt[-1]):
             return self._checked_ids(prompt)
-        text = chat_template.render(
-            self._required_tokenizer(),
-            prompt,
-            self._escaper.escape,
-            continue_final_message=continue_final_message,
-            **variables,
-        )
+        variables["continue_final_message"] = continue_final_message
+
+        def render(escape: Callable[[str], str]) -> str:
+            return chat_template.render(self._required_tokenizer(), prompt, escape, **variables)
+
+        text = render(self._escaper.escape)
         self._check_text(text.replace(ESCAPE, ""))
+        # A template that deletes words from a message could join what is left into a special token.
+        if self._escaper.count(text) > self._escaper.count(render(self._escaper.defuse)):
+            raise Error("the model's chat template would edit the text of a message into a special token")
         return self._checked_ids(self._escaper.encode(text))
 
     @cached_property

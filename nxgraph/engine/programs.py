@@ -49,7 +49,7 @@ class Programs:
         # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
         self.cache_dtype = float32 if platform.float32 else definition.manifest.dtype
         self.token_bytes = sum(layer.heads * layer.width for layer in layers) * self.cache_dtype.itemsize
-        context = max(
+        self.context = context = max(
             getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context
         )
         settle = functools.partial(
@@ -57,7 +57,7 @@ class Programs:
         )
         self.limits = settle(context=context or None, optional_context=definition.needs.optional_context)
         if (longest := definition.longest(self.limits.max_length)) < self.limits.max_length:
-            self.limits = settle(context=longest, optional_context=0)
+            self.context, self.limits = longest, settle(context=longest, optional_context=0)
         ragged = platform.ragged and not any(layer.custom for layer in layers)
         self.buckets = Buckets.plan(
             platform, ragged, self.limits.max_length, self.limits.max_batch, self.limits.buckets

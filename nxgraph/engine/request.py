@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from nxgraph.engine.kv_cache import Row
 from nxgraph.graph.dtypes import Array
 
 _DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it
+# From the tokens so far and the next token's logits to new logits.
+Processor: TypeAlias = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Settings:
     logprobs: int | None = None
     eos: tuple[int, ...] = ()
     banned: tuple[int, ...] = ()
+    # If there are any, they replace the in-graph sampler, and so include its penalties and filters.
+    processors: tuple[Processor, ...] = ()
 
 
 def log_softmax(logits: Array) -> Array:
@@ -59,6 +64,8 @@ class Request:
     on_end: Callable[[], None] | None = None
 
     done: Future[None] = field(default_factory=Future, init=False)
+    ended: bool = field(default=False, init=False)  # unlike `done.done()`, reading it takes no lock
+    unread: bool = field(default=False, init=False)  # set by `watch`, to pause after the current step
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
@@ -73,6 +80,8 @@ class Request:
         # The length that the prompt is computed at, for rotary angles that depend on length.
         self.horizon: int = min(self.parent.horizon, len(self.tokens)) if self.parent else len(self.tokens)
         self.done.set_running_or_notify_cancel()  # only the scheduler ends it
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
     @property
     def new_tokens(self) -> list[int]:
@@ -94,7 +103,7 @@ class Request:
 
     @property
     def wants_logits(self) -> bool:
-        return bool(self.reads) or self.settings.logprobs is not None
+        return bool(self.reads) or self.settings.logprobs is not None or bool(self.settings.processors)
 
     def waits(self, position: int, count: int) -> Array:
         """Exponential draws, which depend on the settings' key and the position alone."""
@@ -106,21 +115,31 @@ class Request:
         waits: Array = self._drawn[1][offset]
         return waits
 
+    def join(self) -> None:
+        """Wait for the end, and raise any error. Ctrl-C during a wait on `done` itself can break its lock."""
+        with self._unfinished:
+            pass
+        self.done.result()
+
     def end(self, error: BaseException | None) -> None:
+        self.ended = True
         if error:
             self.done.set_exception(error)
         else:
             self.done.set_result(None)
-        if self.on_end:
-            self.on_end()
+        try:
+            if self.on_end:
+                self.on_end()
+        finally:
+            self._unfinished.release()
         # These lead back to the model, whose devices would then wait for the garbage collector.
         self.parent = self.watch = self.on_end = None
         self._drawn = None
 
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)
-        if logits is not None:
-            logprobs, count = log_softmax(logits), min(self.settings.logprobs or 0, len(logits))
+        if logits is not None and self.settings.logprobs is not None:
+            logprobs, count = log_softmax(logits), min(self.settings.logprobs, len(logits))
             best = np.argpartition(-logprobs, count - 1)[:count] if count else ()
             self.logprobs.append(float(logprobs[token]))
             self.top_logprobs.append(
