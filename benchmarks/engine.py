@@ -15,8 +15,8 @@ from benchmarks import common, results, text
 from benchmarks.common import SMOL
 from benchmarks.contestants import TRANSFORMERS, Entry, Remote
 from benchmarks.tables import ratio_cells, table, verdict
-from nxgraph.bench import Workload
-from nxgraph.model import Model
+from nxgraph.api.model import Model
+from nxgraph.cli.workloads import Workload
 
 NEW_TOKENS, SHARED_TOKENS, MIXED_REQUESTS, SERVED_REQUESTS = 32, 1000, 64, 2000
 _MOST_GROWTH = 0.01

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import THREADS
-from nxgraph.bench import Workload
-from nxgraph.model import Model
-from nxgraph.nn.quantize import GROUP
+from nxgraph.api.model import Model
+from nxgraph.cli.workloads import Workload
+from nxgraph.quant.int8 import GROUP
 
 
 class Machine(NamedTuple):

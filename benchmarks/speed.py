@@ -24,7 +24,7 @@ from benchmarks.contestants import (
     Entry,
     Remote,
 )
-from nxgraph.bench import WORKLOADS, Workload
+from nxgraph.cli.workloads import WORKLOADS, Workload
 
 
 class Row(NamedTuple):

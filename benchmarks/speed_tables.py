@@ -6,7 +6,7 @@ from benchmarks import results
 from benchmarks.common import SMOL
 from benchmarks.contestants import CTRANSLATE2, F16, INT8, NXGRAPH, Q8, TP2, TRANSFORMERS
 from benchmarks.tables import ratio_cells, speed, table, verdict
-from nxgraph.bench import WORKLOADS
+from nxgraph.cli.workloads import WORKLOADS
 
 TITLES = {name: workload.title for name, workload in WORKLOADS.items()} | {"int8": "decode, int8"}
 COLUMNS = {

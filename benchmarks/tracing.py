@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import common, results
 from benchmarks.tables import table, verdict
-from nxgraph import loading
+from nxgraph.api import loading
 from nxgraph.backends.neuron.lowering import platform
 
 _CONFIG = {

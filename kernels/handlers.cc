@@ -98,9 +98,9 @@ ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, f
   return ffi::Error::Success();
 }
 
-ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S32 tables, F32 slopes, F32 cos,
-                     F32 sin, ffi::Result<F32> out, ffi::Result<F32> new_pool, float scale, Index window,
-                     float softcap, Index interleaved, Index replicas) {
+ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S32 tables, S32 sequences,
+                     F32 slopes, F32 cos, F32 sin, ffi::Result<F32> out, ffi::Result<F32> new_pool,
+                     float scale, Index window, float softcap, Index interleaved, Index replicas) {
   if (pool.typed_data() != new_pool->typed_data()) {
     return ffi::Error::InvalidArgument("the KV pool must be aliased with its result");
   }
@@ -114,6 +114,7 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
                        positions.typed_data(),
                        slots.typed_data(),
                        tables.typed_data(),
+                       optional<int32_t>(sequences),
                        optional<float>(slopes),
                        rotary,
                        q.dimensions()[0],
@@ -179,7 +180,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_norm, norm, ffi::Ffi::Bind()
     .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>()
+    .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
     .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
     .Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap").Attr<Index>("interleaved")
     .Attr<Index>("replicas"));

@@ -77,15 +77,16 @@ struct Attention {
   const float *q, *k, *v;
   float *pool, *out;
   const int32_t *positions, *slots, *tables;
-  const float* slopes;  // or null
+  const int32_t* sequences;  // each token's row of `tables`, or null if there is only one
+  const float* slopes;       // or null
   Rotary rotary;
-  Index tokens, heads, kv_heads, key_size, value_size, pages, table_rows, table_width;
+  Index tokens, heads, kv_heads, key_size, value_size, pages, num_tables, table_width;
   Index window;  // 0 for none
   float scale;
   float softcap;  // 0 for none
 };
 
-// As in nxgraph/nn/sampling.py.
+// As in nxgraph/programs/sampler.py.
 struct Choice {
   const uint8_t* marks;
   const float *logits, *penalties;

@@ -1,15 +1,21 @@
 """Language models as pure functions over XLA HLO."""
 
 from nxgraph import neuron, nn
+from nxgraph.api.completion import Completion
+from nxgraph.api.generation import Generation
+from nxgraph.api.jit import jit
+from nxgraph.api.loading import from_config, load
+from nxgraph.api.model import Model
 from nxgraph.checks.check import check
 from nxgraph.checks.report import Report
-from nxgraph.completion import Completion
 from nxgraph.errors import BatchError, Error
-from nxgraph.generation import Generation
-from nxgraph.graph.contraction import einsum, matmul, outer
-from nxgraph.graph.devices import replicate, shard
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
-from nxgraph.graph.elementwise import (
+from nxgraph.graph.sharding import heads, split
+from nxgraph.graph.tensor import Tensor, tap
+from nxgraph.graph.weights import Weights
+from nxgraph.ops.collectives import replicate, shard
+from nxgraph.ops.contraction import einsum, matmul, outer
+from nxgraph.ops.elementwise import (
     abs,
     add,
     astype,
@@ -55,8 +61,8 @@ from nxgraph.graph.elementwise import (
     tanh,
     where,
 )
-from nxgraph.graph.indexing import scatter, take, take_along_axis
-from nxgraph.graph.reduction import (
+from nxgraph.ops.indexing import scatter, take, take_along_axis
+from nxgraph.ops.reduction import (
     all,
     any,
     argmax,
@@ -71,7 +77,7 @@ from nxgraph.graph.reduction import (
     top_k,
     var,
 )
-from nxgraph.graph.shapes import (
+from nxgraph.ops.shapes import (
     arange,
     asarray,
     broadcast_to,
@@ -96,12 +102,6 @@ from nxgraph.graph.shapes import (
     zeros,
     zeros_like,
 )
-from nxgraph.graph.sharding import heads, split
-from nxgraph.graph.tensor import Tensor, tap
-from nxgraph.graph.weights import Weights
-from nxgraph.jitting import jit
-from nxgraph.loading import from_config, load
-from nxgraph.model import Model
 from nxgraph.registry import Config, Forward, architecture
 
 __all__ = [

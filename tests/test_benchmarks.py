@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nxgraph.bench import WORKLOADS
+from nxgraph.cli.workloads import WORKLOADS
 
 
 @pytest.fixture(autouse=True)

@@ -50,7 +50,7 @@ def test_a_bar_from_another_thread_shows_in_its_own_cell_and_vanishes(tmp_path):
 
     define = (
         "import threading\n"
-        "from nxgraph.progress import progress_bar\n"
+        "from nxgraph.util.progress import progress_bar\n"
         "def work():\n"
         "    with progress_bar('<b>Compiling</b>', 3, 'program') as bar:\n"
         "        bar.update()\n"

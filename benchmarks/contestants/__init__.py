@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple, Protocol
 
 from benchmarks.common import read_line, start_python
-from nxgraph.bench import Timing, Workload
+from nxgraph.cli.workloads import Timing, Workload
 
 NXGRAPH, INT8, TP2 = "nxgraph", "nxgraph int8", "nxgraph tp 2"
 F16, Q8, CTRANSLATE2, TRANSFORMERS = "llama.cpp F16", "llama.cpp Q8_0", "CTranslate2", "transformers"

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from nxgraph.bench import Workload
+from nxgraph.cli.workloads import Workload
 
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # what a library prints must not pass for an answer

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.common import THREADS, cached, checkpoint
 from benchmarks.contestants import rate
-from nxgraph.bench import Workload
+from nxgraph.cli.workloads import Workload
 
 
 def converted(model: str) -> Path:

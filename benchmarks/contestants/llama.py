@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.common import THREADS, cached, checkpoint
 from benchmarks.contestants import gguf_file, rate
-from nxgraph.bench import Workload
+from nxgraph.cli.workloads import Workload
 
 api: Any = llama_cpp
 _BATCH, _ERROR = 2048, 4  # the most tokens in a call; GGML_LOG_LEVEL_ERROR

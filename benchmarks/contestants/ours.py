@@ -9,7 +9,7 @@ import nxgraph as nx
 from benchmarks.common import checkpoint
 from benchmarks.limits import Cost
 from nxgraph.backends.pjrt import Devices
-from nxgraph.bench import Workload, time_once
+from nxgraph.cli.workloads import Workload, time_once
 
 
 def _note_executions(spans: list[tuple[float, float]]) -> None:

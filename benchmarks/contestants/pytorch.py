@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.common import checkpoint
 from benchmarks.contestants import rate
-from nxgraph.bench import Workload
+from nxgraph.cli.workloads import Workload
 
 
 class _Clock(list[float]):

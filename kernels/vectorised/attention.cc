@@ -3,7 +3,8 @@
 // Keys are cut into segments at fixed positions. A query's softmax is taken over each segment alone and
 // the segments are merged in order, so neither tiling nor threading changes a result.
 //
-// Within a page, each KV head holds its values [kPage, value_size], then its keys [key_size, kPage].
+// The pool has the layout KEYS_TRANSPOSED of nxgraph/nn/state.py: within a page, each KV head holds its
+// values [kPage, value_size], then its keys [key_size, kPage].
 #include "functions.h"
 #include "isa.h"
 #include "tiles.h"
@@ -56,11 +57,10 @@ class Pass {
     Index count = 0;
     for (Index token = 0; token < call_.tokens; ++token) {
       const Index position = clamp_index(call_.positions[token], call_.table_width * kPage);
-      const Index row = token / (call_.tokens / call_.table_rows);
+      const Index row = call_.sequences ? clamp_index(call_.sequences[token], call_.num_tables) : 0;
       const Run next{token, 1, position, call_.tables + row * call_.table_width};
       if (count && continues(runs[count - 1], next)) {
         ++runs[count - 1].count;
-        runs[count - 1].table = next.table;
       } else {
         runs[count++] = next;
       }
@@ -88,8 +88,8 @@ class Pass {
     const Scratch<float> scores(rows * kSegment);
     score(queries(head, run.token), rows, pages, begin, end, scores);
     for (Index row = 0; row < rows; ++row) {
-      soften(scores + row * kSegment, begin, end, run.position + row / group_ - base,
-             head * group_ + row % group_, partial + row * stride_);
+      softmax(scores + row * kSegment, begin, end, run.position + row / group_ - base,
+              head * group_ + row % group_, partial + row * stride_);
     }
     weigh(scores, rows, pages, next, begin, end, partial);
   }
@@ -133,7 +133,7 @@ class Pass {
 
   bool continues(const Run& run, const Run& next) const {
     return (run.count + 1) * group_ <= kRunRows && next.position == run.position + run.count &&
-           std::memcmp(run.table, next.table, ceil_div(next.position, kPage) * sizeof(int32_t)) == 0;
+           next.table == run.table;
   }
 
   template <Index Stride>
@@ -173,7 +173,7 @@ class Pass {
   }
 
   // Turns one row's scores into unnormalised weights. Positions count from the start of the segment.
-  void soften(float* scores, Index begin, Index end, Index position, Index head, float* partial) const {
+  void softmax(float* scores, Index begin, Index end, Index position, Index head, float* partial) const {
     const int32_t last = position, first = max<Index>(first_key(position), -1);
     const float scale = call_.scale, softcap = call_.softcap;
     begin = begin / kLanes * kLanes;

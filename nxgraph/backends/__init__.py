@@ -5,7 +5,7 @@ from pathlib import Path
 from nxgraph.backends.neuron import hardware
 from nxgraph.backends.protocol import Backend
 from nxgraph.errors import Error
-from nxgraph.validation import whole_number
+from nxgraph.util.validation import whole_number
 
 MAX_TP = 64
 NAMES = ("auto", "cpu", "gpu", "neuron", "torch-xla")

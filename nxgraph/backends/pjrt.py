@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.forking import ForkGuard
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
-from nxgraph.weights.importing import keeping_random_state
+from nxgraph.util.forking import ForkGuard
+from nxgraph.util.importing import keeping_random_state
 
 with keeping_random_state():  # JAX draws random numbers as it is imported
     import jax

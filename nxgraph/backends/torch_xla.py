@@ -18,11 +18,11 @@ from nxgraph.backends.neuron import lowering
 from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.errors import Error
-from nxgraph.forking import ForkGuard
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target
-from nxgraph.progress import progress_bar
+from nxgraph.util.forking import ForkGuard
+from nxgraph.util.progress import progress_bar
 
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _guard = ForkGuard("torch-xla")

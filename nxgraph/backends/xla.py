@@ -18,7 +18,7 @@ from nxgraph.backends.protocol import Buffer, Executable, Platform
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target, lower
-from nxgraph.progress import progress_bar
+from nxgraph.util.progress import progress_bar
 
 
 @functools.cache

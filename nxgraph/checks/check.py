@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nxgraph import backends, loading, saving
+from nxgraph import backends
+from nxgraph.api import loading
+from nxgraph.api.model import Model
+from nxgraph.checkpoint import save
+from nxgraph.checkpoint.folder import Folder
 from nxgraph.checks import references, thresholds, twins
 from nxgraph.checks.comparing import Checker
 from nxgraph.checks.prompts import Prompts
 from nxgraph.checks.report import Report
 from nxgraph.errors import Error
-from nxgraph.model import Model
-from nxgraph.validation import whole_number
-from nxgraph.weights.folder import Folder
+from nxgraph.util.validation import whole_number
 
 
 def check(
@@ -64,7 +66,7 @@ def _opened(
             yield model, None
     else:
         config = loading.read_config(source)
-        saving.write_config(scratch, config)
+        save.write_config(scratch, config)
         references.torch_side().write_weights(scratch, reference)
         with loading.load(scratch, **options) as model:
             model.name = config.model_type

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nxgraph.api.model import Model
 from nxgraph.checks import thresholds, twins
 from nxgraph.checks.distances import distance, is_finite
 from nxgraph.checks.prompts import Prompts
@@ -13,7 +14,6 @@ from nxgraph.checks.references import and_more, torch_side
 from nxgraph.checks.report import Comparison, Report
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.model import Model
 
 Taps: TypeAlias = Mapping[str, Array]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nxgraph.model import Model
+from nxgraph.api.model import Model
 
 _TEXT = (
     "In 1843 Ada Lovelace published a table of operations for an engine that was never built. She saw that "

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nxgraph.api.model import Model
 from nxgraph.checks.report import Report
 from nxgraph.errors import Error
-from nxgraph.model import Model
 
 Builder: TypeAlias = Callable[[Any], Any]  # from a config to a torch module, or to None if there is none
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nxgraph.checks import references
-from nxgraph.engine.definition import Definition
+from nxgraph.programs.traced_model import Definition
 
 NEAR = 256  # A prompt of this length is cheap for any model.
 OVERSHOOT = 32  # how far a prompt goes past a threshold

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from nxgraph import backends
+from nxgraph.api.model import Model
 from nxgraph.checks import thresholds
-from nxgraph.engine.definition import Definition
-from nxgraph.engine.limits import MAX_LENGTH
-from nxgraph.engine.programs import Head, Programs
+from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
-from nxgraph.engine.runner import Runner
 from nxgraph.engine.scheduler import Scheduler
-from nxgraph.engine.worker import Engine
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.graph.sources import Derived, Shard, Source
+from nxgraph.graph.recipes import Derived, Shard, Source
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Manifest, Weights
-from nxgraph.model import Model
 from nxgraph.nn import Cache
+from nxgraph.programs.limits import MAX_LENGTH
+from nxgraph.programs.programs import Head, Programs
+from nxgraph.programs.traced_model import Definition
 from nxgraph.registry import Forward
+from nxgraph.runner import Runner
 
 FLOAT32_ROUNDING = 2**-23
 _QUANTIZED_ROUNDING = 2**-7

@@ -16,7 +16,7 @@ from nxgraph.cli.check import check
 from nxgraph.cli.generate import generate
 from nxgraph.cli.neuron import commands as neuron_commands
 from nxgraph.errors import Error
-from nxgraph.weights.importing import leave_out_torch
+from nxgraph.util.importing import leave_out_torch
 
 # These libraries read their variables on import, which is still to come.
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CPP_MIN_LOG_LEVEL": "3"}

@@ -8,13 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from nxgraph.api.completion import Completion
+from nxgraph.api.generation import Generation
+from nxgraph.api.model import Model
+from nxgraph.api.settings import for_prompts, nth_seed
 from nxgraph.cli import prompt_files
-from nxgraph.completion import Completion
 from nxgraph.errors import Error
-from nxgraph.generation import Generation
-from nxgraph.model import Model
-from nxgraph.progress import progress_bar
-from nxgraph.settings import for_prompts, nth_seed
+from nxgraph.util.progress import progress_bar
 
 _BATCHES_AHEAD = 8  # so that the batch stays full while one long result holds up the writing
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from nxgraph.bench import WORKLOADS, measure
+from nxgraph.api.loading import from_config, load
 from nxgraph.cli.options import load_options
-from nxgraph.loading import from_config, load
+from nxgraph.cli.workloads import WORKLOADS, measure
 
 
 @click.command()

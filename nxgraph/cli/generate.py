@@ -13,14 +13,14 @@ from typing import IO, Any, TextIO
 
 import click
 
+from nxgraph.api.loading import load
+from nxgraph.api.model import Model
+from nxgraph.api.settings import for_prompts, stop_strings
+from nxgraph.checkpoint.generation_config import require_supported
 from nxgraph.cli import batch, prompt_files
 from nxgraph.cli.options import SETTINGS, JsonObject, load_options, settings_options
 from nxgraph.cli.resume import Finished
 from nxgraph.errors import Error
-from nxgraph.loading import load
-from nxgraph.model import Model
-from nxgraph.settings import for_prompts, stop_strings
-from nxgraph.weights.generation_config import require_supported
 
 
 @click.command()

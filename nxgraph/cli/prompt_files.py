@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO, cast
 
+from nxgraph.api.settings import for_prompts
+from nxgraph.api.text.prompts import split_batch
 from nxgraph.errors import Error
-from nxgraph.prompts import split_batch
-from nxgraph.settings import for_prompts
 
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 # Python's own "surrogateescape" gives up on a bad unit of UTF-16 or UTF-32.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from nxgraph.display.markup import BLUE, GREEN, GREY, card, counted, legend, svg, tag
-from nxgraph.engine.kv_cache import Usage
+from nxgraph.engine.cache.manager import Usage
 
 MOST_CELLS, _COLUMNS, _PITCH = 256, 64, 11
 _FREE = GREY + "40"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from nxgraph.completion import Completion
+from nxgraph.api.completion import Completion
 from nxgraph.display.markup import BLUE, ORANGE, card, code, counted, legend, note, shortened, tag
 
 MOST_TOKENS, _MOST_LETTERS, _MOST_ALTERNATIVES = 2000, 50_000, 5

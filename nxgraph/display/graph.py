@@ -9,7 +9,7 @@ from nxgraph.display.costs import COLLECTIVES
 from nxgraph.display.layout import Layout, Slot, arrange
 from nxgraph.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, legend, note, shortened, svg, tag
 from nxgraph.graph.node import Node, Spec, ordered
-from nxgraph.graph.sources import Derived, Shard, Source, Stored
+from nxgraph.graph.recipes import Derived, Shard, Source, Stored
 
 MOST_BOXES = 48
 _HEIGHT, _PITCH, _LETTER = 32, 50, 6.7

@@ -2,13 +2,13 @@
 
 import math
 
+from nxgraph.api.model import Model
 from nxgraph.display.costs import cost
 from nxgraph.display.markup import amount, card, code, counted, folded, note, table
-from nxgraph.engine.buckets import Bucket
-from nxgraph.engine.programs import Head, Programs
 from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
-from nxgraph.model import Model
+from nxgraph.programs.buckets import Bucket
+from nxgraph.programs.programs import Head, Programs
 
 MOST_BUCKETS = 8  # each takes a trace of the whole model
 

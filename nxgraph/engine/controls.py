@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nxgraph.engine.programs import DRAWS, PENALTY, PICK, SETTINGS, Head
 from nxgraph.engine.request import Request
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampling import BANNED, SEEN, side
+from nxgraph.programs.programs import DRAWS, PENALTY, PICK, SETTINGS, Head
+from nxgraph.programs.sampler import BANNED, SEEN, side
 
 
 class Choice(NamedTuple):

@@ -5,7 +5,7 @@ import numpy as np
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampling import side
+from nxgraph.programs.sampler import side
 
 
 def choose(request: Request, logits: Array) -> int:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from nxgraph.engine.kv_cache import Row
+from nxgraph.engine.cache.manager import Row
 from nxgraph.graph.dtypes import Array
 
 _DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it

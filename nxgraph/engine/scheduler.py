@@ -6,13 +6,13 @@ import traceback
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
-from nxgraph.engine.kv_cache import KVCache, Row
-from nxgraph.engine.programs import Window
+from nxgraph.engine.cache.manager import KVCache, Row
 from nxgraph.engine.request import Request
-from nxgraph.engine.runner import Runner
 from nxgraph.engine.stepping import NotFinite, Work, run_step
 from nxgraph.engine.waiting import WaitingQueue
 from nxgraph.errors import Error
+from nxgraph.programs.programs import Window
+from nxgraph.runner import Runner
 
 MOST_DRAFTS = 7
 _DRAFTING_TOKENS = 32  # a step this large is bound by arithmetic, so wrong drafts would only cost

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nxgraph.engine import host_sampling
+from nxgraph.engine.cache.manager import Row
 from nxgraph.engine.controls import Choice
-from nxgraph.engine.kv_cache import Row
 from nxgraph.engine.request import Request
-from nxgraph.engine.runner import Hidden, Piece, Runner
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampling import NOT_FINITE
+from nxgraph.programs.sampler import NOT_FINITE
+from nxgraph.runner import Hidden, Piece, Runner
 
 
 class Work(NamedTuple):

@@ -248,4 +248,4 @@ def tap(name: str, x: Tensor) -> Tensor:
 
 
 # The operations are written in terms of Tensor, and its methods in terms of them.
-from nxgraph.graph import contraction, elementwise, indexing, reduction, shapes  # noqa: E402
+from nxgraph.ops import contraction, elementwise, indexing, reduction, shapes  # noqa: E402

@@ -13,8 +13,8 @@ from nxgraph.errors import Error
 from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array, DType
 from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.recipes import Derived, Init, Shard, Source, Stored, weight
 from nxgraph.graph.sharding import Sharding, Split
-from nxgraph.graph.sources import Derived, Init, Shard, Source, Stored, weight
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import current, mistake, op
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxgraph.graph.node import Location, Node, Spec, ordered
-from nxgraph.graph.sources import Source
+from nxgraph.graph.recipes import Source
 
 
 def _unchanged(outputs: list[Node], tp: int) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Body, Location, Node, Spec, ordered
-from nxgraph.graph.sources import Source
+from nxgraph.graph.recipes import Source
 from nxgraph.hlo import schema
 from nxgraph.hlo.instructions import instruction_fields, shape_fields
 

@@ -1,12 +1,12 @@
 """The layers that models are made of. All are pure functions."""
 
 from nxgraph.nn.activations import activation, gelu, log_softmax, relu, silu, soft_cap, softmax
-from nxgraph.nn.attending import alibi_slopes, attention
+from nxgraph.nn.attention import alibi_slopes, attention
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.experts import expert_linear, route
+from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
-from nxgraph.nn.positions import rotary, rotary_angles, rotate
-from nxgraph.nn.projections import embedding, head, linear
+from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 
 __all__ = [
     "Cache",

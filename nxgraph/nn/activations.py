@@ -7,9 +7,9 @@ from numbers import Real
 from nxgraph.errors import Error
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import FLOATS, float32
-from nxgraph.graph.elementwise import clip, erf, exp, log, maximum, sigmoid, tanh
 from nxgraph.graph.tensor import Operand, Tensor, tensor
 from nxgraph.graph.trace import op
+from nxgraph.ops.elementwise import clip, erf, exp, log, maximum, sigmoid, tanh
 
 
 def _gelu_erf(x: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import float32, int32
-from nxgraph.graph.elementwise import where
 from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import current, emit, op
-from nxgraph.nn.attending import Score, local_heads, visible_keys
+from nxgraph.nn.attention import Score, local_heads, visible_keys
+from nxgraph.ops.elementwise import where
 
 # A model is traced with these nodes, which know no pages. nn/paged.py expands them for each bucket.
 ATTEND, SCORES, VALUES, KEY_POSITIONS = CACHE_OPS = ("attend", "scores", "values", "key_positions")

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.graph import devices, indexing
 from nxgraph.graph.composite import composite
-from nxgraph.graph.contraction import einsum
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.graph.elementwise import clip, maximum, where
-from nxgraph.graph.reduction import top_k
-from nxgraph.graph.shapes import arange
-from nxgraph.graph.sources import Derived, Source
+from nxgraph.graph.recipes import Derived, Source
 from nxgraph.graph.tensor import Operand, Tensor
 from nxgraph.graph.trace import op
 from nxgraph.graph.weights import Size, Weights, placed
-from nxgraph.nn import quantize
 from nxgraph.nn.activations import floats, softmax
+from nxgraph.nn.linear import Output, split_columns
 from nxgraph.nn.parameters import window
-from nxgraph.nn.projections import Output, split_columns
+from nxgraph.ops import collectives, indexing
+from nxgraph.ops.contraction import einsum
+from nxgraph.ops.elementwise import clip, maximum, where
+from nxgraph.ops.reduction import top_k
+from nxgraph.ops.shapes import arange
+from nxgraph.quant import int8 as quantize
 
 
 @op
@@ -84,7 +84,7 @@ def expert_linear(
         )
     if x.ndim != 3 or chosen.ndim != 2 or x.shape[:2] not in (chosen.shape, (len(chosen), 1)):
         raise Error(f"the experts' input {x} does not fit the choice {chosen}")
-    devices.require_whole(x, [0, 1], "route")
+    collectives.require_whole(x, [0, 1], "route")
     shape = (output.size * part[1], x.shape[-1])
     source: Source
     if isinstance(w, Weights):
@@ -105,8 +105,10 @@ def expert_linear(
     )
     weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
     indexing.note_lookup(chosen, count)
-    y = _expert_linear(devices.masked(x, 0), weight, scales, clip(devices.replicate(chosen), 0, count - 1))
+    y = _expert_linear(
+        collectives.masked(x, 0), weight, scales, clip(collectives.replicate(chosen), 0, count - 1)
+    )
     if shares is not None:
         y = (y * shares[..., None]).sum(1)
     y = output.unflatten(y, y.shape[:-1])
-    return (devices.summed(y) if columns else y).astype(x.dtype)
+    return (collectives.summed(y) if columns else y).astype(x.dtype)

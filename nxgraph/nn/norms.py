@@ -1,14 +1,14 @@
 """Norms over the last axis, computed in float32."""
 
-from nxgraph.graph import devices
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import float32
-from nxgraph.graph.elementwise import rsqrt
-from nxgraph.graph.sources import Init
+from nxgraph.graph.recipes import Init
 from nxgraph.graph.tensor import Operand, Tensor, axis_of
 from nxgraph.graph.trace import op
 from nxgraph.nn.activations import floats
 from nxgraph.nn.parameters import Parameters, vector
+from nxgraph.ops import collectives
+from nxgraph.ops.elementwise import rsqrt
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -36,7 +36,7 @@ def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor
         return None
     if _spans_devices(x):
         return vector(w, name, size, x.sharding, float32, init)
-    return devices.replicate(vector(w, name, size, None, float32, init))
+    return collectives.replicate(vector(w, name, size, None, float32, init))
 
 
 @op

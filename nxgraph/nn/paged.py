@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from nxgraph.graph import indexing
 from nxgraph.graph.composite import composite
 from nxgraph.graph.node import Node
-from nxgraph.graph.shapes import arange, concatenate
 from nxgraph.graph.tensor import Tensor
-from nxgraph.nn.attending import attention_scores, visible_keys, weighted_values
+from nxgraph.nn.attention import attention_scores, visible_keys, weighted_values
 from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, VALUES
+from nxgraph.ops import indexing
+from nxgraph.ops.shapes import arange, concatenate
 
 
 def _write(pool: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nxgraph.errors import Error
-from nxgraph.graph import devices, sources
+from nxgraph.graph import recipes
 from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Shape
+from nxgraph.graph.recipes import Init
 from nxgraph.graph.sharding import Sharding
-from nxgraph.graph.sources import Init
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.graph.weights import Weights, placed
+from nxgraph.ops import collectives
 
 Parameters: TypeAlias = Weights | Mapping[str, Any]
 
@@ -30,12 +31,12 @@ def vector(
     if isinstance(w, Weights):
         return placed(w.declare(name, (size,), init), (size,), sharding, dtype)
     value = given(w, name, (size,)).astype(dtype)
-    return devices.resharded(value, sharding) if sharding else value
+    return collectives.resharded(value, sharding) if sharding else value
 
 
-def window(source: sources.Source, axis: int, span: range, whole: int) -> sources.Source:
+def window(source: recipes.Source, axis: int, span: range, whole: int) -> recipes.Source:
     """One part of a fused tensor."""
-    return source if len(span) == whole else sources.Derived(_cut, (source,), (axis, span.start, span.stop))
+    return source if len(span) == whole else recipes.Derived(_cut, (source,), (axis, span.start, span.stop))
 
 
 def _cut(array: Any, axis: int, start: int, stop: int) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from nxgraph.backends.cpu.packing import packed
 from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Node, Shape, Spec, converted
-from nxgraph.graph.sources import Rank, weight
+from nxgraph.graph.recipes import Rank, weight
 
 TARGETS = [
     f"nxgraph_{name}"

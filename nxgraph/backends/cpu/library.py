@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from nxgraph import control_groups
-from nxgraph.validation import from_environment
+from nxgraph.util import control_groups
+from nxgraph.util.validation import from_environment
 
 _NAME = "libnxgraph_kernels.so"
 

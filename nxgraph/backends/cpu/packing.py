@@ -11,7 +11,7 @@ from nxgraph.backends.cpu.library import library
 from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Node, Spec
-from nxgraph.graph.sources import derive
+from nxgraph.graph.recipes import derive
 
 # As in kernels/kernels.h.
 _STRIP = 32

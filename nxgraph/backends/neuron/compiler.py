@@ -17,9 +17,9 @@ from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.neuron.hardware import GIB, Chip
 from nxgraph.errors import Error
 from nxgraph.hlo import Module
-from nxgraph.progress import progress_bar
-from nxgraph.validation import from_environment
-from nxgraph.weights import memory
+from nxgraph.programs import memory
+from nxgraph.util.progress import progress_bar
+from nxgraph.util.validation import from_environment
 
 _JOB_BYTES = 8 * GIB  # an allowance: AWS gives no figure
 _QUOTED_LINES = 20

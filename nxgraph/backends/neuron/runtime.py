@@ -9,7 +9,7 @@ from typing import ClassVar
 from nxgraph.backends.neuron import hardware, nrt
 from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
 from nxgraph.errors import Error
-from nxgraph.forking import ForkGuard
+from nxgraph.util.forking import ForkGuard
 
 guard = ForkGuard("the Neuron runtime")
 _lock = threading.RLock()  # reentrant, as collecting a model leaves the runtime from anywhere

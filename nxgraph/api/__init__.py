@@ -1,0 +1,1 @@
+"""What users call: `nx.load`, `Model`, `Generation` and `nx.jit`."""

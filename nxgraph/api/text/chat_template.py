@@ -1,0 +1,188 @@
+"""Renders a chat with the model's template, and checks that no message is lost on the way."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nxgraph.api.text.escaping import ESCAPE, new_marker
+from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
+from nxgraph.errors import Error
+
+Message = dict[str, Any]
+
+_MEDIA = ("image", "audio", "video", "file", "input_image", "input_audio", "input_file")
+_REASONING = ("reasoning_content", "reasoning", "thinking")  # Templates drop it from earlier turns.
+_TAG = new_marker()
+
+
+def is_message(value: Any) -> bool:
+    """Whether it is of a type that transformers takes as a message: a dict, dataclass or pydantic model."""
+    if isinstance(value, type):
+        return False
+    return isinstance(value, Mapping) or dataclasses.is_dataclass(value) or hasattr(value, "model_dump")
+
+
+def render(
+    tokenizer: FrozenTokenizer,
+    chat: Sequence[Any],
+    escape: Callable[[str], str],
+    *,
+    continue_final_message: bool,
+    **variables: Any,
+) -> str:
+    """The template's text, with every string of `chat` and `variables` passed through `escape`.
+
+    A chat ends with the generation prompt, unless its last message is the assistant's. That message is
+    closed as the template writes it, or left open with `continue_final_message`.
+    """
+    messages = [_checked(n, message, escape) for n, message in enumerate(chat)]
+    if not tokenizer.original.chat_template:
+        raise Error("this model has no chat template: pass the prompt as a string")
+    last, is_answered = messages[-1], messages[-1]["role"] == "assistant"
+    continues = continue_final_message and is_answered
+    if continues and (last.get("tool_calls") or "content" not in last):
+        raise Error(
+            f"{_name(len(messages) - 1, last)} ends the chat, so it would be continued, "
+            'which needs a "content" and no "tool_calls"'
+        )
+    options = _plain(variables, escape) | {"add_generation_prompt": not is_answered}
+
+    def apply(messages: list[Message], **more: Any) -> str:
+        try:
+            return tokenizer.apply_chat_template(messages, **options, **more)
+        except Exception as error:  # A template is a program, and can raise anything.
+            reason = f"{type(error).__name__}: {error}".replace(ESCAPE, "")
+            raise Error(f"the model's chat template refuses these messages: {reason:.500}") from None
+
+    def attempt(messages: list[Message]) -> str:
+        text = apply(messages, continue_final_message=continues)
+        _require_every_message(messages, apply)
+        return text
+
+    try:
+        return attempt(messages)
+    except Error:
+        if not any(map(_has_text_parts, messages)):
+            raise
+    return attempt([_joined(message) for message in messages])  # Many templates take only strings.
+
+
+def _plain(value: Any, escape: Callable[[str], str]) -> Any:
+    """A copy that is made of dicts and lists, with every string escaped, keys included."""
+    if isinstance(value, str):
+        return escape(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {_plain(key, escape): _plain(item, escape) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_plain(item, escape) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if is_message(value):
+        return _plain(
+            value.model_dump() if hasattr(value, "model_dump") else dataclasses.asdict(value), escape
+        )
+    return _plain(value.tolist(), escape) if hasattr(value, "tolist") else value
+
+
+def _checked(n: int, given: Any, escape: Callable[[str], str]) -> Message:
+    try:
+        fields = _plain(given, escape) if is_message(given) else {}
+    except RecursionError:
+        raise Error(f"message {n} is nested too deeply") from None
+    message = {key: value for key, value in fields.items() if value is not None}
+    if not isinstance(message.get("role"), str) or message == {"role": "user"}:
+        raise Error(f'message {n} must be a dict with a "role" and a "content", not {given!r:.80}')
+    if not isinstance(message.get("content", ""), str | int | float | dict | list | tuple):
+        raise Error(f'{_name(n, message)} has a "content" that is not text: {message["content"]!r:.80}')
+    for part in _parts(message):
+        if message["role"] != "tool" and str(_kind(part)).startswith(_MEDIA):
+            raise Error(
+                f"nxgraph runs text models, and {_name(n, message)} has a part of type {_kind(part)!r}"
+            )
+    return message
+
+
+def _name(n: int, message: Message) -> str:
+    return f"message {n} (role {message['role'].replace(ESCAPE, '')!r:.40})"
+
+
+def _parts(message: Message) -> Sequence[Any]:
+    content = message.get("content")
+    return content if isinstance(content, list | tuple) else ()
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _has_text_parts(message: Message) -> bool:
+    kinds = ("text", "input_text", "output_text")
+    parts = _parts(message)
+    return bool(parts) and all(_kind(part) in kinds and isinstance(part.get("text"), str) for part in parts)
+
+
+def _joined(message: Message) -> Message:
+    if not _has_text_parts(message):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
+
+
+def _require_every_message(messages: list[Message], apply: Callable[[list[Message]], str]) -> None:
+    """Render the chat again with a tag on each text, and look for the tags.
+
+    A search for the texts themselves would miss those that the template trims or quotes, and would find
+    short ones by chance.
+    """
+    expected: dict[str, str] = {}  # What each tag stands for.
+
+    def tagged(value: Any, what: str, *, whole: bool = False) -> Any:
+        """`value` with a tag after each text in it, and with `whole` another before."""
+        if isinstance(value, str) and not value.strip():
+            return value
+        end, start = (f"{_TAG}{len(expected):08}{n}" for n in range(2))
+        result = _with_tag(value, end)
+        if result != value:
+            expected[end] = what
+            if whole and isinstance(result, str):
+                expected[start], result = what, start + result
+        return result
+
+    def probe(n: int, message: Message) -> Message:
+        name, calls = _name(n, message), message.get("tool_calls")
+        whole = message["role"] != "assistant"  # The assistant's content may start with its reasoning.
+        if calls:
+            calls = calls if isinstance(calls, list | tuple) else [calls]
+            message = message | {"tool_calls": [tagged(call, f"a tool call of {name}") for call in calls]}
+            if not _has_text_parts(message):
+                return message  # Templates may drop the content beside a call, as they do reasoning.
+        if "content" not in message:
+            others = {
+                key: value for key, value in message.items() if key not in ("role", "name", *_REASONING)
+            }
+            return message | dict(tagged(others, f'{name}, which has no "content"'))
+        if parts := _parts(message):
+            content = [part if _kind(part) in _REASONING else tagged(part, name) for part in parts]
+            return message | {"content": content}
+        return message | {"content": tagged(message["content"], name, whole=whole)}
+
+    probes = [probe(n, message) for n, message in enumerate(messages)]
+    text = apply(probes)
+    found = {_TAG + piece[:9] for piece in text.split(_TAG)[1:]}
+    if lost := [what for tag, what in expected.items() if tag not in found]:
+        raise Error(f"the model's chat template would drop or cut {lost[0]}")
+    for n, message in enumerate(probes):
+        if _has_text_parts(message) and str(message["content"]) in text:
+            raise Error(f"the model's chat template would print the parts of {_name(n, message)} as a list")
+
+
+def _with_tag(value: Any, tag: str) -> Any:
+    """Types and ids are left alone, since templates check them. A number stays a number."""
+    if isinstance(value, dict):
+        return {
+            key: item if key in ("type", "id", "tool_call_id") else _with_tag(item, tag)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(_with_tag(item, tag) for item in value)
+    if isinstance(value, str):
+        return value + tag if value.strip() else value
+    return int(tag) if type(value) in (int, float) else value

@@ -1,0 +1,139 @@
+"""Fetching from the Hugging Face Hub. A cached model costs one request, which follows its branch."""
+
+import contextlib
+import functools
+import glob
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+
+from nxgraph.errors import Error
+from nxgraph.util.progress import progress_bar
+from nxgraph.util.progress_bars import Bar
+
+_QUIET_SECONDS = 1
+
+
+class _NoBar(Bar):
+    __init__ = functools.partialmethod(Bar.__init__, disable=True)
+
+
+class Snapshot:
+    """One commit of a repository. `path` is its folder in the Hub's cache, which starts with config.json."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self.repository = repository
+        with _explained(repository, revision):
+            config = hf_hub_download(repository, "config.json", revision=revision, tqdm_class=_NoBar)
+            self.path = Path(config).parent
+            self._commit = self.path.name
+            self.listing = self._cached_listing()
+            # Whether we can tell which files it has, beyond those in the cache.
+            self.known = bool(self.listing) or self._is_reachable()
+            if self.known and not self.listing:
+                self._download_listed(["config.json"], _NoBar)  # this caches the listing, if there is one
+                self.listing = self._cached_listing()
+        self._sizes: dict[str, int | None] = {}
+
+    def size(self, name: str) -> int | None:
+        """The bytes in a file that is not yet in the cache, or None if there is no such file to fetch."""
+        if self.listing or not self.known:
+            return self.listing.get(name)
+        if name not in self._sizes:
+            self._sizes[name] = self._ask_size(name)
+        return self._sizes[name]
+
+    def download(self, names: Sequence[str]) -> None:
+        total, done = sum(self.size(name) or 0 for name in names), 0
+        show = not are_progress_bars_disabled()
+        bar = progress_bar("Downloading", total, "B", delay=_QUIET_SECONDS, show=show)
+
+        class Count(_NoBar):
+            """The library counts bytes received, bytes written and files. Our bar follows the furthest."""
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                bar.update(max(0, min(done + self.n, total) - bar.n))
+
+        with bar, _explained(self.repository, self._commit):
+            if self.listing:
+                return self._download_listed(names, Count)
+            for name in names:
+                hf_hub_download(self.repository, name, revision=self._commit, tqdm_class=Count)
+                done = bar.n
+
+    def _download_listed(self, names: Sequence[str], bar: type[Any]) -> None:
+        patterns = [glob.escape(name) for name in names]
+        snapshot_download(self.repository, revision=self._commit, allow_patterns=patterns, tqdm_class=bar)
+
+    def _cached_listing(self) -> dict[str, int]:
+        """Each file's size. It is empty if the cache has no listing."""
+        try:
+            return {f.path: f.size for f in get_cached_repo_tree(self.repository, revision=self._commit)}
+        except errors.CachedRepoTreeNotFoundError:
+            return {}
+
+    def _is_reachable(self) -> bool:
+        try:
+            get_hf_file_metadata(hf_hub_url(self.repository, "config.json", revision=self._commit))
+        except Exception:  # offline mode, the network, a server's error: they share no base class
+            return False
+        return True
+
+    def _ask_size(self, name: str) -> int | None:
+        """Ask for a file by name, as a mirror may serve files but no listing. Absences are cached."""
+        if not isinstance(try_to_load_from_cache(self.repository, name, revision=self._commit), str | None):
+            return None
+        with _explained(self.repository, self._commit):
+            try:
+                found = hf_hub_download(self.repository, name, revision=self._commit, dry_run=True)
+            except errors.EntryNotFoundError as error:
+                # A plain 404, without the Hub's own error header, comes as the cause of another error.
+                answers = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
+                if any(answer.response.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+                    return None
+                raise
+        return found.file_size or 0
+
+
+@contextlib.contextmanager
+def _explained(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise Error(f"{repository!r} is neither a folder nor a Hub id such as 'owner/name'") from None
+    except errors.GatedRepoError:
+        raise Error(
+            f"{repository} is gated: accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise Error(
+            f"{repository} is neither a folder nor a model on the Hub: check its spelling, or, if it is "
+            "private, run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise Error(f"{repository} has no revision {revision!r}") from None
+    except errors.RemoteEntryNotFoundError as error:
+        raise Error(
+            f"{repository} has no {error.response.url.path.rpartition('/')[2]}: nxgraph reads whole models "
+            "as transformers saves them, not GGUF files or adapters"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        raise Error(
+            f"{repository} is not a folder, is not wholly in the Hub's cache, and cannot be fetched: "
+            f"{error.__cause__ or error}"
+        ) from None
+    except Exception as error:  # the disk, a proxy, a broken transfer: they share no base class
+        raise Error(f"cannot fetch {repository}: {error}") from error

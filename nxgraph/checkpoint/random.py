@@ -1,0 +1,22 @@
+"""Random weights, for running a model from its config alone."""
+
+import math
+import zlib
+
+import numpy as np
+
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.recipes import Stored
+
+
+def random_tensor(seed: int, stored: Stored) -> Array:
+    """The same for a seed and a name, whatever the backend or `tp`.
+
+    Norms and biases are off their usual 1 and 0, so that a mistake in using them shows.
+    """
+    noise = np.random.default_rng([seed, zlib.crc32(stored.name.encode())]).standard_normal(
+        stored.shape, np.float32
+    )
+    if stored.init == "normal":
+        return noise * np.float32(1 / math.sqrt(stored.shape[-1] if stored.shape else 1))
+    return noise * np.float32(0.1) + np.float32(stored.init == "ones")

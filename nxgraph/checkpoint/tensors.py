@@ -1,0 +1,79 @@
+"""A checkpoint's tensors, under the names that a model declares."""
+
+from pathlib import Path
+
+import numpy as np
+
+from nxgraph.checkpoint import files
+from nxgraph.checkpoint.folder import Folder
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
+from nxgraph.graph.recipes import Stored
+
+_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put before every key
+_COMPARED_AT_ONCE = 2**20
+
+
+class Checkpoint:
+    def __init__(self, folder: Folder | Path) -> None:
+        folder = folder if isinstance(folder, Folder) else Folder(folder)
+        listed = folder.weight_files()
+        readers = [files.reader(name) for name in listed]
+        self._files = [read(path) for read, path in zip(readers, folder.fetch(*listed), strict=True)]
+        self._places = {key: file for file in self._files for key in file.headers}
+        for file, keys in zip(self._files, listed.values(), strict=True):
+            # Where two shards hold a tensor, the index says which one counts.
+            self._places.update(dict.fromkeys(keys & file.headers.keys(), file))
+        self.headers = {key: file.headers[key] for key, file in self._places.items()}
+        self.wrapper = ""
+        while len(roots := self._first_parts()) == 1 and roots < set(_WRAPPERS):
+            self.wrapper += f"{roots.pop()}."
+        self._roots = roots
+        self._compared: dict[tuple[str, str], bool] = {}
+
+    def _first_parts(self) -> set[str]:
+        return {key[len(self.wrapper) :].partition(".")[0] for key in self.headers}
+
+    def spellings(self, name: str) -> list[str]:
+        """The keys that may stand for `name`, the best first."""
+        root, _, rest = name.partition(".")
+        # A base model's checkpoint lacks the first part, and a multimodal one nests the text model.
+        bare = [rest] if rest and root not in self._roots else []
+        nested = [f"language_model.{name}", f"{root}.language_model.{rest}"]
+        return [self.wrapper + key for key in (name, *bare, *nested)]
+
+    def key(self, name: str) -> str | None:
+        return next((key for key in self.spellings(name) if key in self.headers), None)
+
+    def spec(self, name: str) -> Spec | None:
+        header = self.headers.get(self.key(name) or "")
+        # A type that numpy lacks counts as bytes, until the audit refuses it.
+        return header and Spec(header.shape, np.dtype(np.uint8) if header.dtype is None else header.dtype)
+
+    def same(self, a: str, b: str) -> bool:
+        if (a, b) not in self._compared:  # every trace asks
+            self._compared[a, b] = self._equal(a, b)
+        return self._compared[a, b]
+
+    def _equal(self, a: str, b: str) -> bool:
+        first, second = (self.headers[self.key(name) or name] for name in (a, b))
+        if first.shape != second.shape or first.dtype is None or second.dtype is None:
+            return False
+        x, y = self._tensor(a).reshape(-1), self._tensor(b).reshape(-1)
+        parts = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(x), _COMPARED_AT_ONCE))
+        wide = np.float64 if np.float64 in (x.dtype, y.dtype) else np.float32
+        return all(np.array_equal(x[part].astype(wide), y[part].astype(wide)) for part in parts)
+
+    def read(self, stored: Stored) -> Array:
+        return self._tensor(stored.name)
+
+    def _tensor(self, name: str) -> Array:
+        if (key := self.key(name)) is None:  # declared in a later trace than the one that was audited
+            raise Error(f"the checkpoint has no {name}")
+        return self._places[key].read(key)
+
+    def finish_reading(self) -> None:
+        for file in self._files:
+            file.release()
+            file.require_unchanged()  # a mapped tensor is read only as it is used

@@ -1,0 +1,117 @@
+"""How fast a loaded model generates, measured through `model.generate` with its default settings."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from nxgraph.api.model import Model
+from nxgraph.engine.engine import Engine
+from nxgraph.engine.request import Request
+from nxgraph.errors import Error
+from nxgraph.util.validation import whole_number
+
+
+class Workload(NamedTuple):
+    """`rows` prompts of `prompt` tokens, then `steps` decode steps. With no steps, the prefill is timed."""
+
+    title: str
+    rows: int
+    prompt: int
+    steps: int
+
+    def fits(self, max_length: int) -> bool:
+        return self.prompt + 1 + self.steps <= max_length
+
+    def prompts(self, vocabulary: int) -> list[list[int]]:
+        """New ones every time, so that no prefix is ever reused."""
+        prompts: list[list[int]] = (
+            np.random.default_rng().integers(vocabulary, size=(self.rows, self.prompt)).tolist()
+        )
+        return prompts
+
+
+WORKLOADS = {
+    "decode": Workload("decode, one row", 1, 16, 32),
+    "long": Workload("decode at 2,000 tokens of context", 1, 2000, 32),
+    "batch": Workload("decode, 8 rows", 8, 16, 32),
+    "prefill": Workload("prefill of 512", 1, 512, 0),
+}
+
+
+class Timing(NamedTuple):
+    """`tokens` were computed between two readings of `time.perf_counter`."""
+
+    tokens: int
+    start: float
+    end: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / (self.end - self.start)
+
+
+class Result(NamedTuple):
+    """The median of the rounds, or None if the workload is beyond the model's `max_length` or `max_batch`."""
+
+    name: str
+    title: str
+    tokens_per_second: float | None
+
+
+class _Stopwatch:
+    """Stands between a model and its engine, and notes when each row's tokens come."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.cancel = engine, engine.cancel
+        self.rows: list[list[float]] = []
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._watch(request)
+        self._engine.submit(requests)
+
+    def _watch(self, request: Request) -> None:
+        times: list[float] = []
+
+        def note(token: int) -> bool:
+            times.append(time.perf_counter())
+            return False
+
+        request.watch = note
+        self.rows.append(times)
+
+
+def time_once(model: Model, workload: Workload) -> Timing:
+    """Prefill is the whole call, for one new token. Decode begins once every row has its first token."""
+    timed, stopwatch = copy.copy(model), _Stopwatch(model.engine)
+    timed.engine = cast(Engine, stopwatch)
+    # With no EOS or stop string every row runs to the end, and greedily, whatever the checkpoint asks.
+    timed.generation_config = {}
+    prompts, start = workload.prompts(model.vocab_size), time.perf_counter()
+    timed.generate(prompts, max_new_tokens=1 + workload.steps)
+    end = time.perf_counter()
+    if not workload.steps:
+        return Timing(workload.rows * workload.prompt, start, end)
+    start = max(times[0] for times in stopwatch.rows)
+    return Timing(sum(moment > start for times in stopwatch.rows for moment in times), start, end)
+
+
+def measure(model: Model, names: Sequence[str] = tuple(WORKLOADS), *, rounds: int = 3) -> Iterator[Result]:
+    """A result for each named workload, as it ends. One untimed round comes first, and compiles."""
+    rounds = whole_number("rounds", rounds, 1)
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise Error(f"unknown workload {unknown[0]!r}: there are {', '.join(WORKLOADS)}")
+    return (Result(name, WORKLOADS[name].title, _median(model, WORKLOADS[name], rounds)) for name in names)
+
+
+def _median(model: Model, workload: Workload, rounds: int) -> float | None:
+    if not workload.fits(model.max_length) or workload.rows > model.max_batch:
+        return None
+    time_once(model, workload)
+    return statistics.median(time_once(model, workload).tokens_per_second for _ in range(rounds))

@@ -1,0 +1,138 @@
+"""The scheduler's own thread. Callers only wait, so Ctrl-C or their exceptions never land inside a step."""
+
+import atexit
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from nxgraph.engine.request import Request
+from nxgraph.engine.scheduler import Scheduler
+from nxgraph.errors import Error
+from nxgraph.util.forking import ForkGuard
+
+R = TypeVar("R")
+
+_ENDED_AT_ONCE = 256  # ending a request wakes its callers, so very many would hold up the next step
+
+
+class Engine:
+    """Thread-safe. The thread lives only while there is work, so an unused model is freed like any object."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.closed = False
+        self._inbox: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._cancelled: deque[Request] = deque()  # out of the scheduler, but not ended yet
+        self._guard = ForkGuard("a loaded model")
+        self._guard.check()
+        self._serving = threading.Lock()
+        self._lock = threading.RLock()  # reentrant, as collecting an abandoned stream cancels from anywhere
+        self._thread: threading.Thread | None = None
+        _engines.add(self)
+
+    def call(self, function: Callable[[], R]) -> Future[R]:
+        """Run `function` on the engine's thread, between steps."""
+        self._guard.check()
+        future: Future[R] = Future()
+        with self._lock:
+            if self.closed:
+                raise Error("the model is closed")
+            self._inbox.append((function, future))
+            if not (self._thread and self._thread.is_alive()):
+                self._start_thread()
+        return future
+
+    def _start_thread(self) -> None:
+        self._thread = thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # Ctrl-C inside `start` can come out as a lock's error
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+
+    def _call_if_open(self, function: Callable[[], object]) -> None:
+        if not self._guard.forked:
+            with self._lock:
+                if not self.closed:
+                    self.call(function)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue these requests in order. Those of different threads take turns."""
+        caller = threading.get_ident()
+
+        def add() -> None:
+            for request in requests:
+                self.scheduler.add(request, caller)
+
+        self.call(add)
+
+    def resume(self, request: Request) -> None:
+        """Go on with a request that paused because it was `unread`."""
+        self._call_if_open(lambda: self.scheduler.resume(request))
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """End these requests after the current step. Their pages are freed, kept ones too."""
+        live = [request for request in requests if request.keep or not request.ended]
+
+        def remove() -> None:
+            for request in live[:_ENDED_AT_ONCE]:
+                self.scheduler.cancel(request)
+            for request in live[_ENDED_AT_ONCE:]:
+                self.scheduler.remove(request)
+            self._cancelled += live[_ENDED_AT_ONCE:]
+
+        if live:
+            self._call_if_open(remove)
+
+    def close(self) -> None:
+        """In a forked child this frees nothing, as the devices are the parent's."""
+        if self._guard.forked:
+            self.closed = True
+            return
+        with self._lock:
+            if self.closed:
+                return
+            self._inbox.append((self.scheduler.close, Future()))
+            self.closed, thread = True, self._thread
+        if thread and thread.is_alive():
+            thread.join()
+        with self._serving:
+            while self._inbox or self._cancelled:
+                self._between_steps()
+
+    def _between_steps(self) -> None:
+        for _ in range(len(self._inbox)):  # calls that come meanwhile wait for the next step to end
+            function, future = self._inbox.popleft()
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+        for _ in range(min(len(self._cancelled), _ENDED_AT_ONCE)):
+            self.scheduler.cancel(self._cancelled.popleft())
+
+    def _serve(self) -> None:
+        # After Ctrl-C inside `call`, a thread may start although another has taken its place.
+        with self._serving:
+            while self._thread is threading.current_thread():
+                if self._inbox or self._cancelled:
+                    self._between_steps()
+                if self.scheduler.busy:
+                    self.scheduler.step()
+                    continue
+                with self._lock:
+                    if not self._inbox and not self._cancelled:
+                        self._thread = None
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python must not shut down under a running step."""
+    for engine in list(_engines):
+        engine.close()

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces to a loaded model."""

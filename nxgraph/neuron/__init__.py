@@ -1,0 +1,105 @@
+"""Preparing for Neuron on any machine, from a config alone. docs/neuron.md is the guide.
+
+`source` is a Hub id, a folder or a config. `target` is inf2, trn1, trn1n or trn2, or an instance type such
+as inf2.xlarge. The options are `nx.load`'s: tp, dtype, quantize, max_length, max_batch, buckets, kv_tokens
+and revision.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from nxgraph.api import loading
+from nxgraph.api.options import check_options
+from nxgraph.backends.neuron import bundle, hardware, lowering
+from nxgraph.backends.neuron.audit import audit
+from nxgraph.backends.neuron.compiler import Compiler
+from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
+from nxgraph.backends.neuron.nrt import NeuronError
+from nxgraph.errors import Error
+from nxgraph.neuron import planner
+from nxgraph.neuron.planner import Estimate
+from nxgraph.programs.programs import Programs
+from nxgraph.util.validation import folder_path, whole_number
+
+__all__ = ["Estimate", "NeuronError", "compile", "export", "plan"]
+
+
+def plan(source: Any, target: str, **options: Any) -> Estimate:
+    """Each core's memory, the room left for the KV cache, and the bandwidth bound on decoding."""
+    instance = _instance(target)
+    replan = _replanner(source, instance, **options)
+    return planner.estimate(replan(), instance, replan)
+
+
+def export(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
+    """Write each program as NAME.hlo.pb in `out`, with a manifest, and return the paths. It needs no SDK."""
+    return _write(source, _instance(target), out, None, options)
+
+
+def compile(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
+    """Export, build each NAME.neff for `nx.load(..., compiled=out)`, and return their paths."""
+    instance = _instance(target)
+    return _write(source, instance, out, Compiler(instance.chip), options)
+
+
+def _instance(target: str) -> hardware.Instance:
+    if not isinstance(target, str):
+        raise Error(f'target is a name such as "inf2" or "inf2.xlarge", not {target!r:.80}')
+    return hardware.named(target)
+
+
+def _replanner(
+    source: Any,
+    instance: hardware.Instance,
+    *,
+    tp: int | None = None,
+    revision: str | None = None,
+    **options: Any,
+) -> planner.Replan:
+    if unknown := sorted(options.keys() - bundle.OPTIONS):
+        raise Error(f"there is no option {unknown[0]!r}: choose from {', '.join(bundle.OPTIONS)}, revision")
+    check_options(options)
+    instance.require(tp := whole_number("tp", 1 if tp is None else tp, 1))
+    return functools.partial(_programs, loading.read_config(source, revision), tp=tp, **options)
+
+
+def _programs(config: Any, *, tp: int, **options: Any) -> Programs:
+    return loading.plan(config, lowering.platform(tp), **options)
+
+
+def _write(
+    source: Any,
+    instance: hardware.Instance,
+    out: str | os.PathLike[str],
+    compiler: Compiler | None,
+    options: dict[str, Any],
+) -> list[Path]:
+    replan, folder, chip = _replanner(source, instance, **options), folder_path("out", out), instance.chip
+    programs = replan()
+    modules = list(programs.for_generation().values())
+    with planner.advising(replan):
+        if (footprint := Footprint.of(modules)).total > chip.memory:
+            raise DoesNotFit(footprint, instance, chip.memory)
+    for module in modules:
+        audit(module)
+    definition, limits = programs.definition, programs.limits
+    about = {
+        "model_type": definition.config.model_type,
+        "target": chip.target,
+        "core_size": chip.core_size,
+        "compiler": compiler and {"version": compiler.version, "flags": compiler.flags},
+        "options": {
+            "tp": definition.tp,
+            "dtype": definition.manifest.dtype.name,
+            "quantize": definition.manifest.quantize,
+            "max_length": limits.max_length,
+            "max_batch": limits.max_batch,
+            "buckets": programs.buckets.lengths,
+            "kv_tokens": limits.kv_tokens,
+        },
+    }
+    bundle.prepare(folder)
+    bundle.write(folder, about, modules, compiler.build(modules) if compiler else [])
+    return [folder / f"{module.name}.{'neff' if compiler else 'hlo.pb'}" for module in modules]

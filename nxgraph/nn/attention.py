@@ -1,0 +1,161 @@
+"""Attention's arithmetic. From the dot onward, scores are float32."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array, float32
+from nxgraph.graph.sharding import Sharding, heads
+from nxgraph.graph.tensor import Operand, Tensor, tensor
+from nxgraph.graph.trace import call_back, current, op
+from nxgraph.nn.activations import checked_cap, floats, soft_cap, softmax
+from nxgraph.ops import collectives, indexing
+from nxgraph.ops.contraction import einsum
+from nxgraph.ops.elementwise import maximum, promoted, where
+from nxgraph.ops.shapes import arange
+
+# Finite, as Neuron turns infinities into NaN; and this low, as pythia-70m's scores pass a million.
+MASKED = -3e38
+
+Score: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def alibi_slopes(count: int) -> Array:
+    """ALiBi's slope for each of `count` heads."""
+    power = 2 ** (int(count).bit_length() - 1)
+    steps = np.concatenate([np.arange(1, power + 1), np.arange(count - power) + 0.5])
+    slopes: Array = (2.0 ** (-8 * steps / power)).astype(float32)
+    return slopes
+
+
+class Heads(NamedTuple):
+    """One device's share of an attention layer."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    slopes: Tensor | None
+    sharding: Sharding | None
+    options: dict[str, Any]
+    custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None
+
+
+def local_heads(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    slopes: Operand | None = None,
+    score: Score | None = None,
+) -> Heads:
+    q, k, v = promoted(floats(q), k, v)
+    if not (q.ndim == k.ndim == v.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2]):
+        raise Error(f"attention takes q, k and v as [tokens, heads, width], not {q}, {k} and {v}")
+    if not q.shape[2]:
+        raise Error(f"attention needs queries and keys of some width, not {q} and {k}")
+    if window is not None and (not isinstance(window, int | np.integer) or window < 1):
+        raise Error(f"an attention window is a positive number of tokens or None, not {window!r}")
+    splits, sharding = heads(q.shape[1], k.shape[1]), None
+    head = arange(q.shape[1])
+    if q.sharding or k.sharding or v.sharding:
+        sharding, kv_sharding = (Sharding(1, split.layout(current().tp)) for split in splits)
+        if q.sharding not in (None, sharding) or {k.sharding, v.sharding} - {None, kv_sharding}:
+            raise Error(
+                f"the sharding is ambiguous, as {q} and {k} do not keep each query head with its key-value "
+                "head: take both splits from nx.heads(query_heads, kv_heads), or write nx.replicate(x)"
+            )
+        q, k, v = (
+            collectives.resharded(q, sharding),
+            collectives.resharded(k, kv_sharding),
+            collectives.resharded(v, kv_sharding),
+        )
+        head = collectives.local_indices(sharding.layout)
+    if slopes is not None:
+        if tensor(slopes).shape != q.shape[1:2]:
+            raise Error(f"{q} needs one ALiBi slope a head, not {tensor(slopes)}")
+        slopes = indexing.gather(collectives.replicate(slopes).astype(float32), head, 0)
+
+    def custom(scores: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
+        assert score
+        # Both differ from device to device, and only their types can tell the DSL so.
+        scores, index = Tensor(scores.node, sharding), Tensor(head.node, sharding and sharding.at(0))
+        changed = tensor(call_back(score, scores, index[:, None, None], q_pos, k_pos))
+        if changed.shape != scores.shape:
+            raise Error(f"a score function must return the type it was given, {scores}, not {changed}")
+        changed = (
+            collectives.resharded(changed, sharding).local if sharding else collectives.replicate(changed)
+        )
+        return maximum(changed.astype(float32), MASKED / 2)  # no visible key may sink below a hidden one
+
+    scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)
+    softcap = None if softcap is None else checked_cap(softcap)
+    options = {"scale": scale, "window": window, "softcap": softcap}
+    return Heads(q.local, k.local, v.local, slopes, sharding, options, custom if score else None)
+
+
+def attention_scores(
+    q: Tensor, k: Tensor, back: Tensor, slopes: Tensor | None, scale: float, softcap: float | None
+) -> Tensor:
+    """The scores, [sequences, heads, queries, keys]. `back` is how far each key lies behind each query.
+
+    `q` is [tokens, heads, width] and `k` is [sequences, keys, heads, width]. Sequences share tokens evenly.
+    """
+    (rows, keys, kv_heads, _), (tokens, q_heads, width) = k.shape, q.shape
+    queries, group = tokens // rows, q_heads // kv_heads
+    scores = einsum("rqhgd,rkhd->rhgqk", q.reshape(rows, queries, kv_heads, group, width), k, dtype=float32)
+    scores = soft_cap(scores.reshape(rows, q_heads, queries, keys) * scale, softcap)
+    return scores if slopes is None else scores - slopes[:, None, None] * back
+
+
+def visible_keys(back: Tensor, window: int | None) -> Tensor:
+    return (back >= 0) & (back < window) if window else back >= 0
+
+
+def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """The softmax of the visible scores, applied to `v`, which is [sequences, keys, heads, width]."""
+    (rows, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
+    if visible is not None:
+        scores = where(visible, scores, MASKED)
+        v = where(visible.any((1, 2))[..., None, None], v, 0)  # a stale NaN would survive its zero share
+    shares = softmax(scores).astype(v.dtype).reshape(rows, kv_heads, q_heads // kv_heads, queries, keys)
+    return einsum("rhgqk,rkhd->rqhgd", shares, v).reshape(rows * queries, q_heads, -1)
+
+
+@op
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    slopes: Operand | None = None,
+    score: Score | None = None,
+) -> Tensor:
+    """Attention within one sequence, whose last tokens are the queries. See `Cache.attend` for the options.
+
+    If it is not `causal`, the window and ALiBi reach both ways.
+    """
+    local = local_heads(q, k, v, scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
+    if causal and len(local.q) > len(local.k):
+        raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
+    q_pos, k_pos = (
+        arange(len(local.k) - len(local.q), len(local.k)).reshape(1, 1, -1, 1),
+        arange(len(local.k)),
+    )
+    back, options = q_pos - k_pos if causal else abs(q_pos - k_pos), local.options
+    scores = attention_scores(
+        local.q, local.k[None], back, local.slopes, options["scale"], options["softcap"]
+    )
+    if local.custom:
+        scores = local.custom(scores, q_pos, k_pos)
+    out = weighted_values(scores, local.v[None], visible_keys(back, window) if causal or window else None)
+    return Tensor(out.node, local.sharding)

@@ -1,0 +1,1 @@
+"""The numpy-like operations and the collectives."""

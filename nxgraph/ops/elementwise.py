@@ -1,0 +1,280 @@
+"""Operations on each entry, with numpy's broadcasting."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.dtypes import FLOATS, DType
+from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.tensor import Operand, Tensor, tensor, wide_sum
+from nxgraph.graph.trace import current, emit, op
+from nxgraph.ops import collectives, shapes
+
+_PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32, np.float64: dtypes.float32}
+
+
+@op
+def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
+    x, dtype = tensor(x), dtypes.canonical(dtype)
+    if x.dtype == dtype:
+        return x
+    if x.partial and x.dtype == dtypes.float32 and dtype in FLOATS:
+        narrow = copy.copy(x)
+        narrow.dtype = dtype  # it rounds after its all-reduce
+        return narrow
+    return Tensor(emit("convert", (x.node,), Spec(x.node.shape, dtype)), x.sharding)
+
+
+def promoted(*operands: Operand) -> list[Tensor]:
+    """The operands as tensors of one type. A Python number takes on a type of its own kind."""
+    values = [x if type(x) in _PYTHON_NUMBERS else tensor(x) for x in operands]
+    dtype = dtypes.bool_
+    for x in values:
+        if isinstance(x, Tensor):
+            common = dtypes.promote(dtype, x.dtype)
+            if common is None:
+                raise Error(f"{values} have no common type: convert one with .astype")
+            dtype = common
+    for x in values:
+        if (
+            not isinstance(x, Tensor)
+            and dtype not in FLOATS
+            and (dtype == dtypes.bool_ or isinstance(x, float))
+        ):
+            dtype = _PYTHON_NUMBERS[type(x)]
+    return [astype(tensor(x, dtype), dtype) for x in values]
+
+
+def common_shape(*tensors: Tensor) -> Shape:
+    try:
+        return np.broadcast_shapes(*(x.shape for x in tensors))
+    except ValueError:
+        raise Error(f"the shapes of {' and '.join(map(str, tensors))} do not broadcast") from None
+
+
+def _apply(opcode: str, operands: list[Tensor], dtype: DType, **attrs: Any) -> Tensor:
+    shape = common_shape(*operands)
+    operands, sharding = collectives.aligned([shapes.broadcast_to(x, shape) for x in operands])
+    nodes = tuple(x.node for x in operands)
+    return Tensor(emit(opcode, nodes, Spec(nodes[0].shape, dtype), **attrs), sharding)
+
+
+def _typed(name: str, takes: str, *operands: Operand) -> list[Tensor]:
+    """Operands of one type, for an operation that takes "floats", "numbers", "bits" or "anything"."""
+    tensors = promoted(*operands)
+    dtype = tensors[0].dtype
+    if takes == "floats" and dtype not in FLOATS:
+        return [astype(x, dtypes.float32) for x in tensors]
+    if (takes == "numbers" and dtype == dtypes.bool_) or (takes == "bits" and dtype in FLOATS):
+        raise Error(f"{name} is not defined for {' and '.join(map(str, tensors))}: convert with .astype")
+    return tensors
+
+
+def _unary(name: str, opcode: str, takes: str = "floats") -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        operands = _typed(name, takes, x)
+        return _apply(opcode, operands, operands[0].dtype)
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+def _binary(name: str, opcode: str, takes: str, **attrs: str) -> Callable[[Operand, Operand], Tensor]:
+    def function(a: Operand, b: Operand) -> Tensor:
+        operands = _typed(name, takes, a, b)
+        return _apply(opcode, operands, dtypes.bool_ if opcode == "compare" else operands[0].dtype, **attrs)
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+exp = _unary("exp", "exponential")
+log = _unary("log", "log")
+sqrt = _unary("sqrt", "sqrt")
+rsqrt = _unary("rsqrt", "rsqrt")
+tanh = _unary("tanh", "tanh")
+sigmoid = _unary("sigmoid", "logistic")
+erf = _unary("erf", "erf")
+sin = _unary("sin", "sine")
+cos = _unary("cos", "cosine")
+negative = _unary("negative", "negate", "numbers")
+invert = _unary("invert", "not", "bits")
+_floor = _unary("floor", "floor")
+_ceil = _unary("ceil", "ceil")
+_abs = _unary("abs", "abs", "numbers")
+_sign = _unary("sign", "sign", "numbers")
+
+subtract = _binary("subtract", "subtract", "numbers")
+multiply = _binary("multiply", "multiply", "numbers")
+divide = _binary("divide", "divide", "floats")
+maximum = _binary("maximum", "maximum", "numbers")
+minimum = _binary("minimum", "minimum", "numbers")
+bitwise_and = _binary("bitwise_and", "and", "bits")
+bitwise_or = _binary("bitwise_or", "or", "bits")
+bitwise_xor = _binary("bitwise_xor", "xor", "bits")
+equal = _binary("equal", "compare", "anything", direction="EQ")
+not_equal = _binary("not_equal", "compare", "anything", direction="NE")
+less = _binary("less", "compare", "anything", direction="LT")
+less_equal = _binary("less_equal", "compare", "anything", direction="LE")
+greater = _binary("greater", "compare", "anything", direction="GT")
+greater_equal = _binary("greater_equal", "compare", "anything", direction="GE")
+
+
+@op
+def abs(x: Operand) -> Tensor:
+    x = tensor(x)
+    return x if x.dtype.kind == "u" else _abs(x)
+
+
+@op
+def sign(x: Operand) -> Tensor:
+    x = tensor(x)
+    return minimum(x, 1) if x.dtype.kind == "u" else _sign(x)
+
+
+@op
+def floor(x: Operand) -> Tensor:
+    x = tensor(x)
+    return _floor(x) if x.dtype in FLOATS else x
+
+
+@op
+def ceil(x: Operand) -> Tensor:
+    x = tensor(x)
+    return _ceil(x) if x.dtype in FLOATS else x
+
+
+@op
+def log1p(x: Operand) -> Tensor:
+    """log(1 + x). Neuron has no such operation, so near 0 it is the series of 2 atanh(x / (2 + x))."""
+    (x,) = _typed("log1p", "floats", x)
+    wide = x.astype(dtypes.float32)
+    s = wide / (2 + wide)
+    series = 2 * s * (1 + s**2 * (1 / 3 + s**2 * (1 / 5 + s**2 / 7)))
+    return where(abs(wide) < 0.25, series, log(1 + wide)).astype(x.dtype)
+
+
+@op
+def expm1(x: Operand) -> Tensor:
+    """exp(x) - 1, in a form that cancels nothing near 0."""
+    (x,) = _typed("expm1", "floats", x)
+    wide = x.astype(dtypes.float32)
+    return (tanh(wide / 2) * (exp(wide) + 1)).astype(x.dtype)
+
+
+@op
+def logical_and(a: Operand, b: Operand) -> Tensor:
+    return astype(a, bool) & astype(b, bool)
+
+
+@op
+def logical_or(a: Operand, b: Operand) -> Tensor:
+    return astype(a, bool) | astype(b, bool)
+
+
+@op
+def logical_not(x: Operand) -> Tensor:
+    return ~astype(x, bool)
+
+
+@op
+def add(a: Operand, b: Operand) -> Tensor:
+    a, b = _typed("add", "numbers", a, b)
+    if not (a.partial or b.partial) or a.sharding or b.sharding:
+        return _apply("add", [a, b], a.dtype)
+    shape = common_shape(a, b)
+    a, b = shapes.broadcast_to(a, shape), shapes.broadcast_to(b, shape)
+    if not (a.partial or b.partial):  # broadcasting needed their values
+        return _apply("add", [a, b], a.dtype)
+    total = copy.copy(a)
+    total.trace = current()
+    total.partial, total.settled = wide_sum(a.partial, b.partial), wide_sum(a.settled, b.settled)
+    return total
+
+
+def _signs_differ(remainder: Tensor, divisor: Tensor) -> Tensor:
+    return (remainder != 0) & ((remainder < 0) != (divisor < 0))
+
+
+def _zero_where_undefined(result: Tensor, divisor: Operand) -> Tensor:
+    """numpy's integer quotient and remainder by 0 are both 0, where XLA's are -1 and the dividend."""
+    if result.dtype in FLOATS or (isinstance(divisor, int | np.integer) and divisor):
+        return result
+    return where(equal(divisor, 0), 0, result)
+
+
+@op
+def remainder(a: Operand, b: Operand) -> Tensor:
+    x, y = _typed("remainder", "numbers", a, b)
+    truncated = _apply("remainder", [x, y], x.dtype)  # XLA's has the sign of x; numpy's that of y
+    return _zero_where_undefined(where(_signs_differ(truncated, y), truncated + y, truncated), b)
+
+
+@op
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    x, y = _typed("floor_divide", "numbers", a, b)
+    truncated = _apply("remainder", [x, y], x.dtype)
+    quotient = _apply("divide", [x - truncated, y], x.dtype)
+    if x.dtype in FLOATS:
+        quotient = floor(quotient + 0.5)
+        return where(y == 0, x / y, where(_signs_differ(truncated, y), quotient - 1, quotient))
+    return _zero_where_undefined(where(_signs_differ(truncated, y), quotient - 1, quotient), b)
+
+
+def _integer_power(base: Tensor, exponent: Tensor, bits: int) -> Tensor:
+    """Square and multiply over the exponent's low `bits`. XLA's own power reads only six of them."""
+    result, squared = where((exponent & 1) != 0, base, 1), base
+    for bit in range(1, bits):
+        squared = squared * squared
+        result = result * where((exponent & (1 << bit)) != 0, squared, 1)
+    return where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+@op
+def power(a: Operand, b: Operand) -> Tensor:
+    if type(b) is int and b in (2, 3):
+        return square(a) * a if b == 3 else square(a)
+    base, exponent = _typed("power", "numbers", a, b)
+    if base.dtype in FLOATS:
+        return _apply("power", [base, exponent], base.dtype)
+    largest = int(b if isinstance(b, int | np.integer) else dtypes.limits(base.dtype)[1])
+    if largest < 0:
+        raise Error(f"{base} has no negative power, as it holds integers: convert with .astype")
+    common_shape(base, exponent)
+    return _integer_power(base, exponent, largest.bit_length())
+
+
+@op
+def square(x: Operand) -> Tensor:
+    return multiply(x, x)
+
+
+@op
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    x = tensor(x) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@op
+def isfinite(x: Operand) -> Tensor:
+    (x,) = _typed("isfinite", "floats", x)
+    return less_equal(abs(x), dtypes.limits(x.dtype)[1])
+
+
+@op
+def isnan(x: Operand) -> Tensor:
+    return not_equal(x, x)
+
+
+@op
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    condition = tensor(condition)
+    if condition.dtype != dtypes.bool_:
+        raise Error(f"where needs a bool condition, not {condition}")
+    a, b = promoted(a, b)
+    return _apply("select", [condition, a, b], a.dtype)

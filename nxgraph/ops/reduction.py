@@ -1,0 +1,163 @@
+"""Operations that fold axes. Over a split axis they leave padding and copies out."""
+
+import math
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.dtypes import FLOATS
+from nxgraph.graph.node import Spec
+from nxgraph.graph.sharding import PADDING
+from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
+from nxgraph.graph.trace import emit, op
+from nxgraph.ops import collectives, elementwise, shapes
+
+
+def _reduce(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
+    axes = sorted(axes_of(x, axis))
+    least, greatest = (-math.inf, math.inf) if x.dtype in FLOATS else dtypes.limits(x.dtype)
+    start = {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[opcode]
+    extreme = opcode in ("maximum", "minimum")
+    if extreme and 0 in (x.shape[axis] for axis in axes):
+        raise Error(f"an empty axis of {x} has no {opcode}")
+    across = x.sharding if x.sharding and x.sharding.axis in axes else None
+    local = x.local
+    if across:
+        # Neuron cannot mask with infinities, but an extreme is unchanged by repeating a real entry.
+        local = collectives.masked(x, local[(slice(None),) * across.axis + (slice(1),)] if extreme else start)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    spec = Spec(tuple(local.shape[axis] for axis in kept), x.dtype)
+    node = emit("reduce", (local.node, tensor(start, x.dtype).node), spec, dimensions=axes, reducer=opcode)
+    if not across:
+        result = Tensor(node, x.sharding and x.sharding.at(kept.index(x.sharding.axis)))
+    elif opcode == "add":
+        result = collectives.summed(Tensor(node))
+    else:
+        each, in_use = collectives.all_gather(Tensor(node)[None], 0), across.layout.index[:, 0] != PADDING
+        result = _reduce(each if in_use.all() else each[in_use.nonzero()[0]], 0, False, opcode)
+    for axis in axes if keepdims else []:
+        result = shapes.expand_dims(result, axis)
+    return result
+
+
+def _widened(x: Tensor) -> Tensor:
+    """`x` in the type that it accumulates in."""
+    return x if x.dtype == dtypes.uint32 else x.astype(dtypes.float32 if x.dtype in FLOATS else dtypes.int32)
+
+
+def _accumulate(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
+    total = _reduce(_widened(x), axis, keepdims, opcode)
+    return total.astype(x.dtype) if x.dtype in FLOATS else total
+
+
+@op
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _accumulate(tensor(x), axis, keepdims, "add")
+
+
+@op
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _accumulate(tensor(x), axis, keepdims, "multiply")
+
+
+@op
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _extreme(tensor(x), axis, keepdims, "maximum")
+
+
+@op
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _extreme(tensor(x), axis, keepdims, "minimum")
+
+
+def _extreme(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
+    return _reduce(x.astype(dtypes.int32) if x.dtype == dtypes.bool_ else x, axis, keepdims, opcode).astype(
+        x.dtype
+    )
+
+
+@op
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(tensor(x).astype(bool), axis, keepdims) > 0
+
+
+@op
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return ~any(~tensor(x).astype(bool), axis, keepdims)
+
+
+@op
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = tensor(x)
+    count = math.prod(x.shape[axis] for axis in axes_of(x, axis))
+    average = sum(x.astype(dtypes.float32), axis, keepdims) / count
+    return average.astype(x.dtype) if x.dtype in FLOATS else average
+
+
+@op
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    x = tensor(x)
+    wide, count = x.astype(dtypes.float32), math.prod(x.shape[axis] for axis in axes_of(x, axis))
+    variance = sum((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims) / (count - ddof)
+    return variance.astype(x.dtype) if x.dtype in FLOATS else variance
+
+
+@op
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    x = tensor(x)
+    deviation = elementwise.sqrt(var(x.astype(dtypes.float32), axis, keepdims, ddof=ddof))
+    return deviation.astype(x.dtype) if x.dtype in FLOATS else deviation
+
+
+def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, opcode: str) -> Tensor:
+    """Two plain reductions, as Neuron has no variadic reduce. A NaN wins, as in numpy."""
+    if axis is None:
+        return _first_extreme(x.reshape(-1), 0, False, opcode).reshape([1] * x.ndim if keepdims else [])
+    axis = axis_of(x, axis)
+    size, index = x.shape[axis], shapes.positions(x, axis)
+    place = elementwise.where(x == _extreme(x, axis, True, opcode), index, size - 1)
+    if x.dtype not in FLOATS:
+        return min(place, axis, keepdims)
+    return min(elementwise.where(elementwise.isnan(x), index - size, place), axis, keepdims) % size
+
+
+@op
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first_extreme(tensor(x), axis, keepdims, "maximum")
+
+
+@op
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first_extreme(tensor(x), axis, keepdims, "minimum")
+
+
+@op
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Running sums, in log2(n) shifted additions."""
+    x, axis = shapes.along(x, axis)
+    collectives.require_whole(x, [axis], "accumulate")
+    size, shift = x.shape[axis], 1
+    total = _widened(x)
+    while shift < size:
+        widths = [(shift if other == axis else 0, 0) for other in range(x.ndim)]
+        total = total + shapes.pad(total, widths)[(slice(None),) * axis + (slice(size),)]
+        shift *= 2
+    return total.astype(x.dtype) if x.dtype in FLOATS else total
+
+
+@op
+def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` greatest entries of the last axis and their indices, NaN first. The graph grows with `k`."""
+    x = tensor(x)
+    size = x.shape[axis_of(x, -1)]
+    if k not in range(1, size + 1) or isinstance(k, float):
+        raise Error(f"cannot take the top {k} of {x}")
+    index, free = shapes.arange(size), shapes.ones(x.shape, bool)
+    nan, values, indices = elementwise.isnan(x), [], []
+    least = min(elementwise.where(nan, dtypes.limits(x.dtype)[1], x), -1, keepdims=True)
+    for _ in range(k):
+        best = max(elementwise.where(free, x, least), -1, keepdims=True)
+        first = min(elementwise.where(free & (nan | (x == best)), index, size - 1), -1, keepdims=True)
+        free = free & (index != first)
+        values.append(best)
+        indices.append(first)
+    return shapes.concatenate(values, -1), shapes.concatenate(indices, -1)

@@ -1,0 +1,266 @@
+"""Operations that make tensors, or move entries without computing on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.sharding import Sharding, reshaped
+from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
+from nxgraph.graph.trace import emit, op
+from nxgraph.ops import collectives, elementwise
+
+
+def _sizes(shape: int | Sequence[int], least: int = 0) -> Shape:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    if not all(isinstance(size, int | np.integer) and size >= least for size in sizes):
+        raise Error(f"{shape} is not a shape")
+    return tuple(int(size) for size in sizes)
+
+
+def _moved(opcode: str, x: Tensor, shape: Shape, sharding: Sharding | None, **attrs: Any) -> Tensor:
+    local = sharding.local_shape(shape) if sharding else shape
+    return Tensor(emit(opcode, (x.node,), Spec(local, x.dtype), **attrs), sharding)
+
+
+def along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    """The tensor and the axis to work along. With no axis, numpy flattens."""
+    x = tensor(x)
+    return (reshape(x, -1), 0) if axis is None else (x, axis_of(x, axis))
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each entry's index along `axis`, in a shape that broadcasts with `x`."""
+    return arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+
+
+@op
+def asarray(x: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return tensor(x) if dtype is None else tensor(x, dtypes.canonical(dtype)).astype(dtype)
+
+
+@op
+def full(shape: int | Sequence[int], fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return broadcast_to(asarray(fill_value, dtype), shape)
+
+
+def zeros(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
+    return full(shape, 1, dtype)
+
+
+@op
+def full_like(x: Operand, fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    x = tensor(x)
+    filled = full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+    return collectives.resharded(filled, x.sharding) if x.sharding else filled
+
+
+def zeros_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+@op
+def arange(start: int, stop: int | None = None, step: int = 1, dtype: npt.DTypeLike = "int32") -> Tensor:
+    if not step or not all(isinstance(value, int | np.integer) for value in (start, stop or 0, step)):
+        raise Error(f"arange takes Python integers and a step other than 0, not {(start, stop, step)}")
+    values = range(start) if stop is None else range(start, stop)
+    values = range(values.start, values.stop, step)
+    count = Tensor(emit("iota", (), Spec((len(values),), dtypes.int32), dimensions=[0]))
+    return (count if (values.start, step) == (0, 1) else count * step + values.start).astype(dtype)
+
+
+@op
+def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
+    x, shape = tensor(x), _sizes(shape)
+    if x.shape == shape:
+        return x
+    offset = len(shape) - x.ndim
+    if offset < 0 or any(size not in (1, shape[offset + axis]) for axis, size in enumerate(x.shape)):
+        raise Error(f"cannot broadcast {x} to {list(shape)}")
+    if x.sharding and x.sharding.layout.size != shape[offset + x.sharding.axis]:
+        x = collectives.replicate(x)
+    kept = [axis for axis, size in enumerate(x.shape) if size == shape[offset + axis]]
+    sharding = x.sharding and x.sharding.at(offset + x.sharding.axis)
+    x = squeeze(x, [axis for axis in range(x.ndim) if axis not in kept])
+    return _moved("broadcast", x, shape, sharding, dimensions=[offset + axis for axis in kept])
+
+
+@op
+def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
+    x, asked = tensor(x), _sizes(shape, least=-1)
+    known = math.prod(size for size in asked if size != -1)
+    shape = tuple(x.size // max(known, 1) if size == -1 else size for size in asked)
+    if math.prod(shape) != x.size or asked.count(-1) > (1 if known else 0):
+        raise Error(f"cannot reshape {x} to {list(asked)}")
+    if shape == x.shape:
+        return x
+    if not x.size:
+        return zeros(shape, x.dtype)
+    sharding = x.sharding and reshaped(x.sharding, x.shape, shape)
+    if x.sharding and not sharding:
+        raise Error(f"reshaping {x} to {list(shape)} cuts across the split: reshape nx.replicate(x) instead")
+    return _moved("reshape", x, shape, sharding)
+
+
+@op
+def expand_dims(x: Operand, axis: int) -> Tensor:
+    x = tensor(x)
+    axis = axis_of(x, axis, extra=1)
+    sharding = x.sharding and x.sharding.at(x.sharding.axis + (axis <= x.sharding.axis))
+    return _moved("reshape", x, (*x.shape[:axis], 1, *x.shape[axis:]), sharding)
+
+
+@op
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    x = tensor(x)
+    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(x, axis)
+    if any(x.shape[axis] != 1 for axis in gone):
+        raise Error(f"cannot squeeze axis {axis} of {x}: its size is not 1")
+    if not gone:
+        return x
+    if x.sharding and x.sharding.axis in gone:
+        x = collectives.replicate(x)
+    kept = [axis for axis in range(x.ndim) if axis not in gone]
+    sharding = x.sharding and x.sharding.at(kept.index(x.sharding.axis))
+    return _moved("reshape", x, tuple(x.shape[axis] for axis in kept), sharding)
+
+
+@op
+def transpose(x: Operand, axes: Axes = None) -> Tensor:
+    x = tensor(x)
+    order = list(range(x.ndim))[::-1] if axes is None else axes_of(x, axes)
+    if len(order) != x.ndim:
+        raise Error(f"{axes} is not an order of the axes of {x}")
+    if order == sorted(order):
+        return x
+    sharding = x.sharding and x.sharding.at(order.index(x.sharding.axis))
+    return _moved("transpose", x, tuple(x.shape[axis] for axis in order), sharding, dimensions=order)
+
+
+@op
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
+    x = tensor(x)
+    a, b = axis_of(x, axis1), axis_of(x, axis2)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@op
+def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    x = tensor(x)
+    order = list(range(x.ndim))
+    order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
+    return transpose(x, order)
+
+
+@op
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    x = tensor(x)
+    axes = axes_of(x, axis)
+    collectives.require_whole(x, axes, "flip")
+    return _moved("reverse", x, x.shape, x.sharding, dimensions=axes) if axes else x
+
+
+def sliced(x: Tensor, bounds: Sequence[tuple[int, int, int]]) -> Tensor:
+    """`x[start:stop:step]` on every axis, with bounds in range and positive steps."""
+    shape = tuple(len(range(*bound)) for bound in bounds)
+    if shape == x.shape:
+        return x
+    collectives.require_whole(x, [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]], "slice")
+    local = [
+        (0, n, 1) if new == old else bound
+        for bound, new, old, n in zip(bounds, shape, x.shape, x.node.shape, strict=True)
+    ]
+    return _moved("slice", x, shape, x.sharding, bounds=local)
+
+
+@op
+def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    if not len(tensors):
+        raise Error("concatenate needs at least one tensor")
+    parts = elementwise.promoted(*tensors)
+    axis = axis_of(parts[0], axis)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise Error(f"cannot concatenate {parts} along axis {axis}: the other axes differ")
+    for part in parts:
+        collectives.require_whole(part, [axis], "concatenate")
+    parts, sharding = collectives.aligned(parts)
+    nodes = tuple(part.node for part in parts)
+    shape = (*nodes[0].shape[:axis], sum(node.shape[axis] for node in nodes), *nodes[0].shape[axis + 1 :])
+    return Tensor(emit("concatenate", nodes, Spec(shape, parts[0].dtype), dimensions=[axis]), sharding)
+
+
+@op
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    parts = elementwise.promoted(*tensors)
+    if len({part.shape for part in parts}) != 1:
+        raise Error(f"stack needs tensors of one shape, not {parts}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+@op
+def chunk(x: Operand, parts: int, axis: int = -1) -> list[Tensor]:
+    """Cut an axis into equal parts, as numpy's `split` does."""
+    x = tensor(x)
+    axis = axis_of(x, axis)
+    if not isinstance(parts, int | np.integer) or parts < 1 or x.shape[axis] % parts:
+        raise Error(f"axis {axis} of {x} does not divide into {parts} parts")
+    size = x.shape[axis] // parts
+    return [x[(slice(None),) * axis + (slice(part * size, (part + 1) * size),)] for part in range(parts)]
+
+
+@op
+def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
+    x, axis = along(x, axis)
+    if not isinstance(repeats, int | np.integer) or repeats < 0:
+        raise Error(f"cannot repeat {x} {repeats!r} times")
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = broadcast_to(expand_dims(x, axis + 1), (*before, size, repeats, *after))
+    return reshape(copies, (*before, size * repeats, *after))
+
+
+@op
+def pad(x: Operand, pad_width: npt.ArrayLike, *, constant_values: Operand = 0) -> Tensor:
+    """Add `(before, after)` entries to each axis."""
+    x = tensor(x)
+    given, value = dtypes.as_array(pad_width), asarray(constant_values, x.dtype)
+    fits = given.shape in ((), (1,), (2,), (1, 2), (x.ndim, 2))
+    if not fits or given.dtype not in dtypes.INTEGERS or (given < 0).any() or value.ndim:
+        raise Error(
+            f"padding {x} takes one value and, for each axis, a (before, after) pair of whole numbers, "
+            f"not {value} and {pad_width!r}"
+        )
+    widths = np.broadcast_to(given, (x.ndim, 2)).tolist()
+    collectives.require_whole(x, [axis for axis, width in enumerate(widths) if any(width)], "pad")
+    if not given.any():
+        return x
+    shape = tuple(size + sum(width) for size, width in zip(x.node.shape, widths, strict=True))
+    return Tensor(emit("pad", (x.node, value.node), Spec(shape, x.dtype), widths=widths), x.sharding)
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise Error(f"{x} has no triangle, as it is not a matrix")
+    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+
+
+@op
+def tril(x: Operand, k: int = 0) -> Tensor:
+    return elementwise.where(_diagonals(tensor(x)) <= k, x, False)
+
+
+@op
+def triu(x: Operand, k: int = 0) -> Tensor:
+    return elementwise.where(_diagonals(tensor(x)) >= k, x, False)

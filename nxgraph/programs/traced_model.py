@@ -1,0 +1,139 @@
+"""A model as the graph that its function gave at load. The function itself never runs after that."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from nxgraph.errors import Error
+from nxgraph.graph import resizing
+from nxgraph.graph.node import Node
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.trace import Trace, current
+from nxgraph.graph.weights import Manifest
+from nxgraph.nn.cache import CACHE_OPS
+from nxgraph.nn.paged import Pages
+from nxgraph.programs import mixing
+from nxgraph.programs.lookups import Table
+from nxgraph.programs.taps import Tap
+from nxgraph.programs.tracing import Graph, Sizes, Traced, trace_model
+from nxgraph.registry import Architecture, Config
+
+# Primes above the largest step. The second set is for a model whose weights have a multiple of the first.
+_SYMBOLS = (Sizes(1031, 1039), Sizes(1051, 1061))
+_PROOF = Sizes(1033, 1049)
+
+
+def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
+    return resizing.Resizer(dict(zip(old, new, strict=True)))
+
+
+class Definition:
+    """Each bucket's graph is the one traced graph, resized.
+
+    A second trace with other sizes shows whether that is right. It is not for a function that loops over its
+    tokens in Python or makes numpy arrays of their number, and `specialize` then traces each bucket at load.
+    """
+
+    def __init__(self, function: Architecture, config: Config, manifest: Manifest, tp: int) -> None:
+        self.function, self.config, self.manifest, self.tp = function, config, manifest, tp
+        if getattr(config, "is_causal", None) is False:
+            raise Error("is_causal=false is not supported: nxgraph runs causal models")
+        self._trace = functools.partial(trace_model, function, config, manifest)
+        traced = self._trace(tp, _SYMBOLS[0])
+        if any(n % prime == 0 for w in manifest.declared.values() for n in w.shape for prime in _SYMBOLS[0]):
+            traced = self._trace(tp, _SYMBOLS[1])
+        self._traced, self._specialized = traced, dict[Sizes, Traced]()
+        self.needs, self.logits_sharding = traced.needs, traced.logits_sharding
+        (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
+        sharding = traced.logits_sharding
+        self.vocabulary = sharding.layout.size if sharding else traced.head.result.shape[1]
+        self._resizable, counters = self._compare(traced, tp)
+        try:
+            self.taps = self._separate(traced, counters)
+        except Error:
+            if tp == 1:
+                raise
+            # The check cannot follow tokens that are split over devices, so one device's graph decides.
+            traced = self._trace(1, traced.sizes)
+            self.taps = self._separate(traced, self._compare(traced, 1)[1])
+        self._tables = [Table(lookup, *traced.body.inputs) for lookup in traced.lookups]
+        for table in self._tables:
+            table.require_ids(self.vocabulary)
+
+    def _compare(self, traced: Traced, tp: int) -> tuple[bool, set[Node]]:
+        """Whether the graph can be resized, and which of its constants depend on the sizes."""
+        proof = self._trace(tp, _PROOF).outputs
+        with Trace(tp):
+            resized = _resizer(traced.sizes, _PROOF).graph(traced.outputs)
+        counters = mixing.varying_constants(resizing.paired(traced.outputs, proof) or {})
+        if resizing.equal(resized, proof):
+            return True, counters
+        if not resizing.equal(traced.outputs, self._trace(tp, traced.sizes).outputs):
+            # The function differs from run to run, as with random constants. Its first run counts.
+            if not resizing.equal(resized, proof, values=False):
+                raise Error("the model function must be pure, but it gives another graph each time it runs")
+            return True, set()
+        return False, counters
+
+    def _separate(self, traced: Traced, counters: set[Node]) -> dict[str, Tap]:
+        """Refuse a graph that mixes tokens, and find where each tap has its tokens."""
+        tokens = mixing.Separation(traced.outputs, traced.sizes.tokens, counters, mixing.TOKENS)
+        results = [traced.body.result, traced.head.result]
+        for node in results:
+            tokens.require_in_order(node)
+        if any(layer.custom for layer in traced.needs.layers):
+            keys = mixing.Separation(traced.outputs, traced.sizes.keys, counters, mixing.KEYS)
+            for node in traced.outputs:
+                keys.require_in_order(node)
+        return {
+            name: Tap(node.shape, traced.sizes, tokens.layout(node), in_head=graph is traced.head)
+            for graph in (traced.body, traced.head)
+            for name, node in graph.taps.items()
+        }
+
+    def longest(self, length: int) -> int:
+        """The most tokens, up to `length`, that the model's position tables allow a sequence."""
+        for table in self._tables:
+            length = table.longest(length, self.vocabulary)
+        return length
+
+    def _key(self, sizes: Sizes) -> Sizes:
+        has_keys = any(layer.custom for layer in self.needs.layers)
+        return sizes if has_keys and sizes.keys else sizes._replace(keys=self._traced.sizes.keys)
+
+    def specialize(self, buckets: Iterable[Sizes]) -> None:
+        """Trace a function whose graph cannot be resized for each of these sizes."""
+        for sizes in () if self._resizable else {self._key(sizes) for sizes in buckets}:
+            self._specialized[sizes] = traced = self._trace(self.tp, sizes)
+            if (traced.needs, list(traced.body.taps)) != (self.needs, list(self._traced.body.taps)):
+                raise Error("the model's attention layers and taps must not depend on the number of tokens")
+
+    def _instantiate(
+        self, sizes: Sizes, inputs: Sequence[Tensor], taps: Sequence[str], pages: Pages | None
+    ) -> list[Node]:
+        """The result and the taps of the body, or without `pages` of the head, in the current trace."""
+        traced = self._traced if self._resizable else self._specialized[self._key(sizes)]
+        graph: Graph = traced.body if pages else traced.head
+        given, trace = {old: new.node for old, new in zip(graph.inputs, inputs, strict=True)}, current()
+
+        def expand(node: Node, operands: tuple[Node, ...]) -> Node | None:
+            trace.location = node.location
+            if pages and node.op in CACHE_OPS:
+                return pages.expand(node, [Tensor(operand) for operand in operands]).node
+            return given.get(node)
+
+        resizer = _resizer(traced.sizes, sizes) if self._resizable else resizing.Resizer({})
+        nodes = resizer.graph([graph.result, *(graph.taps[name] for name in taps), *graph.reads], expand)
+        trace.location = None
+        return nodes[: 1 + len(taps)]
+
+    def forward(
+        self, ids: Tensor, positions: Tensor, lengths: Tensor, pages: Pages, taps: Sequence[str] = ()
+    ) -> list[Tensor]:
+        """The hidden states, then the taps. It writes to `pages`."""
+        nodes = self._instantiate(Sizes(len(ids), pages.keys), [ids, positions, lengths], taps, pages)
+        return [Tensor(node) for node in nodes]
+
+    def logits(self, hidden: Tensor, taps: Sequence[str] = ()) -> list[Tensor]:
+        """The logits, then the taps."""
+        logits, *tapped = self._instantiate(Sizes(len(hidden), 0), [hidden], taps, None)
+        return [Tensor(logits, self.logits_sharding), *map(Tensor, tapped)]

@@ -1,0 +1,88 @@
+"""Running a model function on tensors, for one number of tokens."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nxgraph.errors import Error
+from nxgraph.graph import dtypes
+from nxgraph.graph.node import Node, Spec
+from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.tensor import Tensor, placeholder
+from nxgraph.graph.trace import Lookup, Trace
+from nxgraph.graph.weights import Manifest, Weights
+from nxgraph.nn.cache import Cache, Needs
+from nxgraph.ops import collectives
+from nxgraph.registry import Architecture, Config
+
+
+class Sizes(NamedTuple):
+    """A step's tokens, and the keys that each of them has scores for."""
+
+    tokens: int
+    keys: int
+
+
+class Graph(NamedTuple):
+    """A model's body, from ids, positions and lengths to hidden states, or its head, from those to logits."""
+
+    inputs: list[Node]
+    result: Node
+    taps: dict[str, Node]
+    reads: tuple[Node, ...] = ()  # of the cache
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [self.result, *self.reads, *self.taps.values()]
+
+
+class Traced(NamedTuple):
+    sizes: Sizes
+    body: Graph
+    head: Graph
+    logits_sharding: Sharding | None
+    needs: Needs
+    lookups: list[Lookup]
+
+    @property
+    def outputs(self) -> list[Node]:
+        return self.body.outputs + self.head.outputs
+
+
+def _taps(trace: Trace) -> dict[str, Node]:
+    return {name: collectives.replicate(x).node for name, x in trace.taps.items()}
+
+
+def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: int, sizes: Sizes) -> Traced:
+    name = getattr(function, "__name__", "the model function")
+    symbols = {sizes.keys: "keys", sizes.tokens: "tokens"}
+
+    def call(part: Callable[..., object], *arguments: object) -> object:
+        try:
+            return part(*arguments)
+        except AttributeError as error:
+            if error.obj is not config:
+                raise
+            raise Error(f"{name} needs {error.name!r}, which the config lacks") from error
+
+    with Trace(tp, symbols) as trace:
+        ids, positions, lengths = inputs = [
+            placeholder(Spec((sizes.tokens,), dtypes.int32)) for _ in range(3)
+        ]
+        match call(function, config, Weights(manifest), ids, Cache(positions, lengths, sizes.keys)):
+            case (Tensor() as hidden, head, Cache() as cache) if callable(head):
+                cache.require_latest()
+            case _:
+                raise Error(f"{name} must return (hidden states, a function from them to logits, the cache)")
+        if hidden.ndim != 2 or len(hidden) != len(ids):
+            raise Error(f"{name} must return hidden states as [tokens, width], not {hidden}")
+        body = Graph([x.node for x in inputs], collectives.replicate(hidden).node, _taps(trace), cache.reads)
+    with Trace(tp, symbols) as head_trace:
+        hidden = placeholder(body.result.spec)
+        logits = call(head, hidden)
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(hidden):
+            raise Error(f"a model's head must turn {hidden} into [tokens, vocabulary], not {logits}")
+        logits = logits.astype(dtypes.float32)
+        if logits.sharding and logits.sharding.axis == 0:
+            logits = collectives.replicate(logits)
+        projection = Graph([hidden.node], logits.node, _taps(head_trace))
+    return Traced(sizes, body, projection, logits.sharding, cache.needs, trace.lookups)

@@ -1,0 +1,1 @@
+"""Weight formats, one to a file."""

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import nxgraph as nx
+from nxgraph.graph.dtypes import bfloat16
+from nxgraph.quant import int8 as quantize
+
+PROMPT = tiny.prompt(12)
+
+
+def restored(matrix):
+    values, scales = quantize.int8_values(matrix), quantize.int8_scales(matrix).astype(np.float32)
+    return (values * scales.repeat(quantize.GROUP, -1))[..., : matrix.shape[-1]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.parametrize("shape", [(5, 1), (3, 7, 45), (2100, 64)])
+def test_each_weight_is_within_half_a_step_of_its_own_group(shape, dtype):
+    rng = np.random.default_rng(0)
+    matrix = (rng.standard_normal(shape) * 10.0 ** rng.integers(-4, 3, shape)).astype(dtype)
+    before = matrix.astype(np.float32)
+    error = np.abs(restored(matrix) - before)
+    for start in range(0, shape[-1], quantize.GROUP):
+        group = np.s_[..., start : start + quantize.GROUP]
+        assert (error[group].max(-1) <= np.abs(before[group]).max(-1) / 252).all()
+    assert not quantize.int8_values(matrix)[..., shape[-1] :].any()
+    np.testing.assert_array_equal(matrix.astype(np.float32), before)
+
+
+def test_a_transposed_view_gives_what_its_copy_does():
+    matrix = np.random.default_rng(0).standard_normal((70, 9), np.float32).T
+    np.testing.assert_array_equal(restored(matrix), restored(matrix.copy()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_zero_and_denormal_groups_stay_small_and_broken_ones_stay_broken():
+    matrix = np.ones((4, 32), np.float32) * np.float32([[0], [2e-38], [np.nan], [-np.inf]])
+    values, scales = quantize.int8_values(matrix), quantize.int8_scales(matrix).astype(np.float32)
+    assert not values[0].any() and (values[1] >= 0).all()
+    assert np.isfinite(scales[:, 0]).tolist() == [True, True, False, False]
+
+
+def divergence(expected, actual):
+    p, q = (torch.tensor(logits).double().log_softmax(-1) for logits in (expected, actual))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """As in GPT-2, one component of the final hidden state is huge, and its column is nearly constant."""
+    folder = tmp_path_factory.mktemp("tied")
+    reference = tiny.save(folder, "gpt2", vocab_size=101, n_embd=36, n_head=3, n_layer=1, n_positions=32)
+    with torch.no_grad():
+        reference.transformer.ln_f.bias[5] = 300
+        reference.transformer.wte.weight[:, 5].mul_(0.005).add_(0.3)
+    reference.save_pretrained(folder)
+    return folder, reference
+
+
+def test_the_checkpoint_would_defeat_a_plainly_quantised_head(tied):
+    _, reference = tied
+    hidden = reference.transformer(torch.tensor([PROMPT])).last_hidden_state[0].detach().numpy()
+    table = reference.lm_head.weight.detach().numpy()
+    assert divergence(hidden @ table.T, hidden @ restored(table).T) > 0.02
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"kernels": False}], ids=str)
+def test_an_int8_model_stays_close_and_stores_its_tied_table_once(tied, options):
+    folder, reference = tied
+    with nx.load(folder, quantize="int8", **options) as model:
+        logits, expected = model.logits(PROMPT), tiny.logits(reference, PROMPT)
+        sizes = [buffer.nbytes for buffer in model.engine.scheduler.runner.weights.values()]
+        types = [buffer.dtype for buffer in model.engine.scheduler.runner.weights.values()]
+    assert 0 < divergence(expected, logits) < 0.005
+    np.testing.assert_allclose(logits, expected, atol=0.2)  # the logits themselves, not just their softmax
+    assert types.count(np.int8) == 8  # the two tables, and q, k, v, their output and the MLP's two
+    assert all(size <= 4 * 4 * 36 for size, dtype in zip(sizes, types, strict=True) if dtype == np.float32)
+
+
+def test_an_untied_head_with_a_bias_stays_close_in_16_bit_compute(tmp_path):
+    config = dict(vocab_size=101, n_embd=36, n_head=3, n_layer=1, n_positions=32, rotary_dim=4)
+    reference = tiny.save(tmp_path, "gptj", **config)
+    with nx.load(tmp_path, quantize="int8", dtype="bfloat16") as model:
+        assert divergence(tiny.logits(reference, PROMPT), model.logits(PROMPT)) < 0.005
