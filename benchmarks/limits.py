@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
     @staticmethod
     def of(model: Model) -> "Cost":
-        manifest, config = model.programs.definition.manifest, model.config
+        manifest, config = model.programs.model.manifest, model.config
         # In the benchmarks' checkpoints, just the layers' tensors have a number in their names.
         layers = [
             stored
@@ -51,7 +51,7 @@ class Cost(NamedTuple):
             sum(math.prod(stored.shape) for stored in layers),
             model.vocab_size * config.hidden_size,
             spec.dtype.itemsize,
-            model.programs.token_bytes,
+            model.programs.pools.token_bytes,
             4 * config.hidden_size * config.num_hidden_layers,
         )
 

@@ -27,7 +27,7 @@ def measure() -> results.Figures:
     programs, samples = loading.plan(loading.read_config(_CONFIG), platform(_TP)), []
     for bucket in programs.buckets.all():
         start = time.perf_counter()
-        assert programs.step(bucket, programs.pool_sizes).proto
+        assert programs.step(bucket).proto
         samples.append(time.perf_counter() - start)
     return {"seconds": statistics.median(samples), "samples": samples}
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .llama import Attended, Attention, Rotate, gated, qkv, rotary
-from .mistral import windows
+from .common import Attended, Attention, Rotate, gated, qkv, rotary, windows
 
 
 def norm(cfg: Config, w: Weights, x: Tensor) -> Tensor:

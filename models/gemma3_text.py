@@ -3,8 +3,8 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
+from .common import Attended, Rotate, qkv, rotary
 from .gemma2 import decoder, norm
-from .llama import Attended, Rotate, qkv, rotary
 
 
 def attention(

@@ -3,7 +3,8 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .llama import Attended, Rotate, head_dim, llama
+from .common import Attended, Rotate, head_dim
+from .llama import llama
 
 
 def attention(

@@ -3,8 +3,8 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .llama import Attended, Rotate, llama, qkv
-from .mistral import windows
+from .common import Attended, Rotate, qkv, windows
+from .llama import llama
 
 
 def attention(

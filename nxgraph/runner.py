@@ -1,39 +1,31 @@
-"""A model on its devices: the weights, the pages' contents, and the compiled programs."""
+"""Running a `Batch` on the devices. The runner owns the weights, the pools and the compiled programs."""
 
 from __future__ import annotations
 
-from array import array
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nxgraph.backends.protocol import Backend, Buffer, CopiesRows, Executable
+from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, Executable, PoolMemory
 from nxgraph.checkpoint.shards import Reader, assemble, shards
-from nxgraph.engine import controls
-from nxgraph.engine.cache.manager import Copy, Row
-from nxgraph.engine.controls import Choice
 from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
 from nxgraph.hlo import Module
-from nxgraph.programs.buckets import Bucket
-from nxgraph.programs.programs import Head, PoolSizes, Programs
-
-
-class Piece(NamedTuple):
-    """The next tokens of a row. `horizon` is the least length that its sequence counts as having."""
-
-    row: Row
-    ids: list[int]
-    horizon: int
-
-
-class Hidden(NamedTuple):
-    """A step's hidden states, still on the devices."""
-
-    buffer: Buffer
-    rows: int
-    taps: dict[str, Array]
+from nxgraph.programs.batch import (
+    Batch,
+    HeadLayout,
+    PageCopy,
+    PoolSizes,
+    RowOutput,
+    SamplingRow,
+    StepOutput,
+)
+from nxgraph.programs.buckets import HeadBucket
+from nxgraph.programs.programs import Programs
+from nxgraph.programs.sampler import log_softmax
 
 
 class _Program(NamedTuple):
@@ -44,28 +36,89 @@ class _Program(NamedTuple):
         return self.executable([*inputs, *self.weights])
 
 
-def _padded(integers: array[int], size: int) -> array[int]:
-    return integers + array("i", [0]) * (size - len(integers))
-
-
 class Runner:
     def __init__(self, programs: Programs, backend: Backend, read: Reader) -> None:
         self.programs, self.backend, self.read = programs, backend, read
         self.weights: dict[Source, Buffer] = {}
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
-        self._compiled: dict[Hashable, _Program] = {}
-        self._no_marks: dict[int, Buffer] = {}
-        self._greedy_controls: tuple[Hashable, Buffer] = (None, None)
-        if programs.platform.ahead_of_time:
+        self._lazy = programs.platform.pool_memory is PoolMemory.LAZY
+        self._on_host = programs.platform.on_host
+        self._compiled: dict[tuple[Hashable, tuple[str, ...]], _Program] = {}  # by bucket and taps
+        self._step_layout = functools.cache(programs.step_layout)
+        self._head_layout = functools.cache(
+            functools.partial(HeadLayout, vocab_size=programs.model.vocab_size)
+        )
+        self._empty_masks: dict[Spec, Buffer] = {}
+        self._greedy_params: tuple[Hashable, Buffer] = (None, None)
+        if programs.platform.bucketing is Bucketing.AHEAD_OF_TIME:
             modules = programs.for_generation()
-            self._compiled.update(zip(modules, self._build(list(modules.values())), strict=True))
+            built = zip(modules, self._build(list(modules.values())), strict=True)
+            self._compiled = {(bucket, ()): program for bucket, program in built}
         else:
-            self._place(programs.step(programs.buckets.step(1, 1), programs.pool_sizes))
-            self._place(programs.head(Head(1, 1, samples=False)))
+            for module in programs.for_decoding():
+                self._place(module)
+
+    def run(self, batch: Batch) -> StepOutput:
+        return self.launch(batch)()
+
+    def launch(self, batch: Batch) -> Callable[[], StepOutput]:
+        """Start a step, and return a function that waits for its output.
+
+        Where the backend runs programs in the background, this returns before the devices have finished.
+        """
+        self.resize(batch.pool_sizes)
+        for copy in batch.page_copies:
+            self._copy_page(copy)
+        bucket, programs = batch.bucket, self.programs
+        body_taps, head_taps = programs.model.split_taps(batch.taps) if batch.taps else ((), ())
+        step = self._program(bucket, body_taps, lambda: programs.step(bucket, self._sizes, body_taps))
+        hidden, *outputs = step(self._step_layout(bucket).pack(batch.chunks), *self.pools)
+        self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
+        size, rows = programs.buckets.head_sizes[-1], batch.rows
+        first = self._launch_head(hidden, bucket.num_tokens, rows[:size], head_taps) if rows else list
+
+        def wait() -> StepOutput:
+            results = first()
+            for at in range(size, len(rows), size):  # one at a time, to bound the memory that logits take
+                results += self._launch_head(hidden, bucket.num_tokens, rows[at : at + size], head_taps)()
+            states = self.backend.get(hidden) if batch.return_hidden else None
+            return StepOutput(
+                results, states, dict(zip(body_taps, map(self.backend.get, tapped), strict=True))
+            )
+
+        return wait
+
+    def resize(self, sizes: PoolSizes) -> None:
+        """Make the pools, or grow them. Pools that take memory lazily always have their full size."""
+        if self.pools and (self._lazy or sizes == self._sizes):
+            return
+        programs = self.programs
+        sizes = programs.pool_sizes if self._lazy else sizes
+        if self._sizes and sizes != self._sizes:  # Every program but the heads has the pools in its shape.
+            self._compiled = {key: p for key, p in self._compiled.items() if isinstance(key[0], HeadBucket)}
+        if not self.pools:
+            self.pools = [self.backend.allocate(spec) for spec in programs.pools.specs(sizes)]
+        else:
+            changes = list(zip(programs.pools.specs(self._sizes), programs.pools.specs(sizes), strict=True))
+            growers = {
+                change: self._build([programs.grow(*change)], keep=False)[0] for change in set(changes)
+            }
+            for index, change in enumerate(changes):
+                (self.pools[index],) = growers[change](self.pools[index])
+        self._sizes = sizes
+
+    def discard_pools(self) -> None:
+        """Forget the pools after a step has failed. The next step makes new ones."""
+        self.pools = []
+
+    def close(self) -> None:
+        self.pools, self.weights, self._compiled, self._empty_masks = [], {}, {}, {}
+        self._greedy_params = (None, None)
+        self.backend.close()
 
     def _place(self, module: Module) -> list[Buffer]:
-        # Largest first: its temporary copies then come while the devices are still empty.
+        # The largest goes first, so that its temporary copies are made while the devices are still empty.
         for source, spec in sorted(module.weights.items(), key=lambda item: -np.prod(item[1].shape)):
             if source not in self.weights:
                 arrays = shards(source, self.read, module.tp)
@@ -77,131 +130,80 @@ class Runner:
         executables = self.backend.compile(modules, keep=keep)
         return [_Program(run, self._place(module)) for run, module in zip(executables, modules, strict=True)]
 
-    def _program(self, key: Hashable, write: Callable[[], Module]) -> _Program:
-        if key not in self._compiled:
-            (self._compiled[key],) = self._build([write()])
-        return self._compiled[key]
+    def _program(self, bucket: Hashable, taps: tuple[str, ...], write: Callable[[], Module]) -> _Program:
+        if not (program := self._compiled.get((bucket, taps))):
+            program = self._compiled[bucket, taps] = self._build([write()])[0]
+        return program
 
-    def resize(self, sizes: PoolSizes) -> None:
-        """Make the pools, or grow them where memory is not taken lazily."""
-        programs = self.programs
-        sizes = programs.pool_sizes if programs.platform.lazy_memory else sizes
-        if self.pools and sizes == self._sizes:
-            return
-        if self._sizes and sizes != self._sizes:
-            self._compiled = {
-                key: program for key, program in self._compiled.items() if isinstance(key, Head)
-            }
-        if not self.pools:
-            self.pools = [self.backend.allocate(spec) for spec in programs.pools(sizes)]
-        else:
-            changes = list(zip(programs.pools(self._sizes), programs.pools(sizes), strict=True))
-            growers = {
-                change: self._build([programs.grow(*change)], keep=False)[0] for change in set(changes)
-            }
-            for layer, change in enumerate(changes):
-                (self.pools[layer],) = growers[change](self.pools[layer])
-        self._sizes = sizes
-
-    def copy_page(self, copy: Copy) -> None:
-        layers = [n for n, layer in enumerate(self.programs.layers) if layer.window == copy.window]
+    def _copy_page(self, copy: PageCopy) -> None:
+        indices = [n for n, state in enumerate(self.programs.pools.states) if state.policy == copy.policy]
+        pools = [self.pools[index] for index in indices]
         if isinstance(self.backend, CopiesRows):
-            return self.backend.copy_row([self.pools[n] for n in layers], copy.source, copy.destination)
+            return self.backend.copy_row(pools, copy.source, copy.destination)
         program = self._program(
-            ("copy", copy.window), lambda: self.programs.copy_page(copy.window, self._sizes)
+            ("copy", copy.policy.window), (), lambda: self.programs.copy_page(copy.policy, self._sizes)
         )
-        pair = np.array([copy.source, copy.destination], np.int32)
-        _, *copied = program(pair, *(self.pools[layer] for layer in layers))
-        for layer, pool in zip(layers, copied, strict=True):
-            self.pools[layer] = pool
+        _, *copied = program(np.array([copy.source, copy.destination], np.int32), *pools)
+        for index, pool in zip(indices, copied, strict=True):
+            self.pools[index] = pool
 
-    def step(self, bucket: Bucket, pieces: Sequence[Piece], taps: tuple[str, ...] = ()) -> Hidden:
-        """Write the pieces' keys and values. Their hidden states come in the same order."""
-        program = self._program(
-            (bucket, taps) if taps else bucket, lambda: self.programs.step(bucket, self._sizes, taps)
-        )
-        hidden, *outputs = program(self._integers(bucket, pieces), *self.pools)
-        self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
-        return Hidden(
-            hidden, max(bucket.tokens, self.programs.buckets.hidden_rows), self._named(taps, tapped)
-        )
+    def _launch_head(
+        self, hidden: Buffer, num_tokens: int, rows: Sequence[SamplingRow], taps: tuple[str, ...]
+    ) -> Callable[[], list[RowOutput]]:
+        samples, indices = any(row.sampling for row in rows), [row.token_index for row in rows]
+        bucket = self.programs.buckets.head(len(rows), samples=samples, tokens=num_tokens)
+        if self._on_host and bucket.num_tokens != bucket.batch_size:
+            # Picking the rows here is free, and spares a head program for each size of step.
+            hidden = self.backend.get(hidden)[indices + [0] * (bucket.batch_size - len(rows))]
+            bucket, indices = bucket._replace(num_tokens=bucket.batch_size), list(range(len(rows)))
+        head = self._program(bucket, taps, lambda: self.programs.head(bucket, taps))
+        tokens, logits, *tapped = head(hidden, self._params(bucket, rows, indices), self._mask(bucket, rows))
 
-    def _named(self, names: Sequence[str], buffers: Sequence[Buffer]) -> dict[str, Array]:
-        return {name: self.backend.get(buffer) for name, buffer in zip(names, buffers, strict=True)}
-
-    def _integers(self, bucket: Bucket, pieces: Sequence[Piece]) -> Array:
-        """The input that `Programs.step` describes. Padding writes to the scratch page."""
-        size, page, width = bucket.tokens, self.programs.page_size, self.programs.pages(bucket.length)
-        ids: list[int] = []
-        positions: list[int] = []
-        lengths: list[int] = []
-        for row, new, horizon in pieces:
-            span = range(row.computed, row.computed + len(new))
-            ids += new
-            positions += span
-            lengths += [max(horizon, position + 1) for position in span]
-        padding = [0] * (size - len(ids))
-        # With one table for all, padding repeats the last position, so it sees only what is written.
-        positions += padding if bucket.rows == size else [positions[-1]] * len(padding)
-        # Not numpy: the weights have just swept the CPU's caches, and then each of its calls is slow.
-        integers = array("i", ids + padding + positions + lengths + padding)
-        for window in self.programs.windows:
-            tables, slots = array("i"), list[int]()
-            for row, new, _ in pieces:
-                table, at = row.tables[window][:width], len(slots)
-                tables += _padded(array("i", table), width) * min(len(new), bucket.rows)
-                slots += [table[n // page] * page + n % page for n in positions[at : at + len(new)]]
-            integers += array("i", slots + padding) + _padded(tables, bucket.rows * width)
-        return np.frombuffer(integers, np.int32)
-
-    def choose(
-        self, hidden: Hidden, choices: Sequence[Choice], *, logits: bool, taps: tuple[str, ...] = ()
-    ) -> tuple[list[int], Array | None, dict[str, Array]]:
-        """A token for each choice, the raw logits if they are asked for, and the head's taps."""
-        definition, rows = self.programs.definition, self.programs.buckets.head(len(choices))
-        picks: Sequence[int] = [choice.pick for choice in choices]
-        if self.programs.platform.host_memory and hidden.rows != rows:
-            # Picking rows here is free, and spares a head program for each size of step.
-            picked = self.backend.get(hidden.buffer)[[*picks, *[0] * (rows - len(picks))]]
-            hidden, picks = Hidden(picked, rows, {}), range(len(picks))
-        head = Head(hidden.rows, rows, any(choice.request.settings.temperature for choice in choices), taps)
-        marks = controls.marks(choices, head, definition.vocabulary)
-        tokens, raw, *tapped = self._program(head, lambda: self.programs.head(head))(
-            hidden.buffer,
-            self._controls(choices, picks, head),
-            self._blank_marks(rows) if marks is None else marks,
-        )
-        chosen = self.backend.get(tokens)[: len(choices)].tolist()
-        return chosen, self._logits(raw) if logits else None, self._named(taps, tapped)
-
-    def _controls(self, choices: Sequence[Choice], picks: Sequence[int], head: Head) -> Buffer | Array:
-        """Greedy ones rarely change from step to step, so on the CPU the last buffer is kept."""
-        definition = self.programs.definition
-        if head.samples or not self.programs.platform.host_memory:
-            return controls.controls(choices, picks, head, definition.vocabulary)
-        key = (head, *picks, *(choice.request.settings.repetition_penalty for choice in choices))
-        if key != self._greedy_controls[0]:
-            table = controls.controls(choices, picks, head, definition.vocabulary)
-            self._greedy_controls = (key, self.backend.put([table] * definition.tp))
-        return self._greedy_controls[1]
-
-    def _blank_marks(self, rows: int) -> Buffer:
-        if rows not in self._no_marks:
-            definition = self.programs.definition
-            self._no_marks[rows] = self.backend.put(
-                [np.zeros((rows, definition.vocabulary), np.uint8)] * definition.tp
+        def wait() -> list[RowOutput]:
+            chosen = self.backend.get(tokens)[: len(rows)].tolist()
+            if not any(row.return_logits or row.scored_token is not None for row in rows):
+                return list(map(RowOutput, chosen))
+            table, arrays = (
+                self._assemble(logits),
+                dict(zip(taps, map(self.backend.get, tapped), strict=True)),
             )
-        return self._no_marks[rows]
+            return [self._row_output(n, rows[n], token, table[n], arrays) for n, token in enumerate(chosen)]
 
-    def _logits(self, buffer: Buffer) -> Array:
-        definition = self.programs.definition
-        if not definition.logits_sharding:
-            return self.backend.get(buffer)
-        return assemble(
-            [self.backend.get(buffer, rank) for rank in range(definition.tp)], definition.logits_sharding
+        return wait
+
+    def _row_output(
+        self, n: int, row: SamplingRow, token: int, logits: Array, taps: dict[str, Array]
+    ) -> RowOutput:
+        scored = row.scored_token is not None and token >= 0
+        return RowOutput(
+            token,
+            logits if row.return_logits else None,
+            float(log_softmax(logits)[row.scored_token]) if scored else None,
+            {name: self.programs.model.taps[name].part(x, range(n, n + 1), 0) for name, x in taps.items()},
         )
 
-    def close(self) -> None:
-        self.pools, self.weights, self._compiled, self._no_marks = [], {}, {}, {}
-        self._greedy_controls = (None, None)
-        self.backend.close()
+    def _params(self, bucket: HeadBucket, rows: Sequence[SamplingRow], indices: list[int]) -> Buffer | Array:
+        """Greedy parameters rarely change from step to step, so on the CPU the last buffer is kept."""
+        if bucket.samples or not self._on_host:
+            return self._head_layout(bucket).pack_params(rows, indices)
+        key = (bucket, *indices, *[row.repetition_penalty for row in rows])
+        if key != self._greedy_params[0]:
+            self._greedy_params = (key, self._replicate(self._head_layout(bucket).pack_params(rows, indices)))
+        return self._greedy_params[1]
+
+    def _mask(self, bucket: HeadBucket, rows: Sequence[SamplingRow]) -> Buffer | Array:
+        layout = self._head_layout(bucket)
+        if (mask := layout.pack_mask(rows)) is not None:
+            return mask
+        if layout.mask_spec not in self._empty_masks:
+            self._empty_masks[layout.mask_spec] = self._replicate(np.zeros(*layout.mask_spec))
+        return self._empty_masks[layout.mask_spec]
+
+    def _replicate(self, array: Array) -> Buffer:
+        return self.backend.put([array] * self.programs.model.tp)
+
+    def _assemble(self, logits: Buffer) -> Array:
+        model = self.programs.model
+        if not model.logits_sharding:
+            return self.backend.get(logits)
+        return assemble([self.backend.get(logits, rank) for rank in range(model.tp)], model.logits_sharding)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nxgraph import backends
 from nxgraph.api.options import check_options
-from nxgraph.backends.protocol import Backend, Executable
+from nxgraph.backends.protocol import Backend, Bucketing, Executable
 from nxgraph.checkpoint.shards import shards
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
@@ -138,7 +138,9 @@ class _Compiler:
     def program(self, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
         """A function from the module's inputs to `result`, filled in."""
         backend, guard = self.backend, self._guard
-        if backend.platform.ahead_of_time:  # its programs hold its cores, so they must not outlive it
+        if (
+            backend.platform.bucketing is Bucketing.AHEAD_OF_TIME
+        ):  # its programs hold its cores, so they must not outlive it
             (executable,) = backend.compile([module])
         else:
             key = (self._options, module.fingerprint)

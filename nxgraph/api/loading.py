@@ -23,8 +23,9 @@ from nxgraph.checkpoint.random import random_tensor
 from nxgraph.checkpoint.shards import Reader
 from nxgraph.checkpoint.tensors import Checkpoint
 from nxgraph.checkpoint.tokenizer import load_tokenizer, require_same_tokens
+from nxgraph.engine.core import EngineCore
 from nxgraph.engine.engine import Engine
-from nxgraph.engine.scheduler import Drafter, Scheduler
+from nxgraph.engine.scheduler import Drafter
 from nxgraph.engine.speculation import DraftModel, Lookup
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
@@ -34,7 +35,7 @@ from nxgraph.graph.weights import Index, Manifest
 from nxgraph.neuron import planner
 from nxgraph.programs import memory
 from nxgraph.programs.programs import Programs
-from nxgraph.programs.traced_model import Definition
+from nxgraph.programs.traced_model import TracedModel
 from nxgraph.runner import Runner
 from nxgraph.util.progress import progress_bar
 from nxgraph.util.validation import folder_path, whole_number
@@ -135,9 +136,9 @@ def plan(
     """A model's programs for a platform, which needs no weights and no device."""
     if dtype is None:
         stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
-        dtype = stored if stored in ("bfloat16", "float16") and not platform.float32 else "float32"
-    manifest = Manifest(dtypes.canonical(dtype), index, narrow_matrices=platform.float32, quantize=quantize)
-    definition = Definition(registry.lookup(config.model_type), config, manifest, platform.target.tp)
+        dtype = stored if stored in ("bfloat16", "float16") and not platform.on_host else "float32"
+    manifest = Manifest(dtypes.canonical(dtype), index, narrow_matrices=platform.on_host, quantize=quantize)
+    definition = TracedModel(registry.lookup(config.model_type), config, manifest, platform.target.tp)
     return Programs(definition, platform, **limits)
 
 
@@ -161,13 +162,13 @@ def _runner(
         return plan(config, platform, **options | changes)
 
     def planned(checkpoint: Checkpoint | None, *, narrowest: bool = False) -> Programs:
-        if device.platform.host_memory and device.platform.target.tp > 1:
+        if device.platform.on_host and device.platform.target.tp > 1:
             # First whole, as a sharded trace itself takes memory in proportion to the model's widths.
             _require_memory(replan(1, index=checkpoint), None, narrowest)
         programs = plan(config, device.platform, index=checkpoint, **options)
         if checkpoint:
-            audit(programs.definition.manifest, checkpoint, config)
-        if device.platform.host_memory:
+            audit(programs.model.manifest, checkpoint, config)
+        if device.platform.on_host:
             _require_memory(programs, asked, narrowest)
         if narrowest and isinstance(device, NeuronBackend):  # which itself checks only before compiling
             planner.require_fit(programs, device.instance)
@@ -192,7 +193,7 @@ def _runner(
 
 def _placed(programs: Programs, device: Backend, read: Reader) -> Runner:
     """Puts the weights on the devices, with a bar if that takes a while."""
-    unread = set(programs.definition.manifest.declared)
+    unread = set(programs.model.manifest.declared)
 
     def counting(stored: Stored) -> Array:
         bar.update(stored.name in unread)
@@ -210,7 +211,7 @@ def _asked_cache(options: Mapping[str, Any]) -> tuple[str, int] | None:
 
 
 def _require_memory(programs: Programs, asked: tuple[str, int] | None, narrowest: bool) -> None:
-    weights = memory.weight_bytes(programs.definition.manifest, narrowest=narrowest)
+    weights = memory.weight_bytes(programs.model.manifest, narrowest=narrowest)
     memory.require(weights, programs.cache_bytes(asked[1]) if asked else 0, asked[0] if asked else "")
 
 
@@ -233,7 +234,7 @@ def _start(
         if (room := _cache_room(runner)) is not None and (asked := _asked_cache(options)):
             # Checked again, as the weights' size was a lower bound and a draft has taken its share.
             memory.require_cache(runner.programs.cache_bytes(asked[1]), room, asked[0])
-        return Engine(Scheduler(runner, drafter, reuse=prefix_reuse, memory=room))
+        return Engine(EngineCore(runner, drafter, reuse=prefix_reuse, memory=room))
     except BaseException:
         if drafter:
             drafter.close()
@@ -242,7 +243,7 @@ def _start(
 
 
 def _cache_room(runner: Runner) -> int | None:
-    return memory.cache_room(memory.available()) if runner.programs.platform.host_memory else None
+    return memory.cache_room(memory.available()) if runner.programs.platform.on_host else None
 
 
 def _find_draft(draft: Source | None, tokenizer: Any) -> _Draft | Literal["lookup"] | None:
@@ -268,10 +269,10 @@ def _drafter(
         if name in options
     }
     runner = _runner(config, folder, cap=target.limits.max_length, **shared)
-    own, wanted = runner.programs.definition.vocabulary, target.definition.vocabulary
+    own, wanted = runner.programs.model.vocab_size, target.model.vocab_size
     if not same_tokens and abs(own - wanted) > _MOST_PADDING * max(own, wanted):
         runner.close()
         raise Error(
             f"the draft model has {own} token ids and the model {wanted}: they must agree but for padding"
         )
-    return DraftModel(Scheduler(runner, reuse=reuse, memory=_cache_room(runner)), wanted)
+    return DraftModel(EngineCore(runner, reuse=reuse, memory=_cache_room(runner)), wanted)

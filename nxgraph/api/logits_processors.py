@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nxgraph.engine.request import Processor, Settings, log_softmax
+from nxgraph.engine.request import Processor, SamplingParams
 from nxgraph.graph.dtypes import Array
+from nxgraph.programs.sampler import log_softmax
 
 Ids: TypeAlias = Sequence[int] | Array
 _TOP_H_CANDIDATES = 100
 
 
-def build(settings: Settings, read: Callable[[str], Any], prompt_length: int) -> tuple[Processor, ...]:
+def build(settings: SamplingParams, read: Callable[[str], Any], prompt_length: int) -> tuple[Processor, ...]:
     """Every step from the model's logits to those that are drawn from, in transformers' order.
 
     `read` gives a value of the generation config. The result is empty if the in-graph sampler can do it all.

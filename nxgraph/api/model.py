@@ -38,11 +38,11 @@ class Model:
 
     def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: dict[str, Any]) -> None:
         self.name, self.engine, self.generation_config = name, engine, generation_config
-        self.programs = programs = engine.scheduler.runner.programs
-        self.config, self.vocab_size = programs.definition.config, programs.definition.vocabulary
-        self.max_length, self.max_batch = engine.scheduler.max_length, programs.limits.max_batch
-        self.backend, self.tp = programs.platform.target.name, programs.definition.tp
-        self.dtype = programs.definition.manifest.dtype.name
+        self.programs = programs = engine.programs
+        self.config, self.vocab_size = programs.model.config, programs.model.vocab_size
+        self.max_length, self.max_batch = engine.max_length, programs.limits.max_batch
+        self.backend, self.tp = programs.platform.target.name, programs.model.tp
+        self.dtype = programs.model.manifest.dtype.name
         self.tokenizer = tokenizer
 
     @property
@@ -106,15 +106,17 @@ class Model:
 
     def taps(self, prompt: Any, names: str | Sequence[str] | None = None) -> dict[str, Array]:
         """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt."""
-        known = self.programs.definition.taps
+        known = self.programs.model.taps
         names = list(known) if names is None else [names] if isinstance(names, str) else names
         if unknown := [name for name in names if name not in (*known, "logits")]:
             raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(known) or 'none'}")
         tokens, parts = self.encode(prompt), {name: list[Array]() for name in names if name != "logits"}
         sizes = [4 * math.prod(known[name].shape_for(len(tokens))) for name in parts]
         memory.require_results([*sizes, 4 * self.vocab_size * len(tokens)])
-        request = Request(tokens, reads="logits", taps=parts)
-        self._run([request], lambda _: request.done.result())
+        request = Request(
+            tokens, reads="logits", taps={name: (known[name], own) for name, own in parts.items()}
+        )
+        self._run([request], lambda _: request.join())
         tapped = {name: known[name].joined(parts.pop(name), len(tokens)) for name in list(parts)}
         return tapped | {"logits": np.concatenate(request.results)}
 
@@ -134,7 +136,7 @@ class Model:
 
     def cache_usage(self) -> CacheUsage:
         """The state of the KV cache: one entry for each window size."""
-        return CacheUsage(self.engine.call(lambda: self.engine.scheduler.cache.usage()).result())
+        return self.engine.cache_usage()
 
     def lower(self, bucket: str | None = None) -> Lowered:
         """The program of a bucket, such as "step_1x4096". By default, that of the smallest decode step."""
@@ -146,8 +148,8 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a standard checkpoint to a new or empty folder. Weights keep their stored type."""
-        read = self.engine.scheduler.runner.read
-        save.save(folder, self.programs.definition, read, self.tokenizer, self.generation_config)
+        read = self.engine.read_weight
+        save.save(folder, self.programs.model, read, self.tokenizer, self.generation_config)
 
     def as_transformers(self) -> Any:
         """An object that transformers' `generate` and `pipeline` drive: see docs/transformers.md."""
@@ -211,7 +213,7 @@ class Model:
     def _read(self, prompts: Any, what: Literal["hidden", "logits", "score"]) -> Any:
         batch, is_batch = split_batch(prompts)
         requests = [Request(tokens, reads=what) for tokens in self._encode_all(batch)]
-        width = {"logits": self.vocab_size, "hidden": self.programs.definition.hidden_size, "score": 1}[what]
+        width = {"logits": self.vocab_size, "hidden": self.programs.model.hidden_size, "score": 1}[what]
         memory.require_results([4 * width * len(request.tokens) for request in requests])
 
         def joined(n: int) -> Array:
@@ -226,17 +228,16 @@ class Model:
         self, requests: Sequence[Request], result: Callable[[int], R], return_errors: bool = False
     ) -> list[R | Error]:
         results: list[R | Error] = []
-        try:
-            self.engine.submit(requests)
-            with progress_bar("Generating", len(requests), "prompt", delay=2, show=len(requests) > 1) as bar:
-                for n in range(len(requests)):
-                    try:
-                        results.append(result(n))
-                    except Error as error:
-                        results.append(error)
-                    bar.update()
-        finally:
-            self.engine.cancel(requests)
+        with (
+            self.engine.running(requests),
+            progress_bar("Generating", len(requests), "prompt", delay=2, show=len(requests) > 1) as bar,
+        ):
+            for n in range(len(requests)):
+                try:
+                    results.append(result(n))
+                except Error as error:
+                    results.append(error)
+                bar.update()
         for n, outcome in enumerate(results):
             if isinstance(outcome, Error) and not return_errors:
                 raise BatchError(f"prompt {n}: {outcome}", results) if requests[1:] else outcome

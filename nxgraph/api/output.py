@@ -91,7 +91,7 @@ class Output:
         if self._error:
             raise self._error
         assert request.finish_reason
-        scored = request.settings.logprobs is not None
+        scored = request.params.logprobs is not None
         logprobs, top = (request.logprobs, request.top_logprobs) if scored else (None, None)
         reason = "stop" if self._detokenizer.stopped else request.finish_reason
         tokens, tokenizer, prompt = (

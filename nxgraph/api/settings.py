@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from nxgraph.api import logits_processors
 from nxgraph.checkpoint import generation_config
-from nxgraph.engine.request import Settings
+from nxgraph.engine.request import SamplingParams
 from nxgraph.errors import Error
 from nxgraph.util.validation import real_number, whole_number
 
@@ -49,7 +49,7 @@ def nth_seed(seed: int, index: int) -> int:
 
 def for_prompts(
     options: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int], limit: int = 0
-) -> list[Settings]:
+) -> list[SamplingParams]:
     """`rooms` are the tokens that each prompt may add before it meets the model's length `limit`."""
     for name in options.keys() - Options.__annotations__.keys():
         close = difflib.get_close_matches(name, Options.__annotations__, 1)
@@ -75,7 +75,7 @@ def for_prompts(
 
 def _settle(
     given: Mapping[str, Any], read: Callable[[str], Any], length: int, room: int, index: int
-) -> Settings:
+) -> SamplingParams:
     """`read` gives a value of the generation config, and `length` is the prompt's."""
 
     def value(name: str, fallback: Any, *, used: bool = True) -> Any:
@@ -104,7 +104,7 @@ def _settle(
     temperature = real_number("temperature", temperature, 0, 1e30)
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None
-    return Settings(
+    return SamplingParams(
         max_new_tokens=min(most, room),
         min_new_tokens=least,
         temperature=temperature,

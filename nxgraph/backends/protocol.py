@@ -1,5 +1,6 @@
 """All that the engine knows of a backend."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -7,9 +8,32 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target
+from nxgraph.nn.state import PageLayout
 
 # One array on each device. Its memory is freed with its last reference, or when the backend closes.
 Buffer: TypeAlias = Any
+
+
+class Bucketing(enum.Enum):
+    """How a platform chooses the shapes of its programs."""
+
+    # Attention reads only live pages, so one step may mix the tokens of any sequences, prompts included.
+    RAGGED = enum.auto()
+    # A step pays for its bucket's whole length, so prompts get steps of their own. Programs compile on use.
+    PADDED = enum.auto()
+    # The same, but compiling is slow. There are few programs, and all are built at load.
+    AHEAD_OF_TIME = enum.auto()
+
+
+class PoolMemory(enum.Enum):
+    """How a platform's state pools take memory."""
+
+    # They are in the host's memory, and a page becomes resident when it is first written.
+    LAZY = enum.auto()
+    # They are in the host's memory and all resident, so they start small and grow.
+    GROWING = enum.auto()
+    # They are in a device's memory, at their full size from the start.
+    DEVICE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -17,17 +41,15 @@ class Platform:
     """What shapes a model's programs. It needs no device, so programs can be written anywhere."""
 
     target: Target
+    bucketing: Bucketing = Bucketing.PADDED
+    pool_memory: PoolMemory = PoolMemory.DEVICE
     page_size: int = 16
-    # Float32 arithmetic is native: it is the default compute type, and the type of the KV cache.
-    float32: bool = False
-    # Attention reads only live pages, so one step may mix the tokens of any sequences at no cost.
-    ragged: bool = False
-    # A buffer takes memory only where it is written.
-    lazy_memory: bool = False
-    # Buffers take the host's memory, so the KV cache starts small.
-    host_memory: bool = False
-    # Compiling is slow, so there are few programs and all are built at load.
-    ahead_of_time: bool = False
+    attention_layout: PageLayout = PageLayout.TOKEN_MAJOR
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the devices are the host's CPU, where float32 is the fastest type to compute in."""
+        return self.pool_memory is not PoolMemory.DEVICE
 
 
 class Executable(Protocol):

@@ -16,7 +16,7 @@ import numpy as np
 
 from nxgraph.backends.neuron import lowering
 from nxgraph.backends.neuron.audit import audit
-from nxgraph.backends.protocol import Buffer, Executable, Platform
+from nxgraph.backends.protocol import Buffer, Executable, Platform, PoolMemory
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
@@ -62,8 +62,9 @@ class _Graph(NamedTuple):
 def _platform(device_type: str) -> Platform:
     if device_type == "NEURON":
         return lowering.platform(1)
-    on_cpu = device_type == "CPU"
-    return Platform(Target("torch-xla"), float32=on_cpu, host_memory=on_cpu)
+    return Platform(
+        Target("torch-xla"), pool_memory=PoolMemory.GROWING if device_type == "CPU" else PoolMemory.DEVICE
+    )
 
 
 class TorchXlaBackend:

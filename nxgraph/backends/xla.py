@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from nxgraph.backends import cpu, disk_cache, pjrt
-from nxgraph.backends.protocol import Buffer, Executable, Platform
+from nxgraph.backends.protocol import Bucketing, Buffer, Executable, Platform, PoolMemory
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.hlo import Module, Target, lower
+from nxgraph.nn.state import PageLayout
 from nxgraph.util.progress import progress_bar
 
 
@@ -53,9 +54,12 @@ class XlaBackend:
         self._devices = pjrt.devices(kind, tp)
         on_cpu = kind == "cpu"
         self._kernels = _cpu_kernels() if on_cpu and kernels else None
-        tuned = self._kernels is not None
-        target = Target(kind, tp, self._kernels.rewrite) if self._kernels else Target(kind, tp)
-        self.platform = Platform(target, float32=on_cpu, host_memory=on_cpu, ragged=tuned, lazy_memory=tuned)
+        if self._kernels:
+            target, layout = Target(kind, tp, self._kernels.rewrite), PageLayout.KEYS_TRANSPOSED
+            self.platform = Platform(target, Bucketing.RAGGED, PoolMemory.LAZY, cpu.calls.PAGE_SIZE, layout)
+        else:
+            memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
+            self.platform = Platform(Target(kind, tp), pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}
 

@@ -16,7 +16,7 @@ from nxgraph.checkpoint.shards import Reader
 from nxgraph.errors import Error
 from nxgraph.graph.recipes import Stored
 from nxgraph.graph.weights import Manifest
-from nxgraph.programs.traced_model import Definition
+from nxgraph.programs.traced_model import TracedModel
 from nxgraph.util.validation import folder_path
 
 FILE_BYTES = 2 * 2**30  # a file's tensors are in memory together
@@ -24,7 +24,7 @@ FILE_BYTES = 2 * 2**30  # a file's tensors are in memory together
 
 def save(
     folder: str | os.PathLike[str],
-    definition: Definition,
+    definition: TracedModel,
     read: Reader,
     tokenizer: Any,
     generation_config: Mapping[str, Any],

@@ -68,7 +68,7 @@ class Checker:
 
     def compare_loaded(self, reference: Any) -> None:
         """Compare the model, with its own type, weight format and backend, with its float32 twin."""
-        model, report, definition = self.model, self.report, self.model.programs.definition
+        model, report, definition = self.model, self.report, self.model.programs.model
         rounding, manifest = twins.rounding(model), definition.manifest
         report.options = model.dtype + (f" with {manifest.quantize} weights" if manifest.quantize else "")
         report.options += "" if model.backend == "cpu" else f" on {model.backend}"

@@ -32,7 +32,7 @@ def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report
     if (model_type := model.config.model_type) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         report.doubt(f"there is no reference, as transformers has no {model_type!r}: pass a torch module")
         return lambda config: None
-    load, manifest = torch_side().from_folder, model.programs.definition.manifest
+    load, manifest = torch_side().from_folder, model.programs.model.manifest
     if folder is None:
         model.save(scratch)
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from nxgraph import backends
 from nxgraph.api.model import Model
+from nxgraph.backends.protocol import Bucketing
 from nxgraph.checks import thresholds
+from nxgraph.engine.core import EngineCore
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
-from nxgraph.engine.scheduler import Scheduler
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, float32
 from nxgraph.graph.recipes import Derived, Shard, Source
@@ -21,8 +22,8 @@ from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Manifest, Weights
 from nxgraph.nn import Cache
 from nxgraph.programs.limits import MAX_LENGTH
-from nxgraph.programs.programs import Head, Programs
-from nxgraph.programs.traced_model import Definition
+from nxgraph.programs.programs import Programs
+from nxgraph.programs.traced_model import TracedModel
 from nxgraph.registry import Forward
 from nxgraph.runner import Runner
 
@@ -33,13 +34,13 @@ _DECODED_TOKENS = 24
 
 def rounding(model: Model) -> float:
     """The relative step between neighbouring values in the model's narrowest type."""
-    manifest = model.programs.definition.manifest
+    manifest = model.programs.model.manifest
     step = float(np.spacing(manifest.dtype.type(1)))
     return max(step, _QUANTIZED_ROUNDING if manifest.quantize else 0)
 
 
-def define(model: Model, config: Any, tp: int = 1) -> Definition:
-    own = model.programs.definition
+def define(model: Model, config: Any, tp: int = 1) -> TracedModel:
+    own = model.programs.model
 
     @functools.wraps(own.function)
     def function(cfg: Any, w: Weights, ids: Tensor, cache: Cache) -> Forward:
@@ -47,33 +48,35 @@ def define(model: Model, config: Any, tp: int = 1) -> Definition:
         cache.extend_context(thresholds.dynamic_context(cfg))
         return own.function(cfg, w, ids, cache)
 
-    return Definition(function, config, Manifest(float32, own.manifest.index, narrow_matrices=True), tp)
+    return TracedModel(function, config, Manifest(float32, own.manifest.index, narrow_matrices=True), tp)
 
 
 @contextlib.contextmanager
 def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]:
     """The model with this config on `tp` virtual devices. No pass on it reuses another's prefix."""
-    with contextlib.closing(backends.create("cpu", tp, kernels=model.programs.platform.ragged)) as device:
+    with contextlib.closing(
+        backends.create("cpu", tp, kernels=model.programs.platform.bucketing is Bucketing.RAGGED)
+    ) as device:
         programs = Programs(define(model, config, tp), device.platform, max_length=max_length, max_batch=2)
-        runner = Runner(programs, device, model.engine.scheduler.runner.read)
-        with Model(model.name, Engine(Scheduler(runner, reuse=False)), None, {}) as opened:
+        runner = Runner(programs, device, model.engine.read_weight)
+        with Model(model.name, Engine(EngineCore(runner, reuse=False)), None, {}) as opened:
             yield opened
 
 
-def context(definition: Definition) -> int:
+def context(definition: TracedModel) -> int:
     """The greatest `max_length` that the definition can be loaded with."""
-    needs = definition.needs
-    stated = max(getattr(definition.config, "max_position_embeddings", None) or 0, needs.context)
-    return definition.longest(min(max(stated, needs.optional_context), MAX_LENGTH) if stated else MAX_LENGTH)
+    spec = definition.cache_spec
+    stated = max(getattr(definition.config, "max_position_embeddings", None) or 0, spec.context)
+    return definition.longest(min(max(stated, spec.optional_context), MAX_LENGTH) if stated else MAX_LENGTH)
 
 
 def require_same_function(model: Model) -> None:
     """A twin is traced anew, so the function must still give the programs that the model was loaded with."""
-    loaded, own = model.programs, model.programs.definition
+    loaded, own = model.programs, model.programs.model
     changed = "the model's function or config has changed since it was loaded: load it again to check it"
     manifest = dataclasses.replace(own.manifest, declared={}, ignored=set())
     try:
-        definition = Definition(own.function, own.config, manifest, own.tp)
+        definition = TracedModel(own.function, own.config, manifest, own.tp)
         traced = _identity(Programs(definition, loaded.platform, **dataclasses.asdict(loaded.limits)))
     except Exception as error:  # The user's code may now raise anything.
         raise Error(f"{changed} ({error})") from error
@@ -82,8 +85,7 @@ def require_same_function(model: Model) -> None:
 
 
 def _identity(programs: Programs) -> list[object]:
-    step = programs.step(programs.buckets.step(1, 1), programs.pool_sizes)
-    modules = (step, programs.head(Head(1, 1, samples=False)))
+    modules = programs.for_decoding()
     return [(module.fingerprint, [_tensors(source) for source in module.weights]) for module in modules]
 
 
@@ -96,7 +98,7 @@ def _tensors(source: Source) -> object:
 
 def cached_logits(model: Model, tokens: list[int]) -> Array:
     """Logits from a prefill and then one token a step, with another sequence in every step."""
-    needs = model.programs.definition.needs
+    spec = model.programs.model.cache_spec
     start = max(1, len(tokens) // 2, len(tokens) - _DECODED_TOKENS)
     requests: list[Request] = []
     parents: Sequence[Request | None] = [None, None]
@@ -107,9 +109,11 @@ def cached_logits(model: Model, tokens: list[int]) -> Array:
                 Request(sequence[:end], reads="logits", read_from=len(parts), parent=parent, keep=True)
                 for sequence, parent in zip((tokens[::-1], tokens), parents, strict=True)
             ]
-            if needs.restarts or needs.drifts:  # These rotations must see the uncached pass's length.
+            if (
+                spec.rope.recompute or spec.rope.rescale
+            ):  # These rotations must see the uncached pass's length.
                 for request in step:
-                    request.horizon = len(tokens)
+                    request.rope_length = len(tokens)
             requests += step
             model.engine.submit(step)
             for request in step:

@@ -6,14 +6,13 @@ import copy
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from nxgraph.api.model import Model
-from nxgraph.engine.engine import Engine
-from nxgraph.engine.request import Request
 from nxgraph.errors import Error
+from nxgraph.programs.batch import Batch
 from nxgraph.util.validation import whole_number
 
 
@@ -64,42 +63,24 @@ class Result(NamedTuple):
     tokens_per_second: float | None
 
 
-class _Stopwatch:
-    """Stands between a model and its engine, and notes when each row's tokens come."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.cancel = engine, engine.cancel
-        self.rows: list[list[float]] = []
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._watch(request)
-        self._engine.submit(requests)
-
-    def _watch(self, request: Request) -> None:
-        times: list[float] = []
-
-        def note(token: int) -> bool:
-            times.append(time.perf_counter())
-            return False
-
-        request.watch = note
-        self.rows.append(times)
-
-
 def time_once(model: Model, workload: Workload) -> Timing:
     """Prefill is the whole call, for one new token. Decode begins once every row has its first token."""
-    timed, stopwatch = copy.copy(model), _Stopwatch(model.engine)
-    timed.engine = cast(Engine, stopwatch)
     # With no EOS or stop string every row runs to the end, and greedily, whatever the checkpoint asks.
+    timed = copy.copy(model)
     timed.generation_config = {}
+    steps: list[tuple[float, Batch]] = []
     prompts, start = workload.prompts(model.vocab_size), time.perf_counter()
-    timed.generate(prompts, max_new_tokens=1 + workload.steps)
+    with model.engine.watching(lambda batch: steps.append((time.perf_counter(), batch))):
+        timed.generate(prompts, max_new_tokens=1 + workload.steps)
     end = time.perf_counter()
     if not workload.steps:
         return Timing(workload.rows * workload.prompt, start, end)
-    start = max(times[0] for times in stopwatch.rows)
-    return Timing(sum(moment > start for times in stopwatch.rows for moment in times), start, end)
+    first = 1 + max(
+        n for n, (_, batch) in enumerate(steps) if min(c.start for c in batch.chunks) < workload.prompt
+    )
+    # A row that is about to compute position p has p + 1 tokens.
+    start, batch = steps[first]
+    return Timing(sum(workload.prompt + workload.steps - chunk.start for chunk in batch.chunks), start, end)
 
 
 def measure(model: Model, names: Sequence[str] = tuple(WORKLOADS), *, rounds: int = 3) -> Iterator[Result]:

@@ -3,34 +3,35 @@
 import math
 
 from nxgraph.api.model import Model
+from nxgraph.backends.protocol import Bucketing
 from nxgraph.display.costs import cost
 from nxgraph.display.markup import amount, card, code, counted, folded, note, table
 from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
 from nxgraph.programs.buckets import Bucket
-from nxgraph.programs.programs import Head, Programs
+from nxgraph.programs.programs import Programs
 
 MOST_BUCKETS = 8  # each takes a trace of the whole model
 
 
 def html(model: Model) -> str:
-    programs, definition = model.programs, model.programs.definition
-    buckets, head = programs.buckets.all(), programs.head(Head(1, 1, samples=False))
-    steps = {bucket: programs.step(bucket, programs.pool_sizes) for bucket in _chosen(buckets)}
+    programs, definition = model.programs, model.programs.model
+    buckets, head = programs.buckets.all(), programs.head(programs.buckets.head(1))
+    steps = {bucket: programs.step(bucket) for bucket in _chosen(buckets)}
     weights = head.weights | next(iter(steps.values())).weights
     parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
     facts = {
         "Parameters": amount(parameters, ""),
-        "Layers": len(programs.layers),
+        "Layers": len(programs.pools.states),
         "Width": f"{definition.hidden_size:,}",
         "Vocabulary": f"{model.vocab_size:,}",
         "Weights": amount(total_bytes(weights.values()), "B"),
-        "Cache a token": amount(programs.token_bytes, "B"),
+        "KV cache per token": amount(programs.pools.token_bytes, "B"),
         "Max length": f"{model.max_length:,}",
         "Max batch": model.max_batch,
     }
     rows = [
-        _row(module, bucket.tokens, f"{bucket.length:,}", amount(_cache_bytes(programs, bucket), "B"))
+        _row(module, bucket.num_tokens, f"{bucket.length:,}", amount(_cache_bytes(programs, bucket), "B"))
         for bucket, module in steps.items()
     ]
     columns = ["Bucket", "New tokens", "Length", "Matrix products", "Weights", "Cache read", "Collectives"]
@@ -55,20 +56,19 @@ def _chosen(buckets: list[Bucket]) -> list[Bucket]:
     if len(buckets) <= MOST_BUCKETS:
         return buckets
     lengths = sorted({buckets[0].length, buckets[-1].length})
-    shapes, count = sorted({bucket[:2] for bucket in buckets}), MOST_BUCKETS // len(lengths)
-    spread = dict.fromkeys(shapes[round(n * (len(shapes) - 1) / (count - 1))] for n in range(count))
-    return [Bucket(*shape, length) for shape in spread for length in lengths]
+    sizes, count = sorted({(b.num_tokens, b.is_prefill) for b in buckets}), MOST_BUCKETS // len(lengths)
+    spread = dict.fromkeys(sizes[round(n * (len(sizes) - 1) / (count - 1))] for n in range(count))
+    by_size = {(b.num_tokens, b.is_prefill, b.length): b for b in buckets}
+    return [by_size[*size, length] for size in spread for length in lengths]
 
 
 def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
     """Ragged attention stops at a layer's window. Other kinds gather the bucket's whole length."""
-    ragged = programs.platform.ragged
-    entries = sum(
-        layer.heads * layer.width * min(bucket.length, (ragged and layer.window) or bucket.length)
-        for layer in programs.layers
+    ragged, pools = programs.platform.bucketing is Bucketing.RAGGED, programs.pools
+    return bucket.num_tables * sum(
+        pools.state_bytes(state) * min(bucket.length, (ragged and state.policy.window) or bucket.length)
+        for state in pools.states
     )
-    # Past the batch's size, a step's rows are tokens of the same sequences.
-    return min(bucket.rows, programs.limits.max_batch) * entries * programs.cache_dtype.itemsize
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:

@@ -1,16 +1,19 @@
 """The scheduler's own thread. Callers only wait, so Ctrl-C or their exceptions never land inside a step."""
 
 import atexit
+import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from nxgraph.engine.cache.manager import CacheUsage
+from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request
-from nxgraph.engine.scheduler import Scheduler
 from nxgraph.errors import Error
+from nxgraph.programs.batch import Batch
 from nxgraph.util.forking import ForkGuard
 
 R = TypeVar("R")
@@ -21,8 +24,10 @@ _ENDED_AT_ONCE = 256  # ending a request wakes its callers, so very many would h
 class Engine:
     """Thread-safe. The thread lives only while there is work, so an unused model is freed like any object."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, core: EngineCore) -> None:
+        self.core, self._scheduler = core, core.scheduler
+        self.programs, self.max_length = core.runner.programs, core.max_length
+        self.read_weight = core.runner.read
         self.closed = False
         self._inbox: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._cancelled: deque[Request] = deque()  # out of the scheduler, but not ended yet
@@ -66,13 +71,34 @@ class Engine:
 
         def add() -> None:
             for request in requests:
-                self.scheduler.add(request, caller)
+                self._scheduler.add(request, caller)
 
         self.call(add)
 
+    @contextlib.contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Submit these requests for the time of a block. However the block ends, they end with it."""
+        try:
+            self.submit(requests)
+            yield
+        finally:
+            self.cancel(requests)
+
+    @contextlib.contextmanager
+    def watching(self, on_step: Callable[[Batch], object]) -> Iterator[None]:
+        """Show each batch to `on_step` before it runs, on the engine's thread, for the time of a block."""
+        self.core.on_step = on_step
+        try:
+            yield
+        finally:
+            self.core.on_step = None
+
+    def cache_usage(self) -> CacheUsage:
+        return CacheUsage(self.call(self._scheduler.cache.usage).result())
+
     def resume(self, request: Request) -> None:
         """Go on with a request that paused because it was `unread`."""
-        self._call_if_open(lambda: self.scheduler.resume(request))
+        self._call_if_open(lambda: self._scheduler.resume(request))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """End these requests after the current step. Their pages are freed, kept ones too."""
@@ -80,9 +106,9 @@ class Engine:
 
         def remove() -> None:
             for request in live[:_ENDED_AT_ONCE]:
-                self.scheduler.cancel(request)
+                self._scheduler.cancel(request)
             for request in live[_ENDED_AT_ONCE:]:
-                self.scheduler.remove(request)
+                self._scheduler.remove(request)
             self._cancelled += live[_ENDED_AT_ONCE:]
 
         if live:
@@ -96,7 +122,7 @@ class Engine:
         with self._lock:
             if self.closed:
                 return
-            self._inbox.append((self.scheduler.close, Future()))
+            self._inbox.append((self.core.close, Future()))
             self.closed, thread = True, self._thread
         if thread and thread.is_alive():
             thread.join()
@@ -112,7 +138,7 @@ class Engine:
             except BaseException as error:
                 future.set_exception(error)
         for _ in range(min(len(self._cancelled), _ENDED_AT_ONCE)):
-            self.scheduler.cancel(self._cancelled.popleft())
+            self._scheduler.cancel(self._cancelled.popleft())
 
     def _serve(self) -> None:
         # After Ctrl-C inside `call`, a thread may start although another has taken its place.
@@ -120,8 +146,8 @@ class Engine:
             while self._thread is threading.current_thread():
                 if self._inbox or self._cancelled:
                     self._between_steps()
-                if self.scheduler.busy:
-                    self.scheduler.step()
+                if self._scheduler.busy:
+                    self.core.step()
                     continue
                 with self._lock:
                     if not self._inbox and not self._cancelled:

@@ -10,8 +10,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from nxgraph.engine.cache.manager import Row
+from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.graph.dtypes import Array
+from nxgraph.programs.sampler import block_size, log_softmax
+from nxgraph.programs.taps import Tap
 
 _DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it
 # From the tokens so far and the next token's logits to new logits.
@@ -19,7 +21,7 @@ Processor: TypeAlias = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingParams:
     """How one request chooses its tokens. Every value has been checked."""
 
     max_new_tokens: int = 0
@@ -37,12 +39,6 @@ class Settings:
     processors: tuple[Processor, ...] = ()
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return result
-
-
 @dataclass(eq=False)
 class Request:
     """Generates tokens; or, with `reads`, collects one result for each position from `read_from` on.
@@ -52,11 +48,11 @@ class Request:
     """
 
     tokens: list[int]
-    settings: Settings = Settings()
+    params: SamplingParams = SamplingParams()
     reads: Literal["hidden", "logits", "score"] | None = None
     read_from: int = 0
-    # For a request that reads taps: the parts of each so far. Its results need not be finite.
-    taps: dict[str, list[Array]] | None = None
+    # For a request that reads taps: each tap with its parts so far. Its results need not be finite.
+    taps: dict[str, tuple[Tap, list[Array]]] | None = None
     parent: Request | None = None
     keep: bool = False
     # Sees each new token on the engine's thread, and returns True to stop.
@@ -70,15 +66,17 @@ class Request:
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
     results: list[Array] = field(default_factory=list, init=False)
-    row: Row | None = field(default=None, init=False)
-    may_borrow: bool = field(default=True, init=False)  # whether it may start from others' pages
+    sequence: CachedSequence | None = field(default=None, init=False)
+    may_reuse_prefix: bool = field(default=True, init=False)
     _drawn: tuple[int, Array] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
         self.prompt_length = len(self.tokens)
         # The length that the prompt is computed at, for rotary angles that depend on length.
-        self.horizon: int = min(self.parent.horizon, len(self.tokens)) if self.parent else len(self.tokens)
+        self.rope_length: int = (
+            min(self.parent.rope_length, len(self.tokens)) if self.parent else len(self.tokens)
+        )
         self.done.set_running_or_notify_cancel()  # only the scheduler ends it
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
@@ -89,31 +87,27 @@ class Request:
 
     @property
     def budget(self) -> int:
-        return self.prompt_length + self.settings.max_new_tokens - len(self.tokens)
+        return self.prompt_length + self.params.max_new_tokens - len(self.tokens)
 
     @property
     def pending(self) -> int:
         """Tokens that are not in the cache yet."""
-        return len(self.tokens) - (self.row.computed if self.row else 0)
+        return len(self.tokens) - (self.sequence.num_computed if self.sequence else 0)
 
     @property
     def skippable(self) -> int:
         """The leading tokens that need not be computed if the cache has them."""
-        return (self.read_from if self.reads else len(self.tokens) - 1) if self.may_borrow else 0
+        return (self.read_from if self.reads else len(self.tokens) - 1) if self.may_reuse_prefix else 0
 
-    @property
-    def wants_logits(self) -> bool:
-        return bool(self.reads) or self.settings.logprobs is not None or bool(self.settings.processors)
-
-    def waits(self, position: int, count: int) -> Array:
-        """Exponential draws, which depend on the settings' key and the position alone."""
+    def noise(self, position: int, vocab_size: int) -> Array:
+        """The exponential noise that draws the token at `position`. Only that and the key decide it."""
         block, offset = divmod(position, _DRAWN_AT_ONCE)
         if not self._drawn or self._drawn[0] != block:
-            generator = np.random.Philox(key=self.settings.key, counter=block << 64)
-            bits = generator.random_raw((_DRAWN_AT_ONCE, count))
+            generator = np.random.Philox(key=self.params.key, counter=block << 64)
+            bits = generator.random_raw((_DRAWN_AT_ONCE, 2 * block_size(vocab_size)))
             self._drawn = block, -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
-        waits: Array = self._drawn[1][offset]
-        return waits
+        noise: Array = self._drawn[1][offset]
+        return noise
 
     def join(self) -> None:
         """Wait for the end, and raise any error. Ctrl-C during a wait on `done` itself can break its lock."""
@@ -138,24 +132,22 @@ class Request:
 
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)
-        if logits is not None and self.settings.logprobs is not None:
-            logprobs, count = log_softmax(logits), min(self.settings.logprobs, len(logits))
+        if logits is not None and self.params.logprobs is not None:
+            logprobs, count = log_softmax(logits), min(self.params.logprobs, len(logits))
             best = np.argpartition(-logprobs, count - 1)[:count] if count else ()
             self.logprobs.append(float(logprobs[token]))
             self.top_logprobs.append(
                 {int(n): float(logprobs[n]) for n in sorted(best, key=lambda n: -logprobs[n])}
             )
-        if (self.watch and self.watch(token)) or token in self.settings.eos:
+        if (self.watch and self.watch(token)) or token in self.params.eos:
             self.finish_reason = "stop"
         elif not self.budget:
             self.finish_reason = "length"
 
-    def collect(self, rows: Array) -> None:
-        """Take the hidden states or the logits of the next positions."""
-        start, self.read_from = self.read_from, self.read_from + len(rows)
-        if self.reads == "score":
-            following = self.tokens[start + 1 : self.read_from + 1]
-            rows = log_softmax(rows)[np.arange(len(following)), following]
-        self.results.append(np.array(rows, np.float32))
+    def collect(self, results: Array) -> None:
+        """Take the hidden states, logits or scores of the next positions."""
+        self.read_from += len(results)
         if self.read_from == len(self.tokens):
             self.finish_reason = "length"
+            results = results[:-1] if self.reads == "score" else results  # The last token has no successor.
+        self.results.append(np.array(results, np.float32))

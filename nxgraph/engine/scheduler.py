@@ -1,23 +1,22 @@
-"""Continuous batching: which requests' tokens make up each step."""
+"""Continuous batching: deciding which requests' tokens make up each step. It needs no model."""
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
-from nxgraph.engine.cache.manager import KVCache, Row
+from nxgraph.engine.batching import NotFinite, ScheduledSequence
+from nxgraph.engine.cache.manager import CachedSequence, KVCacheManager
 from nxgraph.engine.request import Request
-from nxgraph.engine.stepping import NotFinite, Work, run_step
 from nxgraph.engine.waiting import WaitingQueue
 from nxgraph.errors import Error
-from nxgraph.programs.programs import Window
-from nxgraph.runner import Runner
+from nxgraph.graph.dtypes import DType, float32
+from nxgraph.nn.state import Policy
+from nxgraph.programs.batch import Batch, SamplingRow, StepOutput
+from nxgraph.programs.buckets import Buckets
 
 MOST_DRAFTS = 7
-_DRAFTING_TOKENS = 32  # a step this large is bound by arithmetic, so wrong drafts would only cost
-# What the cache may take of the host's memory before requests need more. Growing a real buffer compiles.
-_FIRST_LAZY_BYTES, _FIRST_RESIDENT_BYTES = 2**29, 2**26
+_DRAFTING_TOKENS = 32  # A step this large is bound by arithmetic, so wrong drafts would only cost time.
 
 
 class Drafter(Protocol):
@@ -33,38 +32,30 @@ class _Blocked(NamedTuple):
     """A request that did not fit, and how many pages each pool must have available before it can."""
 
     request: Request
-    pages: dict[Window, int]
+    pages: dict[Policy, int]
 
 
 class Scheduler:
-    """Not thread-safe: `Engine` gives it a thread of its own. The cache keeps within `memory` bytes."""
+    """Each call of `schedule` that returns a batch must be followed by `update` or `reset`."""
 
     def __init__(
-        self, runner: Runner, drafter: Drafter | None = None, *, reuse: bool = True, memory: int | None = None
+        self,
+        cache: KVCacheManager,
+        buckets: Buckets,
+        vocab_size: int,
+        dtype: DType = float32,
+        drafter: Drafter | None = None,
     ) -> None:
-        self.runner, self.drafter, self._reuse = runner, drafter, reuse
-        self._buckets, self._needs = runner.programs.buckets, runner.programs.definition.needs
-        limits = runner.programs.limits
-        self._capacity = limits.kv_tokens if memory is None else runner.programs.tokens_within(memory)
-        self.max_length = min(limits.max_length, self._capacity)
+        self.cache, self.drafter = cache, drafter
+        self._buckets, self._vocab_size, self._dtype = buckets, vocab_size, dtype
         self.waiting = WaitingQueue()
         self.running: list[Request] = []  # oldest first
         self.paused: set[Request] = set()  # streams that nobody reads
         self.kept: dict[Request, None] = {}  # not running, but holding pages until another needs them
         self._blocked: _Blocked | None = None
-        self.cache = self._empty_cache()
-        self._resize()
-
-    def _empty_cache(self) -> KVCache:
-        programs = self.runner.programs
-        sizes = limits = programs.sizes_for(self._capacity)
-        if programs.platform.host_memory:
-            first = _FIRST_LAZY_BYTES if programs.platform.lazy_memory else _FIRST_RESIDENT_BYTES
-            sizes = programs.sizes_for(programs.tokens_within(first))
-        return KVCache(programs.page_size, sizes, limits, reuse=self._reuse)
-
-    def _resize(self) -> None:
-        self.runner.resize({window: pool.size for window, pool in self.cache.pools.items()})
+        self._prefill_is_next = False
+        # The step under way: each sequence, where its tokens start, and its sampling rows.
+        self._in_flight: list[tuple[ScheduledSequence, int, slice]] = []
 
     @property
     def busy(self) -> bool:
@@ -88,7 +79,7 @@ class Scheduler:
         """Stop scheduling a request and free its pages, without ending it."""
         self.waiting.discard(request)
         self.paused.discard(request)
-        if request.row:
+        if request.sequence:
             self._evict(request)
 
     def cancel(self, request: Request, error: BaseException | None = None) -> None:
@@ -102,12 +93,11 @@ class Scheduler:
             self.cancel(request, Error("the model was closed"))
         if self.drafter:
             self.drafter.close()
-        self.runner.close()
 
     def _evict(self, request: Request) -> None:
-        if request.row:
-            self.cache.release(request.row)
-        request.row = None
+        if request.sequence:
+            self.cache.release(request.sequence)
+        request.sequence = None
         self.kept.pop(request, None)
         if request in self.running:
             self.running.remove(request)
@@ -117,7 +107,7 @@ class Scheduler:
         self.kept[request] = None
 
     def _finish(self, request: Request, error: BaseException | None = None) -> None:
-        if request.keep and request.row and not error:
+        if request.keep and request.sequence and not error:
             self._keep(request)
         else:
             self._evict(request)
@@ -125,80 +115,140 @@ class Scheduler:
             self.drafter.forget(request)
         request.end(error)
 
-    def step(self) -> None:
-        """Give each decoding request a token, and prefill a chunk of the others."""
-        try:
-            decoding = self._plan_decoding()
-            if self._buckets.chunks:
-                self._run(decoding)
-                self._run(self._plan_prefill([], self._buckets.chunks[-1], most=1), chunk=True)
-            else:
-                self._run(self._plan_prefill(decoding, self._buckets.steps[-1], most=self._buckets.steps[-1]))
-        except BaseException as error:  # a Rust library's panic is no Exception, and callers must hear of it
-            # The pools were given to the program that failed, so nothing in them can be trusted.
-            traceback.clear_frames(error.__traceback__)  # or whoever keeps the error keeps their memory
-            for request in list(self.running or self.waiting):
-                self.cancel(request, error)
-            for request in list(self.kept):
-                self._evict(request)
-            self.cache, self.runner.pools = self._empty_cache(), []
+    def schedule(self) -> Batch | None:
+        """Give each decoding request a token, and prefill a chunk of the others.
 
-    def _plan_decoding(self) -> list[Work]:
-        for request in [request for request in self.running if self._outgrew_regime(request)]:
-            self._preempt(request)
-        plan: list[Work] = []
-        for request in [request for request in self.running if request.pending == 1]:
-            if request.row and self._reserve(request, request.row, 1, plan):
-                plan.append(Work(request, request.row, 1, []))
-        room = min(self._buckets.steps[-1], _DRAFTING_TOKENS) - len(plan)
-        if self.drafter and plan and (each := min(room // len(plan), MOST_DRAFTS)) > 0:
-            drafts = self.drafter.propose(
-                {work.request: self._room_to_draft(work.request, each) for work in plan}
+        Where prompts need steps of their own, the two kinds of step take turns.
+        """
+        buckets = self._buckets
+        if self.cache.rope.recompute:
+            for request in [request for request in self.running if self._is_stale(request)]:
+                self._preempt(request)
+        if not buckets.prefill_sizes:
+            size = buckets.step_sizes[-1]
+            return self._batch(self._schedule_prefill(self._schedule_decoding(), size, most=size), False)
+        for is_prefill in (self._prefill_is_next, not self._prefill_is_next):
+            if is_prefill:
+                scheduled = self._schedule_prefill([], buckets.prefill_sizes[-1], most=1)
+            else:
+                scheduled = self._schedule_decoding()
+            if scheduled:
+                self._prefill_is_next = not is_prefill
+                return self._batch(scheduled, is_prefill)
+        return None
+
+    def update(self, output: StepOutput) -> None:
+        """Give the requests of the last batch their results, and end those that have finished."""
+        in_flight, self._in_flight = self._in_flight, []
+        for scheduled, offset, rows in in_flight:
+            request, sequence, num_tokens, _ = scheduled
+            length = len(request.tokens)
+            try:
+                scheduled.deliver(output, offset, output.rows[rows])
+            except NotFinite:
+                self._fail_not_finite(request, sequence)
+                continue
+            except Exception as error:
+                self._finish(request, error)
+                continue
+            accepted_drafts = max(0, len(request.tokens) - length - 1)
+            computed = sequence.num_computed + num_tokens + accepted_drafts
+            self.cache.commit(sequence, computed, slack=MOST_DRAFTS + 1 if request.keep else 0)
+            if request.finish_reason:
+                self._finish(request)
+            elif request.unread:
+                self._keep(request)
+                self.paused.add(request)
+
+    def reset(self, error: BaseException) -> None:
+        """Fail the requests of a step that has failed, and forget everything in the cache."""
+        for request in list(self.running or self.waiting):
+            self.cancel(request, error)
+        for request in list(self.kept):
+            self._evict(request)
+        self._in_flight = []
+        self.cache.clear()
+
+    def _batch(self, scheduled: Sequence[ScheduledSequence], is_prefill: bool) -> Batch | None:
+        if not scheduled:
+            return None
+        chunks, rows, num_tokens, length = [], list[SamplingRow](), 0, 0
+        for each in scheduled:
+            chunks.append(chunk := each.chunk())
+            own = each.sampling_rows(num_tokens, self._vocab_size)
+            self._in_flight.append((each, num_tokens, slice(len(rows), len(rows) + len(own))))
+            rows += own
+            num_tokens, length = (
+                num_tokens + len(chunk.token_ids),
+                max(length, chunk.start + len(chunk.token_ids)),
             )
-            for request, row, _, guesses in plan:
+        readers = [each.request for each in scheduled if each.request.reads]
+        return Batch(
+            (self._buckets.prefill if is_prefill else self._buckets.step)(num_tokens, length),
+            chunks,
+            rows,
+            self.cache.pool_sizes(),
+            self.cache.take_copies(),
+            return_hidden=any(request.reads == "hidden" for request in readers),
+            taps=tuple(sorted({name for request in readers for name in request.taps or ()})),
+        )
+
+    def _schedule_decoding(self) -> list[ScheduledSequence]:
+        scheduled: list[ScheduledSequence] = []
+        for request in [request for request in self.running if request.pending == 1]:
+            if request.sequence and self._reserve(request, request.sequence, 1, scheduled):
+                scheduled.append(ScheduledSequence(request, request.sequence, 1, []))
+        room = min(self._buckets.step_sizes[-1], _DRAFTING_TOKENS) - len(scheduled)
+        if self.drafter and scheduled and (most := min(room // len(scheduled), MOST_DRAFTS)) > 0:
+            drafts = self.drafter.propose(
+                {each.request: self._room_to_draft(each.request, most) for each in scheduled}
+            )
+            for request, sequence, _, own_drafts in scheduled:
                 if drafts.get(request) and self.cache.reserve(
-                    row, len(request.tokens) + len(drafts[request])
+                    sequence, len(request.tokens) + len(drafts[request])
                 ):
-                    guesses += drafts[request]
-        return plan
+                    own_drafts += drafts[request]
+        return scheduled
 
     def _room_to_draft(self, request: Request, most: int) -> int:
-        length = len(request.tokens)
-        before_restart = [limit - length for limit in self._needs.restarts if limit >= length]
-        return 0 if request.reads else min(most, request.budget - 1, *before_restart)
+        return (
+            0 if request.reads else self.cache.rope.room(len(request.tokens), min(most, request.budget - 1))
+        )
 
-    def _plan_prefill(self, plan: list[Work], size: int, most: int) -> list[Work]:
-        """Add up to `most` requests' prompts to `plan`, until it has `size` tokens."""
-        used, decoding = sum(work.own + len(work.drafts) for work in plan), len(plan)
+    def _schedule_prefill(
+        self, scheduled: list[ScheduledSequence], size: int, most: int
+    ) -> list[ScheduledSequence]:
+        """Add up to `most` requests' prompts to `scheduled`, until it has `size` tokens."""
+        used, decoding = sum(each.num_tokens + len(each.drafts) for each in scheduled), len(scheduled)
         unfinished = [request for request in self.running if request.pending > 1]
-        while used < size and len(plan) < most:
+        while used < size and len(scheduled) < most:
             request = unfinished.pop(0) if unfinished else self._admit(size)
-            if not request or not request.row:
+            if not request or not request.sequence:
                 break
             count = min(request.pending, size - used)
-            if not self._reserve(request, request.row, count, plan):
+            if not self._reserve(request, request.sequence, count, scheduled):
                 break
-            plan.append(Work(request, request.row, count, []))
+            scheduled.append(ScheduledSequence(request, request.sequence, count, []))
             used += count
-        if len(plan) > decoding:
+        if len(scheduled) > decoding:
             self._blocked = None  # these prompts may publish pages that the blocked one can share
-        if len(plan) > decoding and not self._buckets.chunks:
-            last = plan[-1]
-            if (count := last.own - used + self._buckets.trimmed(used)) > 0:
-                plan[-1] = last._replace(own=count)
-        return plan
+        if len(scheduled) > decoding and not self._buckets.prefill_sizes:
+            last = scheduled[-1]
+            if (count := last.num_tokens - used + self._buckets.trimmed(used)) > 0:
+                scheduled[-1] = last._replace(num_tokens=count)
+        return scheduled
 
-    def _outgrew_regime(self, request: Request) -> bool:
-        return any(request.horizon <= limit < len(request.tokens) for limit in self._needs.restarts)
+    def _is_stale(self, request: Request) -> bool:
+        return self.cache.rope.is_stale(request.rope_length, len(request.tokens))
 
     def _admit(self, chunk: int) -> Request | None:
-        if not self.waiting or len(self.running) >= self.runner.programs.limits.max_batch:
+        if not self.waiting or len(self.running) >= self._buckets.max_batch:
             return None
         request = self.waiting.peek()
-        if self._outgrew_regime(request):
+        if self._is_stale(request):
             self._evict(request)
-            request.horizon = len(request.tokens)
-        if not request.row and not self._open(request, chunk):
+            request.rope_length = len(request.tokens)
+        if not request.sequence and not self._open(request, chunk):
             return None
         self.waiting.pop()
         self.kept.pop(request, None)
@@ -206,40 +256,40 @@ class Scheduler:
         return request
 
     def _still_blocked(self, request: Request) -> bool:
-        """Whether opening the request's row, which hashes its whole prompt, would be in vain again."""
+        """Whether opening the request's sequence, which hashes its whole prompt, would be in vain again."""
         if not self._blocked or self._blocked.request is not request or not self.running or self.kept:
             return False
         return any(self.cache.pools[w].available < pages for w, pages in self._blocked.pages.items())
 
     def _open(self, request: Request, chunk: int) -> bool:
-        """Give the request a row if its whole prompt fits. Otherwise it would only be preempted."""
+        """Give the request a sequence if its whole prompt fits. Otherwise it would only be preempted."""
         if self._still_blocked(request):
             return False
-        regime = [request.horizon > limit for limit in sorted(self._needs.restarts)]
-        drift = [max(request.horizon, limit) for limit in sorted(self._needs.drifts)]
-        parent = request.parent.row if request.parent else None
-        row = self.cache.open(request.tokens, repr((regime, drift)).encode(), request.skippable, parent)
-        while (lacking := self.cache.shortfall(row, chunk)) and self.kept:
+        parent = request.parent.sequence if request.parent else None
+        sequence = self.cache.open(request.tokens, request.rope_length, request.skippable, parent)
+        while (lacking := self.cache.shortfall(sequence, chunk)) and self.kept:
             self._evict(next(iter(self.kept)))
         if lacking and self.running:
-            self.cache.release(row)
+            self.cache.release(sequence)
             self._blocked = _Blocked(
                 request, {w: self.cache.pools[w].available + lacking[w] for w in lacking}
             )
             return False
-        request.row, request.parent = row, None
+        request.sequence, request.parent = sequence, None
         return True
 
-    def _reserve(self, request: Request, row: Row, count: int, plan: Sequence[Work]) -> bool:
+    def _reserve(
+        self, request: Request, sequence: CachedSequence, count: int, scheduled: Sequence[ScheduledSequence]
+    ) -> bool:
         """Find pages, at the cost of kept requests and then of the youngest, which may be this one."""
-        while not self.cache.reserve(row, row.computed + count):
+        while not self.cache.reserve(sequence, sequence.num_computed + count):
             if self.kept:
                 self._evict(next(iter(self.kept)))
                 continue
             assert len(self.running) > 1, "the cache holds any one request"
-            planned = {work.request for work in plan}
+            planned = {each.request for each in scheduled}
             self._preempt(next(other for other in reversed(self.running) if other not in planned))
-            if not request.row:
+            if not request.sequence:
                 return False
         return True
 
@@ -247,33 +297,12 @@ class Scheduler:
         self._evict(request)
         self.waiting.resume(request, first=True)
 
-    def _run(self, plan: Sequence[Work], *, chunk: bool = False) -> None:
-        if not plan:
-            return
-        self._resize()
-        while self.cache.copies:
-            self.runner.copy_page(self.cache.copies.pop(0))
-        lengths = [len(work.request.tokens) for work in plan]
-        failures = run_step(self.runner, plan, chunk=chunk)
-        for (request, row, own, _), length in zip(plan, lengths, strict=True):
-            if request in failures:
-                self._fail(request, row, failures[request])
-                continue
-            accepted_drafts = max(0, len(request.tokens) - length - 1)
-            self.cache.commit(
-                row, row.computed + own + accepted_drafts, slack=(MOST_DRAFTS + 1) * request.keep
-            )
-            if request.finish_reason:
-                self._finish(request)
-            elif request.unread:
-                self._keep(request)
-                self.paused.add(request)
-
-    def _fail(self, request: Request, row: Row, error: Exception) -> None:
-        if isinstance(error, NotFinite):
-            # Within a chunk, a NaN can spread to earlier tokens, and so to pages that others share.
-            self.cache.withdraw(row)
-            if row.borrowed:
-                request.may_borrow = False
-                return self._preempt(request)
-        self._finish(request, error)
+    def _fail_not_finite(self, request: Request, sequence: CachedSequence) -> None:
+        # Within a chunk, a NaN can spread to earlier tokens, and so to pages that others share.
+        self.cache.unpublish(sequence)
+        if sequence.reused_prefix:
+            request.may_reuse_prefix = False
+            return self._preempt(request)
+        overflow = f'it may overflow {self._dtype}: try dtype="float32"'
+        advice = "check its weights" if self._dtype == float32 else overflow
+        self._finish(request, Error(f"the model's output is not finite for this prompt: {advice}"))

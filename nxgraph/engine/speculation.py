@@ -4,8 +4,8 @@ import warnings
 from dataclasses import replace
 from itertools import takewhile
 
+from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request
-from nxgraph.engine.scheduler import Scheduler
 
 _NGRAM = 3
 _MODEL_DRAFTS = 4
@@ -54,10 +54,10 @@ class DraftModel:
     If it fails once, it is closed and guesses no more.
     """
 
-    def __init__(self, scheduler: Scheduler, vocabulary: int) -> None:
-        """`vocabulary` is the target's, which may be padded to another size than the draft's."""
-        self.scheduler, self._vocabulary = scheduler, vocabulary
-        self._own_vocabulary = scheduler.runner.programs.definition.vocabulary
+    def __init__(self, core: EngineCore, vocab_size: int) -> None:
+        """`vocab_size` is the target's, which may be padded to another size than the draft's."""
+        self.core, self._vocab_size = core, vocab_size
+        self._own_vocab_size = core.runner.programs.model.vocab_size
         self._latest: dict[Request, Request] = {}
         self._closed = False
 
@@ -66,15 +66,15 @@ class DraftModel:
             return {}
         guesses = {}
         for request, most in room.items():
-            count = min(most, _MODEL_DRAFTS, self.scheduler.max_length - len(request.tokens))
+            count = min(most, _MODEL_DRAFTS, self.core.max_length - len(request.tokens))
             if count > 0:
-                settings = replace(request.settings, max_new_tokens=count, min_new_tokens=0, logprobs=None)
+                settings = replace(request.params, max_new_tokens=count, min_new_tokens=0, logprobs=None)
                 guesses[request] = Request(
                     self._readable(request.tokens), settings, parent=self._latest.get(request), keep=True
                 )
-                self.scheduler.add(guesses[request])
-        while self.scheduler.busy:
-            self.scheduler.step()
+                self.core.scheduler.add(guesses[request])
+        while self.core.scheduler.busy:
+            self.core.step()
         for guess in guesses.values():
             if error := guess.done.exception():
                 self.close()
@@ -86,20 +86,20 @@ class DraftModel:
             self.forget(request)
             self._latest[request] = guess
         return {
-            request: list(takewhile(lambda token: token < self._vocabulary, guess.new_tokens))
+            request: list(takewhile(lambda token: token < self._vocab_size, guess.new_tokens))
             for request, guess in guesses.items()
         }
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """The tokens, with 0 for each that the draft lacks. That can only make its guesses worse."""
-        size = self._own_vocabulary
-        return tokens if size >= self._vocabulary else [token if token < size else 0 for token in tokens]
+        size = self._own_vocab_size
+        return tokens if size >= self._vocab_size else [token if token < size else 0 for token in tokens]
 
     def forget(self, request: Request) -> None:
         if guess := self._latest.pop(request, None):
-            self.scheduler.cancel(guess)
+            self.core.scheduler.cancel(guess)
 
     def close(self) -> None:
         self._closed = True
         self._latest.clear()
-        self.scheduler.close()
+        self.core.close()

@@ -84,7 +84,7 @@ def _write(
             raise DoesNotFit(footprint, instance, chip.memory)
     for module in modules:
         audit(module)
-    definition, limits = programs.definition, programs.limits
+    definition, limits = programs.model, programs.limits
     about = {
         "model_type": definition.config.model_type,
         "target": chip.target,

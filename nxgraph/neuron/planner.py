@@ -11,7 +11,7 @@ from nxgraph.backends.neuron.hardware import Instance
 from nxgraph.backends.neuron.memory import WORKING_BYTES, DoesNotFit, Footprint, readable
 from nxgraph.errors import Error
 from nxgraph.hlo import Module
-from nxgraph.programs.programs import Head, Programs
+from nxgraph.programs.programs import Programs
 
 # The same model's programs, with some of `nx.load`'s options changed.
 Replan: TypeAlias = Callable[..., Programs]
@@ -52,13 +52,6 @@ class Estimate:
         return "\n".join([title, *(f"  {name:<14} {value}" for name, value in rows.items())])
 
 
-def _decoding(programs: Programs) -> list[Module]:
-    """The two programs that make a token. Between them they use every weight."""
-    buckets = programs.buckets
-    head = Head(buckets.hidden_rows, buckets.head(1), samples=False)
-    return [programs.step(buckets.step(1, 1), programs.pool_sizes), programs.head(head)]
-
-
 def _bytes_read(module: Module) -> float:
     """Of its weights, in one run. A weight that is only indexed, as an embedding is, is read only in part."""
     instructions, users = module.parsed().computations[-1].instructions, defaultdict(list)
@@ -78,17 +71,20 @@ def _bytes_read(module: Module) -> float:
 
 def _tokens_in(room: int, programs: Programs) -> int:
     """Whole pages, less the scratch page."""
-    return max(0, room // max(1, programs.token_bytes * programs.page_size) - 1) * programs.page_size
+    return (
+        max(0, room // max(1, programs.pools.token_bytes * programs.pools.page_size) - 1)
+        * programs.pools.page_size
+    )
 
 
 def estimate(programs: Programs, instance: Instance, replan: Replan) -> Estimate:
-    modules, chip = _decoding(programs), instance.chip
+    modules, chip = programs.for_decoding(), instance.chip
     footprint = Footprint.of(modules)
     room = chip.memory - footprint.weights - WORKING_BYTES
     return Estimate(
         instance=instance.name,
-        tp=programs.definition.tp,
-        dtype=programs.definition.manifest.dtype.name,
+        tp=programs.model.tp,
+        dtype=programs.model.manifest.dtype.name,
         memory=chip.memory,
         weights=footprint.weights,
         working=WORKING_BYTES,
@@ -102,7 +98,7 @@ def estimate(programs: Programs, instance: Instance, replan: Replan) -> Estimate
 
 
 def require_fit(programs: Programs, instance: Instance) -> None:
-    if (footprint := Footprint.of(_decoding(programs))).total > instance.chip.memory:
+    if (footprint := Footprint.of(programs.for_decoding())).total > instance.chip.memory:
         raise DoesNotFit(footprint, instance, instance.chip.memory)
 
 
@@ -120,13 +116,13 @@ def _advice(replan: Replan, instance: Instance, free: int) -> str:
 
     def fitting(**change: Any) -> dict[str, Any] | None:
         programs = replan(**change)
-        if (footprint := Footprint.of(_decoding(programs))).total <= free:
+        if (footprint := Footprint.of(programs.for_decoding())).total <= free:
             return change
         tokens = _tokens_in(free - footprint.weights - WORKING_BYTES, programs)
         shorter = {"max_length": tokens} if tokens < programs.limits.max_length else {}
         return change | {"kv_tokens": tokens} | shorter if tokens else None
 
-    given = replan().definition
+    given = replan().model
     wider, narrower = [tp for tp in instance.degrees if tp > given.tp], list[dict[str, Any]]()
     if given.manifest.dtype.itemsize > 2:
         narrower.append({"dtype": "bfloat16"})

@@ -6,6 +6,7 @@ from nxgraph.nn.cache import Cache
 from nxgraph.nn.experts import expert_linear, route
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
+from nxgraph.nn.recurrent import causal_conv
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "activation",
     "alibi_slopes",
     "attention",
+    "causal_conv",
     "embedding",
     "expert_linear",
     "gelu",

@@ -100,9 +100,9 @@ def local_heads(
 
 
 def attention_scores(
-    q: Tensor, k: Tensor, back: Tensor, slopes: Tensor | None, scale: float, softcap: float | None
+    q: Tensor, k: Tensor, distances: Tensor, slopes: Tensor | None, scale: float, softcap: float | None
 ) -> Tensor:
-    """The scores, [sequences, heads, queries, keys]. `back` is how far each key lies behind each query.
+    """The scores, [sequences, heads, queries, keys]. `distances` is each query's position minus each key's.
 
     `q` is [tokens, heads, width] and `k` is [sequences, keys, heads, width]. Sequences share tokens evenly.
     """
@@ -110,11 +110,11 @@ def attention_scores(
     queries, group = tokens // rows, q_heads // kv_heads
     scores = einsum("rqhgd,rkhd->rhgqk", q.reshape(rows, queries, kv_heads, group, width), k, dtype=float32)
     scores = soft_cap(scores.reshape(rows, q_heads, queries, keys) * scale, softcap)
-    return scores if slopes is None else scores - slopes[:, None, None] * back
+    return scores if slopes is None else scores - slopes[:, None, None] * distances
 
 
-def visible_keys(back: Tensor, window: int | None) -> Tensor:
-    return (back >= 0) & (back < window) if window else back >= 0
+def visible_keys(distances: Tensor, window: int | None) -> Tensor:
+    return (distances >= 0) & (distances < window) if window else distances >= 0
 
 
 def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
@@ -151,11 +151,13 @@ def attention(
         arange(len(local.k) - len(local.q), len(local.k)).reshape(1, 1, -1, 1),
         arange(len(local.k)),
     )
-    back, options = q_pos - k_pos if causal else abs(q_pos - k_pos), local.options
+    distances, options = q_pos - k_pos if causal else abs(q_pos - k_pos), local.options
     scores = attention_scores(
-        local.q, local.k[None], back, local.slopes, options["scale"], options["softcap"]
+        local.q, local.k[None], distances, local.slopes, options["scale"], options["softcap"]
     )
     if local.custom:
         scores = local.custom(scores, q_pos, k_pos)
-    out = weighted_values(scores, local.v[None], visible_keys(back, window) if causal or window else None)
+    out = weighted_values(
+        scores, local.v[None], visible_keys(distances, window) if causal or window else None
+    )
     return Tensor(out.node, local.sharding)

@@ -6,7 +6,7 @@ from nxgraph.graph.recipes import Init
 from nxgraph.graph.tensor import Operand, Tensor, axis_of
 from nxgraph.graph.trace import op
 from nxgraph.nn.activations import floats
-from nxgraph.nn.parameters import Parameters, vector
+from nxgraph.nn.parameters import Parameters, parameter
 from nxgraph.ops import collectives
 from nxgraph.ops.elementwise import rsqrt
 
@@ -35,8 +35,8 @@ def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor
     if w is None:
         return None
     if _spans_devices(x):
-        return vector(w, name, size, x.sharding, float32, init)
-    return collectives.replicate(vector(w, name, size, None, float32, init))
+        return parameter(w, name, (size,), x.sharding, float32, init)
+    return collectives.replicate(parameter(w, name, (size,), None, float32, init))
 
 
 @op

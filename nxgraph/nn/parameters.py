@@ -24,13 +24,14 @@ def given(w: Mapping[str, Any], name: str, shape: Shape) -> Tensor:
     return value
 
 
-def vector(
-    w: Parameters, name: str, size: int, sharding: Sharding | None, dtype: DType, init: Init
+def parameter(
+    w: Parameters, name: str, shape: Shape, sharding: Sharding | None, dtype: DType, init: Init
 ) -> Tensor:
+    """A parameter whose first axis is split as `sharding` splits its axis."""
     sharding = sharding and sharding.at(0)
     if isinstance(w, Weights):
-        return placed(w.declare(name, (size,), init), (size,), sharding, dtype)
-    value = given(w, name, (size,)).astype(dtype)
+        return placed(w.declare(name, shape, init), shape, sharding, dtype)
+    value = given(w, name, shape).astype(dtype)
     return collectives.resharded(value, sharding) if sharding else value
 
 

@@ -176,9 +176,9 @@ def rotary(
         p["max_position_embeddings"] = limit
     lengths, scheme = None, p.get("rope_type", p.get("type"))
     if scheme == "longrope":
-        lengths = cache.lengths(past=p["original_max_position_embeddings"], restart=True)
+        lengths = cache.lengths(past=p["original_max_position_embeddings"], recompute=True)
     elif scheme == "dynamic":
-        lengths = cache.lengths(past=p["max_position_embeddings"], restart=False)
+        lengths = cache.lengths(past=p["max_position_embeddings"], recompute=False)
         cache.extend_context(int(p["max_position_embeddings"] * p["factor"]))
     elif scheme == "linear" and limit:  # some configs state the old length, and some the stretched one
         cache.allow_context(int(limit * p["factor"]))

@@ -7,78 +7,101 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nxgraph.backends.protocol import Platform
+from nxgraph.backends.protocol import Bucketing
+from nxgraph.programs.limits import Limits
 
 _FINE: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_MOST_PADDING = 24  # tokens; more of it costs more than a second step
-_HEAD_ROWS = 64  # bounds the memory that logits take
+_MOST_PADDING = 24  # More tokens of padding than this cost more than a second step.
+_HEAD_BATCH = 64  # This bounds the memory that logits take.
 
 
 class Bucket(NamedTuple):
-    """`tokens` new tokens in `rows` page tables of `length`: one table for all of them, or one for each."""
+    """The shape of a step: its new tokens, and its block tables, which each cover `length` tokens."""
 
-    rows: int
-    tokens: int
+    num_tokens: int
+    num_tables: int
     length: int
+    is_prefill: bool = False  # whether all the tokens belong to one sequence
 
     @property
     def name(self) -> str:
-        return f"{'step' if self.rows == self.tokens else 'prefill'}_{self.tokens}x{self.length}"
+        return f"{'prefill' if self.is_prefill else 'step'}_{self.num_tokens}x{self.length}"
 
 
-def _up(sizes: Sequence[int], size: int) -> int:
+class HeadBucket(NamedTuple):
+    """The shape of a head program, which chooses a token for `batch_size` of `num_tokens` hidden states."""
+
+    num_tokens: int
+    batch_size: int
+    samples: bool
+
+    @property
+    def name(self) -> str:
+        return f"{'sample' if self.samples else 'greedy'}_{self.batch_size}of{self.num_tokens}"
+
+
+def _round_up(sizes: Sequence[int], size: int) -> int:
     return sizes[bisect_left(sizes, size)]
 
 
-def _ladder(first: int, factor: int, last: int) -> tuple[int, ...]:
-    return (first, *_ladder(first * factor, factor, last)) if first < last else (last,)
+def _geometric(first: int, factor: int, last: int) -> tuple[int, ...]:
+    return (first, *_geometric(first * factor, factor, last)) if first < last else (last,)
 
 
 @dataclass(frozen=True)
 class Buckets:
-    lengths: tuple[int, ...]
-    steps: tuple[int, ...]  # tokens in a step that has a table for each
-    chunks: tuple[int, ...]  # tokens in a step of one sequence; none where steps take prompts too
-    heads: tuple[int, ...]  # rows that the head turns into logits at once
-    hidden_rows: int = 1  # steps pad their output to this, so that one head program serves them all
+    max_batch: int
+    lengths: tuple[int, ...]  # `max_length` is always included as the last.
+    step_sizes: tuple[int, ...]  # the tokens in a step of several sequences
+    prefill_sizes: tuple[int, ...]  # the tokens in a step of one prompt; empty if prompts join other steps
+    head_sizes: tuple[int, ...]  # the rows that the head turns into logits at once
+    padded_tokens: int = 1  # Steps pad their output to this, so that one head program serves them all.
 
     @staticmethod
-    def plan(
-        platform: Platform, ragged: bool, max_length: int, max_batch: int, lengths: Sequence[int] | None
-    ) -> Buckets:
-        given = (*sorted({n for n in lengths if n < max_length}), max_length) if lengths else None
-        if platform.ahead_of_time:
-            chunk = min(256, max_length)
-            few = (*(n for n in (max_length // 16, max_length // 4) if n >= chunk), max_length)
-            return Buckets(given or few, (max_batch,), (chunk,), (max_batch,), max(chunk, max_batch))
-        if ragged:
-            steps = (*_FINE, max_batch) if max_batch > _FINE[-1] else _FINE
-            return Buckets(
-                given or _ladder(4096, 4, max_length), steps, (), _FINE[: _FINE.index(_HEAD_ROWS) + 1]
-            )
-        steps, chunks = _ladder(1, 2, max(max_batch, 8)), _ladder(16, 4, min(256, max_length))
-        return Buckets(given or _ladder(128, 2, max_length), steps, chunks, _ladder(1, 4, _HEAD_ROWS))
+    def choose(bucketing: Bucketing, limits: Limits) -> Buckets:
+        longest, batch = limits.max_length, limits.max_batch
+        given = limits.buckets and (*sorted({n for n in limits.buckets if n < longest}), longest)
+        match bucketing:
+            case Bucketing.AHEAD_OF_TIME:
+                chunk = min(256, longest)
+                few = (*(n for n in (longest // 16, longest // 4) if n >= chunk), longest)
+                return Buckets(batch, given or few, (batch,), (chunk,), (batch,), max(chunk, batch))
+            case Bucketing.RAGGED:
+                steps = (*_FINE, batch) if batch > _FINE[-1] else _FINE
+                heads = _FINE[: _FINE.index(_HEAD_BATCH) + 1]
+                return Buckets(batch, given or _geometric(4096, 4, longest), steps, (), heads)
+            case Bucketing.PADDED:
+                steps, chunks = _geometric(1, 2, max(batch, 8)), _geometric(16, 4, min(256, longest))
+                heads = _geometric(1, 4, _HEAD_BATCH)
+                return Buckets(batch, given or _geometric(128, 2, longest), steps, chunks, heads)
 
     @property
     def most_tokens(self) -> int:
-        return max(self.steps + self.chunks)
+        return max(self.step_sizes + self.prefill_sizes)
 
     def step(self, tokens: int, length: int) -> Bucket:
-        size = _up(self.steps, tokens)
-        return Bucket(size, size, _up(self.lengths, length))
+        size = _round_up(self.step_sizes, tokens)
+        return Bucket(size, min(size, self.max_batch), _round_up(self.lengths, length))
 
-    def chunk(self, tokens: int, length: int) -> Bucket:
-        return Bucket(1, _up(self.chunks, tokens), _up(self.lengths, length))
+    def prefill(self, tokens: int, length: int) -> Bucket:
+        if tokens == 1:
+            return self.step(tokens, length)
+        return Bucket(
+            _round_up(self.prefill_sizes, tokens), 1, _round_up(self.lengths, length), is_prefill=True
+        )
 
-    def head(self, rows: int) -> int:
-        return _up(self.heads, rows)
+    def head(self, rows: int, *, samples: bool = False, tokens: int = 1) -> HeadBucket:
+        """The head for `rows` of the hidden states of a step of `tokens`."""
+        return HeadBucket(max(tokens, self.padded_tokens), _round_up(self.head_sizes, rows), samples)
 
     def trimmed(self, tokens: int) -> int:
         """How many of `tokens` a step should take, so as not to waste its time on padding."""
-        if tokens < self.steps[-1] and _up(self.steps, tokens) - tokens <= _MOST_PADDING:
+        sizes = self.step_sizes
+        if tokens < sizes[-1] and _round_up(sizes, tokens) - tokens <= _MOST_PADDING:
             return tokens
-        return self.steps[bisect_right(self.steps, tokens) - 1]
+        return sizes[bisect_right(sizes, tokens) - 1]
 
     def all(self) -> list[Bucket]:
-        shapes = [(1, tokens) for tokens in self.chunks] + [(tokens, tokens) for tokens in self.steps]
-        return list(dict.fromkeys(Bucket(*shape, length) for shape in shapes for length in self.lengths))
+        prefills = [self.prefill(tokens, length) for tokens in self.prefill_sizes for length in self.lengths]
+        steps = [self.step(tokens, length) for tokens in self.step_sizes for length in self.lengths]
+        return list(dict.fromkeys(prefills + steps))

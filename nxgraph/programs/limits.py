@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nxgraph.backends.protocol import Bucketing
 from nxgraph.errors import Error
 from nxgraph.util.validation import whole_number
 
@@ -23,12 +24,12 @@ class Limits:
     buckets: tuple[int, ...] | None
 
     @staticmethod
-    def settle(
+    def resolve(
         context: int | None,
         optional_context: int,
         *,
         token_bytes: int,
-        ahead_of_time: bool,
+        bucketing: Bucketing,
         max_length: int | None = None,
         max_batch: int | None = None,
         buckets: Sequence[int] | None = None,
@@ -38,6 +39,7 @@ class Limits:
 
         `token_bytes` is the size of one token in the KV cache.
         """
+        ahead_of_time = bucketing is Bucketing.AHEAD_OF_TIME
         if buckets is not None:
             if not isinstance(buckets, Sequence) or not buckets:
                 raise Error(f"buckets is a list of sequence lengths, not {buckets!r}")

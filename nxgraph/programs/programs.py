@@ -1,176 +1,132 @@
 """Every program of a model, as HLO. Writing them needs a config, but no weights and no device."""
 
 import functools
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-from nxgraph.backends.protocol import Platform
-from nxgraph.graph.dtypes import float32, int32, uint8
-from nxgraph.graph.node import Spec, total_bytes
+from nxgraph.backends.protocol import Bucketing, Platform
+from nxgraph.graph.dtypes import int32
+from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.hlo import Module, lower
-from nxgraph.nn.paged import Pages
+from nxgraph.nn.paged import PagedState, Pool
+from nxgraph.nn.state import Policy
 from nxgraph.ops import indexing
 from nxgraph.ops.shapes import pad
 from nxgraph.programs import sampler
-from nxgraph.programs.buckets import Bucket, Buckets
+from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
+from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
 from nxgraph.programs.limits import Limits
-from nxgraph.programs.traced_model import Definition
+from nxgraph.programs.pools import Pools
+from nxgraph.programs.traced_model import TracedModel
 from nxgraph.programs.tracing import Sizes
-
-Window: TypeAlias = int | None
-PoolSizes: TypeAlias = Mapping[Window, int]  # in pages, the scratch page included
-
-# The columns of a head's input. A sampling head's rows go on with their random draws.
-PICK, PENALTY, SETTINGS, DRAWS = 0, 1, 2, 6
-
-
-class Head(NamedTuple):
-    """Chooses a token for `rows` of `hidden_rows` hidden states."""
-
-    hidden_rows: int
-    rows: int
-    samples: bool
-    taps: tuple[str, ...] = ()
-
-    @property
-    def name(self) -> str:
-        name = f"{'sample' if self.samples else 'greedy'}_{self.rows}of{self.hidden_rows}"
-        return f"{name}_with_taps" if self.taps else name
 
 
 class Programs:
-    def __init__(self, definition: Definition, platform: Platform, **limits: Any) -> None:
-        self.definition, self.platform, self.page_size = definition, platform, platform.page_size
-        self.layers = layers = definition.needs.layers
-        self.windows: list[Window] = list(dict.fromkeys(layer.window for layer in layers))
-        # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
-        self.cache_dtype = float32 if platform.float32 else definition.manifest.dtype
-        self.token_bytes = sum(layer.heads * layer.width for layer in layers) * self.cache_dtype.itemsize
-        self.context = context = max(
-            getattr(definition.config, "max_position_embeddings", None) or 0, definition.needs.context
+    def __init__(self, model: TracedModel, platform: Platform, **limits: Any) -> None:
+        self.model, self.platform, spec = model, platform, model.cache_spec
+        self.pools = Pools(spec, platform, model.manifest.dtype)
+        # The most tokens that the model handles in a sequence, or 0 if it states no limit.
+        self.context = max(getattr(model.config, "max_position_embeddings", None) or 0, spec.context)
+        resolve = functools.partial(
+            Limits.resolve, token_bytes=self.pools.token_bytes, bucketing=platform.bucketing, **limits
         )
-        settle = functools.partial(
-            Limits.settle, token_bytes=self.token_bytes, ahead_of_time=platform.ahead_of_time, **limits
-        )
-        self.limits = settle(context=context or None, optional_context=definition.needs.optional_context)
-        if (longest := definition.longest(self.limits.max_length)) < self.limits.max_length:
-            self.context, self.limits = longest, settle(context=longest, optional_context=0)
-        ragged = platform.ragged and not any(layer.custom for layer in layers)
-        self.buckets = Buckets.plan(
-            platform, ragged, self.limits.max_length, self.limits.max_batch, self.limits.buckets
-        )
-        self.pool_sizes = {window: 1 + self._pages_needed(window) for window in self.windows}
-        steps = [Sizes(b.tokens, self.pages(b.length) * self.page_size) for b in self.buckets.all()]
-        definition.specialize([*steps, *(Sizes(rows, 0) for rows in (1, *self.buckets.heads))])
-
-    def pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
-    def _pages_needed(self, window: Window) -> int:
-        pages = self.pages(self.limits.kv_tokens)
-        if window is None:
-            return pages
-        return min(
-            pages, self.limits.max_batch * (self.pages(window) + 3) + self.pages(self.buckets.most_tokens)
-        )
+        self.limits = resolve(context=self.context or None, optional_context=spec.optional_context)
+        if (longest := model.longest(self.limits.max_length)) < self.limits.max_length:
+            self.context, self.limits = longest, resolve(context=longest, optional_context=0)
+        # A score function runs as portable attention, which pays for every key of its bucket.
+        padded = spec.has_score_function and platform.bucketing is Bucketing.RAGGED
+        self.buckets = Buckets.choose(Bucketing.PADDED if padded else platform.bucketing, self.limits)
+        self.pool_sizes = self.pools.full_sizes(self.limits, self.buckets.most_tokens)
+        steps = [Sizes(bucket.num_tokens, self._num_keys(bucket)) for bucket in self.buckets.all()]
+        model.specialize([*steps, *(Sizes(rows, 0) for rows in self.buckets.head_sizes)])
 
     def sizes_for(self, tokens: int) -> PoolSizes:
         """The part of each pool that holds this many tokens."""
-        return {window: min(size, 1 + self.pages(tokens)) for window, size in self.pool_sizes.items()}
+        return self.pools.sizes_for(tokens, self.pool_sizes)
 
     def cache_bytes(self, tokens: int) -> int:
-        """What the pages of this many tokens take on all devices."""
-        return self.definition.tp * total_bytes(self.pools(self.sizes_for(tokens)))
+        """The memory that the pages of this many tokens take on all devices together."""
+        return self.model.tp * self.pools.bytes_for(tokens, self.pool_sizes)
 
     def tokens_within(self, memory: int) -> int:
-        """The most tokens, up to `kv_tokens`, whose pages take no more bytes than this on all devices."""
-        return max(1, bisect_right(range(1, self.limits.kv_tokens + 1), memory, key=self.cache_bytes))
+        """The most tokens, up to `kv_tokens`, whose pages fit in this many bytes on all devices together."""
+        return self.pools.tokens_within(memory // self.model.tp, self.pool_sizes, self.limits.kv_tokens)
 
-    def pools(self, sizes: PoolSizes) -> list[Spec]:
-        """Each layer's pool, on one device."""
-        return [
-            Spec((sizes[layer.window], self.page_size, layer.heads, layer.width), self.cache_dtype)
-            for layer in self.layers
-        ]
+    def step_layout(self, bucket: Bucket) -> StepLayout:
+        return StepLayout(bucket, self.pools.policies, self.pools.page_size)
+
+    def _num_keys(self, bucket: Bucket) -> int:
+        return self.step_layout(bucket).table_width * self.pools.page_size
 
     def _lower(
         self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], aliases: Mapping[int, int]
     ) -> Module:
         return lower(name, [x.node for x in inputs], [x.node for x in outputs], self.platform.target, aliases)
 
-    def step(self, bucket: Bucket, sizes: PoolSizes, taps: Sequence[str] = ()) -> Module:
-        """(the step's integers, *pools) -> (hidden states, *pools, *taps).
+    def step(self, bucket: Bucket, sizes: PoolSizes | None = None, taps: Sequence[str] = ()) -> Module:
+        """(the step's integers, *pools) -> (hidden states, *pools, *taps)."""
+        layout, pools = self.step_layout(bucket), self.pools
+        with Trace(self.model.tp):
+            integers = placeholder(layout.spec)
+            before = [placeholder(spec) for spec in pools.specs(sizes or self.pool_sizes)]
+            described = [
+                Pool(x, s.policy, pools.layout(s)) for x, s in zip(before, pools.states, strict=True)
+            ]
+            state = PagedState(layout.unpack(integers), described, pools.page_size, self._num_keys(bucket))
+            hidden, *tapped = self.model.forward(state, taps)
+            hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
+            outputs = [hidden, *(pool.pages for pool in state.pools), *tapped]
+            return self._lower(_name(bucket, taps), [integers, *before], outputs, _in_place(before))
 
-        The integers are the tokens' ids, positions and sequence lengths, then each window's slots and tables.
+    def head(self, bucket: HeadBucket, taps: Sequence[str] = ()) -> Module:
+        """(hidden states, sampling parameters, token mask) -> (tokens, logits, *taps)."""
+        model, layout = self.model, HeadLayout(bucket, self.model.vocab_size)
+        with Trace(model.tp):
+            hidden = placeholder(Spec((bucket.num_tokens, model.hidden_size), model.hidden_dtype))
+            table, mask = placeholder(layout.params_spec), placeholder(layout.mask_spec)
+            indices, penalty, params, noise = layout.unpack(table)
+            logits, *tapped = model.logits(indexing.gather(hidden, indices, 0), taps)
+            tokens = sampler.choose(logits, mask, penalty, params, noise)
+            return self._lower(_name(bucket, taps), [hidden, table, mask], [tokens, logits, *tapped], {})
+
+    def copy_page(self, policy: Policy, sizes: PoolSizes) -> Module:
+        """([source, destination], *the policy's pools) -> (the pair, *those pools).
+
+        The pair is returned because jaxlib unwraps a lone output, and then rejects its alias.
         """
-        name = f"{bucket.name}_with_taps" if taps else bucket.name
-        tokens, table = bucket.tokens, bucket.rows * self.pages(bucket.length)
-        with Trace(self.definition.tp):
-            integers = placeholder(Spec((3 * tokens + len(self.windows) * (tokens + table),), int32))
-            pools = [placeholder(spec) for spec in self.pools(sizes)]
-            ids, positions, lengths = (integers[n * tokens : (n + 1) * tokens] for n in range(3))
-            starts = {window: 3 * tokens + n * (tokens + table) for n, window in enumerate(self.windows)}
-            slots = {window: integers[at : at + tokens] for window, at in starts.items()}
-            tables = {
-                w: integers[at + tokens : at + tokens + table].reshape(bucket.rows, -1)
-                for w, at in starts.items()
-            }
-            pages = Pages(pools, slots, tables, self.pages(bucket.length) * self.page_size)
-            hidden, *tapped = self.definition.forward(ids, positions, lengths, pages, taps)
-            hidden = pad(hidden, [(0, max(0, self.buckets.hidden_rows - tokens)), (0, 0)])
-            aliases = {n + 1: n + 1 for n in range(len(pools))}
-            return self._lower(name, [integers, *pools], [hidden, *pages.pools, *tapped], aliases)
-
-    def head(self, head: Head) -> Module:
-        """(hidden states, a row of controls for each choice, marks on the vocabulary) -> (tokens, logits)."""
-        definition, side = self.definition, sampler.side(self.definition.vocabulary)
-        with Trace(definition.tp):
-            hidden = placeholder(Spec((head.hidden_rows, definition.hidden_size), definition.hidden_dtype))
-            controls = placeholder(Spec((head.rows, DRAWS + 2 * side if head.samples else SETTINGS), float32))
-            marks = placeholder(Spec((head.rows, definition.vocabulary), uint8))
-            picked = indexing.gather(hidden, controls[:, PICK].astype(int32), 0)
-            logits, *tapped = definition.logits(picked, head.taps)
-            randomness = (
-                (controls[:, SETTINGS:DRAWS], controls[:, DRAWS:].reshape(-1, 2, side))
-                if head.samples
-                else ()
-            )
-            tokens = sampler.choose(logits, marks, controls[:, PENALTY], *randomness)
-            return self._lower(head.name, [hidden, controls, marks], [tokens, logits, *tapped], {})
-
-    def copy_page(self, window: Window, sizes: PoolSizes) -> Module:
-        """([source, destination], *the window's pools) -> (the pair, *those pools).
-
-        The pair comes back because jaxlib unwraps a lone output, and then rejects its alias.
-        """
-        with Trace(self.definition.tp):
+        with Trace(self.model.tp):
             pair = placeholder(Spec((2,), int32))
-            specs = zip(self.pools(sizes), self.layers, strict=True)
-            pools = [placeholder(spec) for spec, layer in specs if layer.window == window]
+            specs = zip(self.pools.specs(sizes), self.pools.states, strict=True)
+            pools = [placeholder(spec) for spec, state in specs if state.policy == policy]
             copied = [
                 indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools
             ]
-            aliases = {n + 1: n + 1 for n in range(len(pools))}
-            return self._lower("copy_page", [pair, *pools], [pair, *copied], aliases)
+            return self._lower("copy_page", [pair, *pools], [pair, *copied], _in_place(pools))
 
     def grow(self, old: Spec, new: Spec) -> Module:
-        """A pool -> a larger one."""
-        with Trace(self.definition.tp):
-            pool = placeholder(old)
-            return self._lower(
-                "grow", [pool], [pad(pool, [(0, new.shape[0] - old.shape[0]), *[(0, 0)] * 3])], {}
-            )
+        """(a pool) -> (the same pool with more pages)."""
+        with Trace(self.model.tp):
+            pool, widths = placeholder(old), [(0, b - a) for a, b in zip(old.shape, new.shape, strict=True)]
+            return self._lower("grow", [pool], [pad(pool, widths)], {})
 
-    def for_generation(self) -> dict[Bucket | Head, Module]:
-        """All that generating can need, where programs are built ahead of time."""
+    def for_decoding(self) -> list[Module]:
+        """The smallest step and its greedy head. Between them they use every weight."""
+        return [self.step(self.buckets.step(1, 1)), self.head(self.buckets.head(1))]
+
+    def for_generation(self) -> dict[Bucket | HeadBucket, Module]:
+        """Every program that generating can need, on a platform that compiles ahead of time."""
         buckets = self.buckets
-        heads = [
-            Head(buckets.hidden_rows, rows, samples) for rows in buckets.heads for samples in (False, True)
-        ]
-        modules: dict[Bucket | Head, Module] = {
-            bucket: self.step(bucket, self.pool_sizes) for bucket in buckets.all()
-        }
+        heads = [buckets.head(rows, samples=each) for rows in buckets.head_sizes for each in (False, True)]
+        modules: dict[Bucket | HeadBucket, Module] = {bucket: self.step(bucket) for bucket in buckets.all()}
         return modules | {head: self.head(head) for head in heads}
+
+
+def _name(bucket: Bucket | HeadBucket, taps: Sequence[str]) -> str:
+    return f"{bucket.name}_with_taps" if taps else bucket.name
+
+
+def _in_place(pools: Sequence[Tensor]) -> dict[int, int]:
+    """The aliases of a program whose pools come second among both its inputs and its outputs."""
+    return {n + 1: n + 1 for n in range(len(pools))}

@@ -1,31 +1,33 @@
-"""Choosing the next token in the graph. Settings and random draws are inputs, one row for each choice."""
+"""Choosing the next token in the graph. Sampling parameters and noise are inputs."""
 
 import math
 
+import numpy as np
+
 from nxgraph.graph.composite import composite
-from nxgraph.graph.dtypes import float32, int32
+from nxgraph.graph.dtypes import Array, float32, int32
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.attention import MASKED
 from nxgraph.ops import collectives
 from nxgraph.ops.elementwise import exp, isfinite, maximum, where
 from nxgraph.ops.shapes import arange, full, pad
 
-SEEN, BANNED = 1, 2  # marks on the vocabulary
+SEEN, BANNED = 1, 2  # the values of a token mask
 NOT_FINITE = -1  # in place of a token
 
 
-def side(vocabulary: int) -> int:
+def block_size(vocab_size: int) -> int:
     """A draw picks one of this many blocks of the vocabulary, then one of this many ids in the block."""
-    return math.isqrt(vocabulary - 1) + 1
+    return math.isqrt(vocab_size - 1) + 1
 
 
 def _first_max(x: Tensor) -> Tensor:
     return where(x == x.max(-1, keepdims=True), arange(x.shape[-1]), x.shape[-1] - 1).min(-1)
 
 
-def _penalize(logits: Tensor, marks: Tensor, penalty: Tensor) -> Tensor:
+def _penalize(logits: Tensor, mask: Tensor, penalty: Tensor) -> Tensor:
     penalized = where(logits < 0, logits * penalty[:, None], logits / penalty[:, None])
-    return where(marks == BANNED, MASKED, where(marks == SEEN, penalized, logits))
+    return where(mask == BANNED, MASKED, where(mask == SEEN, penalized, logits))
 
 
 def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
@@ -46,34 +48,34 @@ def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
     return cutoff
 
 
-def _sample(logits: Tensor, settings: Tensor, waits: Tensor) -> Tensor:
-    """`settings` is [rows, 4]: temperature, top-k, top-p, min-p. `waits` is [rows, 2, side], exponential.
+def _sample(logits: Tensor, params: Tensor, noise: Tensor) -> Tensor:
+    """`params` is [rows, 4]: temperature, top-k, top-p, min-p. `noise` is [rows, 2, block size], exponential.
 
-    The entry with the greatest mass / wait wins with a probability in proportion to its mass. Unlike a
+    The entry with the greatest mass / noise wins with a probability in proportion to its mass. Unlike a
     search of the cumulative sum, this rarely changes its mind when the logits are rounded differently.
     """
-    (rows, vocabulary), size = logits.shape, waits.shape[-1]
-    temperature, top_k, top_p, min_p = (settings[:, n : n + 1] for n in range(4))
+    (rows, vocab_size), size = logits.shape, noise.shape[-1]
+    temperature, top_k, top_p, min_p = (params[:, n : n + 1] for n in range(4))
     gaps = logits.max(-1, keepdims=True) - maximum(logits, MASKED / 2)
     mass = exp(-gaps / where(temperature > 0, temperature, 1))
     mass = where((logits > MASKED) & ((top_k == 0) | (gaps <= _cutoff(gaps, 1.0, top_k))), mass, 0)
     mass = where((top_p >= 1) | (gaps <= _cutoff(gaps, mass, top_p * mass.sum(-1, keepdims=True))), mass, 0)
     mass = where(mass >= min_p, mass, 0)
-    blocks = pad(mass, [(0, 0), (0, size * size - vocabulary)]).reshape(rows, size, size)
-    block = _first_max(blocks.sum(-1) / waits[:, 0])
-    within = _first_max(where((arange(size) == block[:, None])[..., None], blocks, 0).sum(1) / waits[:, 1])
+    blocks = pad(mass, [(0, 0), (0, size * size - vocab_size)]).reshape(rows, size, size)
+    block = _first_max(blocks.sum(-1) / noise[:, 0])
+    within = _first_max(where((arange(size) == block[:, None])[..., None], blocks, 0).sum(1) / noise[:, 1])
     return where(temperature[:, 0] > 0, block * size + within, _first_max(logits))
 
 
 def _choose(
     logits: Tensor,
-    marks: Tensor,
+    mask: Tensor,
     penalty: Tensor,
-    settings: Tensor | None = None,
-    waits: Tensor | None = None,
+    params: Tensor | None = None,
+    noise: Tensor | None = None,
 ) -> Tensor:
-    adjusted = _penalize(logits, marks, penalty)
-    tokens = _first_max(adjusted) if settings is None or waits is None else _sample(adjusted, settings, waits)
+    adjusted = _penalize(logits, mask, penalty)
+    tokens = _first_max(adjusted) if params is None or noise is None else _sample(adjusted, params, noise)
     faults = (~isfinite(logits)).astype(float32).max(-1)
     return where(faults > 0, NOT_FINITE, tokens).astype(int32)
 
@@ -81,8 +83,17 @@ def _choose(
 _replaceable_choose = composite(_choose)
 
 
-def choose(logits: Tensor, marks: Tensor, penalty: Tensor, *randomness: Tensor) -> Tensor:
-    """A token for each row, or NOT_FINITE if its logits are not. Greedy without `_sample`'s last operands."""
-    if logits.sharding and not randomness:
-        return _choose(logits, marks, penalty)  # the devices exchange their best, not their logits
-    return _replaceable_choose(collectives.replicate(logits), marks, penalty, *randomness)
+def choose(
+    logits: Tensor, mask: Tensor, penalty: Tensor, params: Tensor | None = None, noise: Tensor | None = None
+) -> Tensor:
+    """Choose each row's token, greedily without `params`. A row with NaN or an infinity gets NOT_FINITE."""
+    if logits.sharding and params is None:
+        return _choose(logits, mask, penalty)  # The devices exchange their best tokens, not their logits.
+    return _replaceable_choose(collectives.replicate(logits), mask, penalty, params, noise)
+
+
+def log_softmax(logits: Array) -> Array:
+    """The log-probabilities of logits that have come back to the host."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return result

@@ -10,7 +10,7 @@ from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import Trace, current
 from nxgraph.graph.weights import Manifest
 from nxgraph.nn.cache import CACHE_OPS
-from nxgraph.nn.paged import Pages
+from nxgraph.nn.paged import PagedState
 from nxgraph.programs import mixing
 from nxgraph.programs.lookups import Table
 from nxgraph.programs.taps import Tap
@@ -26,7 +26,7 @@ def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
     return resizing.Resizer(dict(zip(old, new, strict=True)))
 
 
-class Definition:
+class TracedModel:
     """Each bucket's graph is the one traced graph, resized.
 
     A second trace with other sizes shows whether that is right. It is not for a function that loops over its
@@ -42,10 +42,10 @@ class Definition:
         if any(n % prime == 0 for w in manifest.declared.values() for n in w.shape for prime in _SYMBOLS[0]):
             traced = self._trace(tp, _SYMBOLS[1])
         self._traced, self._specialized = traced, dict[Sizes, Traced]()
-        self.needs, self.logits_sharding = traced.needs, traced.logits_sharding
+        self.cache_spec, self.logits_sharding = traced.cache_spec, traced.logits_sharding
         (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
         sharding = traced.logits_sharding
-        self.vocabulary = sharding.layout.size if sharding else traced.head.result.shape[1]
+        self.vocab_size = sharding.layout.size if sharding else traced.head.result.shape[1]
         self._resizable, counters = self._compare(traced, tp)
         try:
             self.taps = self._separate(traced, counters)
@@ -57,7 +57,7 @@ class Definition:
             self.taps = self._separate(traced, self._compare(traced, 1)[1])
         self._tables = [Table(lookup, *traced.body.inputs) for lookup in traced.lookups]
         for table in self._tables:
-            table.require_ids(self.vocabulary)
+            table.require_ids(self.vocab_size)
 
     def _compare(self, traced: Traced, tp: int) -> tuple[bool, set[Node]]:
         """Whether the graph can be resized, and which of its constants depend on the sizes."""
@@ -80,7 +80,7 @@ class Definition:
         results = [traced.body.result, traced.head.result]
         for node in results:
             tokens.require_in_order(node)
-        if any(layer.custom for layer in traced.needs.layers):
+        if traced.cache_spec.has_score_function:
             keys = mixing.Separation(traced.outputs, traced.sizes.keys, counters, mixing.KEYS)
             for node in traced.outputs:
                 keys.require_in_order(node)
@@ -93,32 +93,32 @@ class Definition:
     def longest(self, length: int) -> int:
         """The most tokens, up to `length`, that the model's position tables allow a sequence."""
         for table in self._tables:
-            length = table.longest(length, self.vocabulary)
+            length = table.longest(length, self.vocab_size)
         return length
 
     def _key(self, sizes: Sizes) -> Sizes:
-        has_keys = any(layer.custom for layer in self.needs.layers)
+        has_keys = self.cache_spec.has_score_function
         return sizes if has_keys and sizes.keys else sizes._replace(keys=self._traced.sizes.keys)
 
     def specialize(self, buckets: Iterable[Sizes]) -> None:
         """Trace a function whose graph cannot be resized for each of these sizes."""
         for sizes in () if self._resizable else {self._key(sizes) for sizes in buckets}:
             self._specialized[sizes] = traced = self._trace(self.tp, sizes)
-            if (traced.needs, list(traced.body.taps)) != (self.needs, list(self._traced.body.taps)):
+            if (traced.cache_spec, list(traced.body.taps)) != (self.cache_spec, list(self._traced.body.taps)):
                 raise Error("the model's attention layers and taps must not depend on the number of tokens")
 
     def _instantiate(
-        self, sizes: Sizes, inputs: Sequence[Tensor], taps: Sequence[str], pages: Pages | None
+        self, sizes: Sizes, inputs: Sequence[Tensor], taps: Sequence[str], state: PagedState | None
     ) -> list[Node]:
-        """The result and the taps of the body, or without `pages` of the head, in the current trace."""
+        """The result and the taps of the body, or without `state` of the head, in the current trace."""
         traced = self._traced if self._resizable else self._specialized[self._key(sizes)]
-        graph: Graph = traced.body if pages else traced.head
+        graph: Graph = traced.body if state else traced.head
         given, trace = {old: new.node for old, new in zip(graph.inputs, inputs, strict=True)}, current()
 
         def expand(node: Node, operands: tuple[Node, ...]) -> Node | None:
             trace.location = node.location
-            if pages and node.op in CACHE_OPS:
-                return pages.expand(node, [Tensor(operand) for operand in operands]).node
+            if state and node.op in CACHE_OPS:
+                return state.expand(node, [Tensor(operand) for operand in operands]).node
             return given.get(node)
 
         resizer = _resizer(traced.sizes, sizes) if self._resizable else resizing.Resizer({})
@@ -126,11 +126,15 @@ class Definition:
         trace.location = None
         return nodes[: 1 + len(taps)]
 
-    def forward(
-        self, ids: Tensor, positions: Tensor, lengths: Tensor, pages: Pages, taps: Sequence[str] = ()
-    ) -> list[Tensor]:
-        """The hidden states, then the taps. It writes to `pages`."""
-        nodes = self._instantiate(Sizes(len(ids), pages.keys), [ids, positions, lengths], taps, pages)
+    def split_taps(self, names: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those of these taps that are in the body, and those in the head."""
+        in_head = tuple(name for name in names if self.taps[name].in_head)
+        return tuple(name for name in names if name not in in_head), in_head
+
+    def forward(self, state: PagedState, taps: Sequence[str] = ()) -> list[Tensor]:
+        """Return the hidden states, then the taps. The pools of `state` are written."""
+        ids, positions, lengths = state.inputs[:3]
+        nodes = self._instantiate(Sizes(len(ids), state.num_keys), [ids, positions, lengths], taps, state)
         return [Tensor(node) for node in nodes]
 
     def logits(self, hidden: Tensor, taps: Sequence[str] = ()) -> list[Tensor]:

@@ -10,7 +10,8 @@ from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Lookup, Trace
 from nxgraph.graph.weights import Manifest, Weights
-from nxgraph.nn.cache import Cache, Needs
+from nxgraph.nn.cache import Cache
+from nxgraph.nn.state import CacheSpec
 from nxgraph.ops import collectives
 from nxgraph.registry import Architecture, Config
 
@@ -40,7 +41,7 @@ class Traced(NamedTuple):
     body: Graph
     head: Graph
     logits_sharding: Sharding | None
-    needs: Needs
+    cache_spec: CacheSpec
     lookups: list[Lookup]
 
     @property
@@ -85,4 +86,4 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
         if logits.sharding and logits.sharding.axis == 0:
             logits = collectives.replicate(logits)
         projection = Graph([hidden.node], logits.node, _taps(head_trace))
-    return Traced(sizes, body, projection, logits.sharding, cache.needs, trace.lookups)
+    return Traced(sizes, body, projection, logits.sharding, cache.spec, trace.lookups)

@@ -10,6 +10,8 @@ import torch
 
 import nxgraph as nx
 from nxgraph.backends import pjrt
+from nxgraph.backends.protocol import Bucketing, PoolMemory
+from nxgraph.engine import core
 
 BOUND = 1e-4  # ten times what float32 summation order costs on this model
 
@@ -88,9 +90,9 @@ def test_the_last_bucket_covers_a_limit_between_buckets(saved):
 
 
 def test_nan_in_unused_pages_reaches_no_result(model, saved):
-    runner = model.engine.scheduler.runner
-    with nx.load(saved[0], kernels=runner.programs.platform.ragged, buckets=[16, 32], max_length=64) as fresh:
-        runner = fresh.engine.scheduler.runner
+    kernels = model.programs.platform.bucketing is Bucketing.RAGGED
+    with nx.load(saved[0], kernels=kernels, buckets=[16, 32], max_length=64) as fresh:
+        runner = fresh.engine.core.runner
         runner.pools = [
             runner.backend.put([np.full(pool.shape, np.nan, np.float32)]) for pool in runner.pools
         ]
@@ -99,13 +101,13 @@ def test_nan_in_unused_pages_reaches_no_result(model, saved):
 
 
 def test_the_portable_cache_grows_without_losing_a_page(saved, monkeypatch):
-    monkeypatch.setattr("nxgraph.engine.scheduler._FIRST_RESIDENT_BYTES", 1)
+    monkeypatch.setitem(core._FIRST_BYTES, PoolMemory.GROWING, 1)
     with nx.load(saved[0], kernels=False, max_length=64, max_batch=1) as model:
-        before = model.engine.scheduler.runner.pools[0].shape
+        before = model.engine.core.runner.pools[0].shape
         assert model.generate(tiny.prompt(9), max_new_tokens=20).tokens == tiny.greedy(
             saved[1], tiny.prompt(9), 20
         )
-        assert model.engine.scheduler.runner.pools[0].shape > before
+        assert model.engine.core.runner.pools[0].shape > before
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -113,16 +115,16 @@ def test_the_portable_cache_grows_without_losing_a_page(saved, monkeypatch):
 def test_a_step_does_not_copy_the_pool(saved, kernels, rows):
     with nx.load(saved[0], kernels=kernels, kv_tokens=2**16) as model:
         programs = model.programs
-        module = programs.step(programs.buckets.step(rows, 1), programs.pool_sizes)
+        module = programs.step(programs.buckets.step(rows, 1))
     temporaries = pjrt.devices("cpu", 1).compile(module.proto).get_compiled_memory_stats().temp_size_in_bytes
-    assert temporaries < 2**16 * programs.token_bytes / 10
+    assert temporaries < 2**16 * programs.pools.token_bytes / 10
 
 
 def test_the_cache_keeps_within_the_machines_memory(saved, monkeypatch):
     monkeypatch.setattr("nxgraph.programs.memory.available", lambda: 2**30)
     config = tiny.LLAMA | {"model_type": "llama", "max_position_embeddings": 2**22}
     with nx.from_config(config) as model:
-        assert 0.85 * 2**30 < model.max_length * model.programs.token_bytes <= 0.9 * 2**30
+        assert 0.85 * 2**30 < model.max_length * model.programs.pools.token_bytes <= 0.9 * 2**30
         assert model.cache_usage()[0].capacity * 16 == model.max_length
         with pytest.raises(nx.Error, match=f"memory has room for the KV cache of {model.max_length}"):
             model.generate([1] * (model.max_length + 1))

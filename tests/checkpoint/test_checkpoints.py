@@ -24,7 +24,6 @@ from nxgraph.backends.protocol import Platform
 from nxgraph.checkpoint.audit import audit
 from nxgraph.checkpoint.tensors import Checkpoint
 from nxgraph.cli import prompt_files
-from nxgraph.engine.scheduler import Scheduler
 from nxgraph.hlo import Target
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -72,7 +71,7 @@ def test_key_prefixes(tmp_path, clean, rename):
 def test_every_familys_base_model_has_the_same_tensors(tmp_path, family):
     def declared(folder):
         checkpoint, config = Checkpoint(folder), loading.read_config(tmp_path / "whole")
-        manifest = loading.plan(config, Platform(Target("cpu", 1)), index=checkpoint).definition.manifest
+        manifest = loading.plan(config, Platform(Target("cpu", 1)), index=checkpoint).model.manifest
         audit(manifest, checkpoint)
         return [checkpoint.read(stored) for stored in manifest.declared.values()]
 
@@ -427,23 +426,24 @@ def test_a_drafts_tokenizer_must_agree(tmp_path):
 
 
 @pytest.mark.parametrize(("size", "draft_size"), [(600, 300), (300, 600)])
-def test_a_draft_with_other_padding(tmp_path, monkeypatch, size, draft_size):
+def test_a_draft_with_other_padding(tmp_path, size, draft_size):
     def folder(name, rows):
         tensors = weights()
         tensors |= {key: tensors[key][:rows] for key in (EMBEDDING, HEAD)}
         return write_tokenizer(write(tmp_path / name, tensors, vocab_size=rows))
 
-    def add(scheduler, request, add=Scheduler.add):
-        seen.append((scheduler.runner.programs.definition.vocabulary, request.tokens))
-        add(scheduler, request)
-
-    seen, target, prompt = [], folder("target", size), [3, size - 1, 41]
+    target, prompt = folder("target", size), [3, size - 1, 41]
     with nx.load(target) as model:
         wanted = model.generate(prompt, max_new_tokens=20).tokens
-    monkeypatch.setattr(Scheduler, "add", add)
     with nx.load(target, draft=folder("draft", draft_size)) as model:
+        batches, draft_batches = [], []
+        model.engine.core.on_step = batches.append
+        model.engine.core.scheduler.drafter.core.on_step = draft_batches.append
         assert model.generate(prompt, max_new_tokens=20).tokens == wanted
-    assert len(seen) > 1 and all(max(tokens) < vocabulary for vocabulary, tokens in seen)
+    for seen, vocab_size in ((batches, size), (draft_batches, draft_size)):
+        assert (
+            max(token for batch in seen for chunk in batch.chunks for token in chunk.token_ids) < vocab_size
+        )
 
 
 def test_a_draft_that_states_its_limit_with_extend_context(tmp_path):

@@ -17,7 +17,7 @@ import tiny
 
 import nxgraph as nx
 from nxgraph.engine import engine as worker
-from nxgraph.engine.request import Request, Settings
+from nxgraph.engine.request import Request, SamplingParams
 
 WINDOWED = tiny.LLAMA | {"sliding_window": 8}
 
@@ -44,11 +44,8 @@ def model(folder):
 
 def record_steps(model):
     """Each step from now on, as the number of tokens that each of its requests has in it."""
-    runner, steps = model.engine.scheduler.runner, []
-    step = runner.step
-    runner.step = lambda bucket, pieces, taps: (
-        steps.append([len(p.ids) for p in pieces]) or step(bucket, pieces, taps)
-    )
+    steps = []
+    model.engine.core.on_step = lambda batch: steps.append([len(chunk.token_ids) for chunk in batch.chunks])
     return steps
 
 
@@ -60,15 +57,15 @@ def pause(model):
 
 
 def test_a_request_joins_between_steps(model, solo):
-    scheduler = model.engine.scheduler
-    first, second = Request(tiny.prompt(5), Settings(10)), Request([7], Settings(4))
+    scheduler = model.engine.core.scheduler
+    first, second = Request(tiny.prompt(5), SamplingParams(10)), Request([7], SamplingParams(4))
     steps = record_steps(model)
     scheduler.add(first)
     for _ in range(3):
-        scheduler.step()
+        model.engine.core.step()
     scheduler.add(second)
     while scheduler.busy:
-        scheduler.step()
+        model.engine.core.step()
     assert first.new_tokens == solo.generate(tiny.prompt(5), max_new_tokens=10).tokens
     assert second.new_tokens == solo.generate([7], max_new_tokens=4).tokens
     assert steps == [[5], [1], [1], *[[1, 1]] * 4, *[[1]] * 3]
@@ -113,17 +110,19 @@ def test_a_thousand_prompts_keep_their_order(model, solo):
 def test_the_hosts_work_in_a_step_does_not_grow_with_the_queue(folder):
     def lines_run(waiting):
         with nx.load(folder, max_batch=2) as model:
-            scheduler, lines, outer = model.engine.scheduler, [], sys.gettrace()
+            scheduler, lines, outer = model.engine.core.scheduler, [], sys.gettrace()
             for _ in range(waiting):
-                scheduler.add(Request([1], Settings(2)))
+                scheduler.add(Request([1], SamplingParams(2)))
 
             def trace(frame, *_):
-                lines.append(frame.f_globals.get("__name__", "").startswith("nxgraph.engine"))
+                lines.append(
+                    frame.f_globals.get("__name__", "").startswith(("nxgraph.engine", "nxgraph.runner"))
+                )
                 return trace
 
             for tracer in (outer, trace):  # the first round compiles
                 sys.settrace(tracer)
-                scheduler.step(), scheduler.step()
+                model.engine.core.step(), model.engine.core.step()
             sys.settrace(outer)
             return sum(lines)
 
@@ -132,7 +131,7 @@ def test_the_hosts_work_in_a_step_does_not_grow_with_the_queue(folder):
 
 def test_a_prompt_that_does_not_fit_is_not_hashed_every_step(folder, monkeypatch):
     with nx.load(folder, kv_tokens=256) as model:
-        cache, opened = model.engine.scheduler.cache, []
+        cache, opened = model.engine.core.scheduler.cache, []
         open_row = cache.open
         monkeypatch.setattr(cache, "open", lambda *args: opened.append(len(args[0])) or open_row(*args))
         model.generate([tiny.prompt(60), tiny.prompt(220)], max_new_tokens=[100, 1])
@@ -160,7 +159,7 @@ def test_a_long_prompt_waits_until_every_pool_has_room(reuse, options):
 def test_threads_take_turns_and_each_keeps_its_order(folder):
     with nx.load(folder, max_batch=1) as model:
         order, go = [], pause(model)
-        requests = [Request([1], Settings(1), watch=lambda _, n=n: order.append(n)) for n in range(50)]
+        requests = [Request([1], SamplingParams(1), watch=lambda _, n=n: order.append(n)) for n in range(50)]
         model.engine.submit(requests[:40])
         for request in requests[40:48]:
             model.engine.submit([request])
@@ -174,7 +173,9 @@ def test_threads_take_turns_and_each_keeps_its_order(folder):
 def test_steps_go_on_while_many_cancelled_requests_end(model, monkeypatch):
     monkeypatch.setattr(worker, "_ENDED_AT_ONCE", 10)
     steps, go, ended_after = record_steps(model), pause(model), []
-    many = [Request([2], Settings(9), on_end=lambda: ended_after.append(len(steps))) for _ in range(100)]
+    many = [
+        Request([2], SamplingParams(9), on_end=lambda: ended_after.append(len(steps))) for _ in range(100)
+    ]
     spared = model.submit([1], max_new_tokens=20)
     model.engine.submit(many)
     model.engine.cancel(many)
@@ -206,10 +207,10 @@ def test_the_oldest_idle_pages_go_first(folder):
 
 def test_a_window_frees_its_pages():
     with nx.from_config(WINDOWED | {"model_type": "mistral"}) as model:
-        scheduler, held = model.engine.scheduler, []
-        scheduler.add(Request([1], Settings(200)))
+        scheduler, held = model.engine.core.scheduler, []
+        scheduler.add(Request([1], SamplingParams(200)))
         while scheduler.busy:
-            scheduler.step()
+            model.engine.core.step()
             held.append(scheduler.cache.usage()[0].held)
         assert max(held) == 2
 
@@ -242,7 +243,7 @@ def test_speculation_changes_no_token(tmp_path, draft, options):
 def test_a_draft_model_keeps_no_prefixes_when_told_not_to(folder):
     with nx.load(folder, draft=folder, prefix_reuse=False, kv_tokens=256) as model:
         model.generate(tiny.prompt(40), max_new_tokens=4)
-        (usage,) = model.engine.scheduler.drafter.scheduler.cache.usage()
+        (usage,) = model.engine.core.scheduler.drafter.core.scheduler.cache.usage()
         assert (usage.held, usage.idle, usage.capacity) == (0, 0, 256 // usage.page_size)
 
 
@@ -253,11 +254,11 @@ def test_a_draft_model_that_fails_is_dropped_with_one_warning(folder, solo, tmp_
     weights["model.norm.weight"][:] = np.nan
     safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
     with nx.load(folder, draft=tmp_path) as model:
-        draft = model.engine.scheduler.drafter
+        draft = model.engine.core.scheduler.drafter
         if fault == "raises":
-            draft.scheduler.runner.step = lambda *_: 1 / 0
-        add, asked = draft.scheduler.add, []
-        draft.scheduler.add = lambda guess: asked.append(guess) or add(guess)
+            draft.core.on_step = lambda *_: 1 / 0
+        add, asked = draft.core.scheduler.add, []
+        draft.core.scheduler.add = lambda guess: asked.append(guess) or add(guess)
         with pytest.warns(UserWarning, match="draft model failed") as warnings:
             found = [model.generate([1, 2], max_new_tokens=9) for _ in range(2)]
     assert found == [solo.generate([1, 2], max_new_tokens=9)] * 2
@@ -279,9 +280,9 @@ class Digits:
 
 def hold_after_first_token(model):
     """Keep requests from finishing until the event is set."""
-    scheduler, go = model.engine.scheduler, threading.Event()
-    step = scheduler.step
-    scheduler.step = lambda: go.wait(0.01) if scheduler.running and not go.is_set() else step()
+    core, go = model.engine.core, threading.Event()
+    step = core.step
+    core.step = lambda: go.wait(0.01) if core.scheduler.running and not go.is_set() else step()
     return go
 
 
@@ -446,7 +447,9 @@ def test_ctrl_c_at_any_call_ends_the_request(model, call):
         calls, reached = itertools.count(), []
 
         def interrupt(frame, event, _, moment=moment, calls=calls, reached=reached):
-            if event == "call" and frame.f_back.f_globals["__name__"].startswith("nxgraph."):
+            is_ours = event == "call" and frame.f_back.f_globals["__name__"].startswith("nxgraph.")
+            # Python drops an interrupt that lands in a finaliser, and these may run as one.
+            if is_ours and frame.f_code.co_name not in ("<genexpr>", "__del__", "_xla_gc_callback"):
                 name = frame.f_code.co_qualname
                 if name == "Output.add_waiter" or next(calls) == moment:
                     reached.append(name)
@@ -461,7 +464,7 @@ def test_ctrl_c_at_any_call_ends_the_request(model, call):
             sys.setprofile(None)
         if not reached:
             return kept.pop().cancel()
-        assert not model.engine.call(lambda: model.engine.scheduler.busy).result(), reached
+        assert not model.engine.call(lambda: model.engine.core.scheduler.busy).result(), reached
         if reached == ["Output.add_waiter"]:
             return
 
@@ -470,7 +473,7 @@ def test_ctrl_c_frees_pages(model, solo, monkeypatch):
     go = hold_after_first_token(model)
 
     def interrupted(request):
-        while not model.engine.scheduler.running:
+        while not model.engine.core.scheduler.running:
             go.wait(0.01)
         _thread.interrupt_main()
         go.wait(1)
@@ -484,7 +487,10 @@ def test_ctrl_c_frees_pages(model, solo, monkeypatch):
 
 
 def test_an_exception_in_a_callback_fails_its_request_alone(model, solo):
-    failing, other = Request([1], Settings(5), watch=lambda token: 1 / 0), Request([2], Settings(5))
+    failing, other = (
+        Request([1], SamplingParams(5), watch=lambda token: 1 / 0),
+        Request([2], SamplingParams(5)),
+    )
     model.engine.submit([failing, other])
     assert isinstance(failing.done.exception(), ZeroDivisionError)
     other.done.result()
@@ -521,7 +527,7 @@ def test_a_failed_step_leaves_the_model_usable(model, solo, monkeypatch, error):
     prompt = tiny.prompt(40)
     model.generate(prompt, max_new_tokens=1)
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(model.engine.scheduler.runner, "step", fail)
+        patch.setattr(model.engine.core, "on_step", fail)
         model.generate(prompt)
     assert model.generate(prompt, max_new_tokens=3) == solo.generate(prompt, max_new_tokens=3)
 
@@ -565,7 +571,7 @@ def test_a_dropped_model_is_freed_without_the_garbage_collector(folder):
         model = nx.load(folder)
         model.tokenizer = Digits()
         list(model.stream([1], max_new_tokens=2))
-        runner = weakref.ref(model.engine.scheduler.runner)
+        runner = weakref.ref(model.engine.core.runner)
         del model
         for thread in threading.enumerate():
             if thread.name == "nxgraph":

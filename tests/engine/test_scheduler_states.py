@@ -1,8 +1,10 @@
 """Arrivals, cancellations, evictions, forks and rollbacks in any order, against a small pool."""
 
+import dataclasses
 import functools
 from collections import Counter
 
+import harness
 import numpy as np
 import pytest
 import tiny
@@ -17,9 +19,15 @@ from hypothesis.stateful import (
 )
 
 import nxgraph as nx
+from nxgraph import backends
+from nxgraph.api import loading
+from nxgraph.backends.neuron import lowering
+from nxgraph.checkpoint.random import random_tensor
 from nxgraph.engine.cache.pages import SCRATCH
-from nxgraph.engine.request import Request, Settings
-from nxgraph.engine.scheduler import Scheduler
+from nxgraph.engine.core import EngineCore
+from nxgraph.engine.request import Request, SamplingParams
+from nxgraph.engine.speculation import DraftModel
+from nxgraph.runner import Runner
 
 LIMIT = 80
 LONGROPE = dict(
@@ -39,6 +47,7 @@ CONFIGS = {
         "max_window_layers": 1,
     },
     "longrope": {"model_type": "llama", "rope_parameters": LONGROPE},
+    "convolutions": {"model_type": "lfm2", "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
 }
 STEMS = [tiny.prompt(60, seed) for seed in range(2)]
 
@@ -56,7 +65,7 @@ class Oracle:
     def propose(self, room):
         drafts = {}
         for request, most in room.items():
-            truth = self.alone(tuple(request.tokens[: request.prompt_length]), request.settings)[0]
+            truth = self.alone(tuple(request.tokens[: request.prompt_length]), request.params)[0]
             ahead = truth[len(request.new_tokens) :][:most]
             drafts[request] = [(token + (n == self.wrong_at)) % 101 for n, token in enumerate(ahead)]
         return drafts
@@ -66,25 +75,27 @@ class Oracle:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, runner, alone, seen):
+    def __init__(self, runner, drafter, alone, seen, tolerance):
         super().__init__()
         self.alone, self.seen, self.requests, self.cancelled = alone, seen, [], set()
-        self.scheduler = Scheduler(runner, Oracle(alone))
-        runner.step = functools.partial(self.checked_step, runner)
+        self.core, self.tolerance = EngineCore(runner, drafter), tolerance
+        self.scheduler, self.core.on_step = self.core.scheduler, self.check_batch
 
-    def checked_step(self, runner, bucket, pieces, taps):
-        for row, ids, _ in pieces:
-            self.seen["borrowed"] += row.borrowed
-            for window, pool in self.scheduler.cache.pools.items():
-                for position in range(row.computed, row.computed + len(ids)):
-                    page = row.tables[window][position // 16]
+    def check_batch(self, batch):
+        cache = self.scheduler.cache
+        self.seen["borrowed"] += any(request.sequence.reused_prefix for request in self.scheduler.running)
+        self.seen["drafted"] += len(batch.rows) > len(batch.chunks)
+        self.seen["prefill steps"] += batch.bucket.is_prefill
+        for chunk in batch.chunks:
+            for policy, pool in cache.pools.items():
+                for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
+                    page = chunk.block_tables[policy][position // cache.page_size]
                     assert pool.holders[page] == 1, "a shared page is written"
                     assert page not in pool._prefix, "a page on offer is written"
-        return type(runner).step(runner, bucket, pieces, taps)
 
     def add(self, tokens, new, seed, **options):
         new = min(new, LIMIT - len(tokens))
-        request = Request(tokens, Settings(new, temperature=seed / 2, key=seed, logprobs=0), **options)
+        request = Request(tokens, SamplingParams(new, temperature=seed / 2, key=seed, logprobs=0), **options)
         self.requests.append(request)
         self.scheduler.add(request, caller=seed)
 
@@ -132,16 +143,16 @@ class Machine(RuleBasedStateMachine):
     def step(self, steps, wrong_at):
         self.scheduler.drafter.wrong_at = wrong_at
         for _ in range(steps):
-            self.scheduler.step()
+            self.core.step()
             self.seen["preempted"] += any(request.new_tokens for request in self.scheduler.waiting)
             self.every_page_is_accounted_for()
 
     @invariant()
     def every_page_is_accounted_for(self):
-        rows = [request.row for request in self.requests if request.row]
-        for window, pool in self.scheduler.cache.pools.items():
+        sequences = [request.sequence for request in self.requests if request.sequence]
+        for policy, pool in self.scheduler.cache.pools.items():
             assert pool.holders == Counter(
-                page for row in rows for page in row.tables[window] if page != SCRATCH
+                page for sequence in sequences for page in sequence.block_tables[policy] if page != SCRATCH
             )
             assert sorted([*pool.holders, *pool.idle, *pool._free]) == list(range(1, pool._untouched))
             assert pool._untouched <= pool.limit
@@ -151,36 +162,66 @@ class Machine(RuleBasedStateMachine):
             request.unread = False
             self.scheduler.resume(request)
         while self.scheduler.busy:
-            self.scheduler.step()
+            self.core.step()
         for request in self.requests:
             if request not in self.cancelled:
                 request.done.result(0)
-                tokens, logprobs = self.alone(
-                    tuple(request.tokens[: request.prompt_length]), request.settings
-                )
+                tokens, logprobs = self.alone(tuple(request.tokens[: request.prompt_length]), request.params)
                 assert request.new_tokens == tokens
-                np.testing.assert_array_equal(request.logprobs, logprobs)
+                np.testing.assert_allclose(request.logprobs, logprobs, atol=self.tolerance, rtol=0)
             self.scheduler.cancel(request)
         assert not any(usage.held for usage in self.scheduler.cache.usage())
+        if isinstance(drafter := self.scheduler.drafter, DraftModel):
+            assert not drafter._closed and not any(
+                usage.held for usage in drafter.core.scheduler.cache.usage()
+            )
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_any_order_of_events_gives_solo_results(name):
+def neurons_buckets(config, **limits):
+    """A runner on the portable CPU path with the buckets and pages of Neuron, and short prefill chunks."""
+    backend = backends.create("cpu", kernels=False)
+    platform = dataclasses.replace(lowering.platform(1), target=backend.platform.target)
+    programs = loading.plan(loading.read_config(config), platform, **limits)
+    programs.buckets = dataclasses.replace(programs.buckets, prefill_sizes=(24,))
+    return Runner(programs, backend, functools.partial(random_tensor, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "draft"),
+    [
+        *((name, "kernels", "oracle") for name in CONFIGS),
+        *((name, "chunked", "oracle") for name in ("two-windows", "longrope", "convolutions")),
+        ("convolutions", "kernels", "model"),
+        ("two-windows", "chunked", "model"),
+    ],
+)
+def test_any_order_of_events_gives_solo_results(name, path, draft):
     config, seen = tiny.LLAMA | CONFIGS[name], Counter()
+    limits = dict(max_length=LIMIT, kv_tokens=112 if path == "kernels" else 128, max_batch=4)
     with (
-        nx.from_config(config, max_length=LIMIT, kv_tokens=112, max_batch=4) as model,
+        nx.from_config(config, **limits) as model,
+        nx.from_config(config | {"rms_norm_eps": 0.01, "norm_eps": 0.01}, **limits) as similar,
         nx.from_config(config, max_length=LIMIT, prefix_reuse=False) as solo,
     ):
 
         @functools.cache
-        def alone(prompt, request_settings):
-            solo.engine.submit([request := Request(list(prompt), request_settings)])
+        def alone(prompt, params):
+            solo.engine.submit([request := Request(list(prompt), params)])
             request.done.result()
             return request.new_tokens, request.logprobs
 
-        runner = model.engine.scheduler.runner
+        runner = model.engine.core.runner if path == "kernels" else neurons_buckets(config, **limits)
+
+        def machine():
+            draft_model = DraftModel(EngineCore(similar.engine.core.runner), model.vocab_size)
+            # Only the kernels sum in one order, whatever the batch.
+            tolerance = 0 if path == "kernels" else harness.TOLERANCE
+            return Machine(
+                runner, Oracle(alone) if draft == "oracle" else draft_model, alone, seen, tolerance
+            )
+
         run_state_machine_as_test(
-            lambda: Machine(runner, alone, seen),
-            settings=settings(max_examples=40, stateful_step_count=40, phases=[Phase.generate]),
+            machine, settings=settings(max_examples=40, stateful_step_count=40, phases=[Phase.generate])
         )
-    assert min(seen["borrowed"], seen["forks"], seen["preempted"], seen["resumed"]) > 0
+    assert min(seen[event] for event in ("borrowed", "forks", "preempted", "resumed", "drafted")) > 0, seen
+    assert bool(seen["prefill steps"]) == (path == "chunked")

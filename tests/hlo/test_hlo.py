@@ -11,7 +11,7 @@ import pytest
 
 import nxgraph as nx
 from nxgraph.api import loading
-from nxgraph.backends.protocol import Platform
+from nxgraph.backends.protocol import Bucketing, Platform
 from nxgraph.hlo import Target
 
 X = np.ones((5, 6))  # float64, as numpy's integers below are int64
@@ -84,8 +84,8 @@ def test_a_graph_may_be_deeper_than_pythons_stack():
 def test_a_70b_llama_at_tp_32_is_written_from_its_config_alone():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     config = {"model_type": "llama", "num_attention_heads": 64, "num_key_value_heads": 8, **sizes}
-    programs = loading.plan(loading.read_config(config), Platform(Target(tp=32), ahead_of_time=True))
-    module = programs.step(next(iter(programs.buckets.all())), programs.pool_sizes)
+    programs = loading.plan(loading.read_config(config), Platform(Target(tp=32), Bucketing.AHEAD_OF_TIME))
+    module = programs.step(next(iter(programs.buckets.all())))
     opcodes = [instruction.opcode for instruction in module.parsed().computations[-1].instructions]
     assert (opcodes.count("all-reduce"), opcodes.count("all-gather")) == (2 * 80 + 1, 0)
     held = sum(np.prod(spec.shape) for spec in module.weights.values())

@@ -201,16 +201,10 @@ def test_scores_and_logits(adapter, reference, eos, beams):
         torch.testing.assert_close(ours[name], theirs[name], atol=2e-4, rtol=0)
 
 
-def test_a_step_computes_only_its_new_tokens(checkpoint, monkeypatch):
+def test_a_step_computes_only_its_new_tokens(checkpoint):
     with nx.load(checkpoint[0], prefix_reuse=False) as model:
-        runner, counts = model.engine.scheduler.runner, []
-        step = runner.step
-
-        def counted(bucket, pieces):
-            counts.append(sum(len(piece.ids) for piece in pieces))
-            return step(bucket, pieces)
-
-        monkeypatch.setattr(runner, "step", counted)
+        counts = []
+        model.engine.core.on_step = lambda batch: counts.append(sum(len(c.token_ids) for c in batch.chunks))
         model.as_transformers().generate(**batch(PROMPTS[:1]), max_new_tokens=6, num_beams=3)
     assert counts == [len(PROMPTS[0])] + [3] * 5
 
@@ -362,21 +356,19 @@ def test_a_failing_streamer_frees_the_pages(loaded, adapter, failure, options):
 
 @pytest.mark.parametrize("beams", [1, 2])
 def test_ctrl_c_during_a_step_frees_the_pages(loaded, adapter, reference, monkeypatch, beams):
-    runner, count, interrupted = loaded.engine.scheduler.runner, iter(range(10**6)), threading.Event()
-    step = runner.step
+    count, interrupted = iter(range(10**6)), threading.Event()
 
-    def interrupting(*given):
+    def interrupting(_):
         if next(count) == 3:
             while not interrupted.wait(0.05):  # a signal that comes just before a wait does not end it
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return step(*given)
 
     def ctrl_c(*_):
         if not interrupted.is_set():
             interrupted.set()
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "step", interrupting)
+    monkeypatch.setattr(loaded.engine.core, "on_step", interrupting)
     before = signal.signal(signal.SIGINT, ctrl_c)
     try:
         with pytest.raises(KeyboardInterrupt) as caught:

@@ -14,7 +14,7 @@ from nxgraph import backends, registry
 from nxgraph.api import loading
 from nxgraph.backends.protocol import Platform
 from nxgraph.hlo import Target
-from nxgraph.programs.programs import Head
+from nxgraph.programs.buckets import HeadBucket
 
 FAMILIES = registry.built_in()
 PARALLEL_BLOCKS = ("gpt_neox", "gptj")
@@ -26,7 +26,7 @@ def plan(config, tp, kernels=False, **options):
 
 
 def decode_step(programs):
-    return programs.step(programs.buckets.step(1, 1), programs.pool_sizes)
+    return programs.step(programs.buckets.step(1, 1))
 
 
 def instructions(module):
@@ -51,7 +51,7 @@ def test_a_layer_has_two_all_reduces_or_one_where_its_halves_are_parallel(family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_decoding_exchanges_a_few_numbers_and_not_the_logits(family):
-    head = plan(harness.config(family), 4).head(Head(1, 1, samples=False))
+    head = plan(harness.config(family), 4).head(HeadBucket(1, 1, samples=False))
     assert 0 < sum(math.prod(i.shape.dimensions) for i in collectives(head)) <= 3 * 4
     assert head.outputs[1].shape == (1, 26)
 
@@ -63,8 +63,10 @@ def test_each_device_holds_its_share_of_the_weights_and_the_cache(family):
         programs = plan(
             {"model_type": family} | ({"text_config": layers} if family == "gemma3" else layers), tp
         )
-        weights = decode_step(programs).weights | programs.head(Head(1, 1, samples=False)).weights
-        return sum(math.prod(s.shape) * s.dtype.itemsize for s in weights.values()), programs.token_bytes
+        weights = decode_step(programs).weights | programs.head(HeadBucket(1, 1, samples=False)).weights
+        return sum(
+            math.prod(s.shape) * s.dtype.itemsize for s in weights.values()
+        ), programs.pools.token_bytes
 
     (weights, cache), (own_weights, own_cache) = held(1), held(4)
     assert 1 <= 4 * own_weights / weights < 1.01
@@ -74,7 +76,7 @@ def test_each_device_holds_its_share_of_the_weights_and_the_cache(family):
 def test_a_70b_llama_is_written_for_32_devices_from_its_config_alone():
     sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
     programs = plan(dict(model_type="llama", num_hidden_layers=80, vocab_size=128256, **sizes), 32)
-    declared = programs.definition.manifest.declared.values()
+    declared = programs.model.manifest.declared.values()
     assert round(sum(math.prod(stored.shape) for stored in declared) / 1e9, 1) == 70.6
     assert len(collectives(decode_step(programs))) == 1 + 2 * 80
 

@@ -97,7 +97,7 @@ def test_exactly_the_tokens_that_transformers_keeps_can_be_drawn(
     choose, row, temperature, top_k, top_p, min_p
 ):
     """Row n's draws favour token n so much that it wins unless it is filtered out."""
-    tokens, side = np.arange(VOCABULARY), sampler.side(VOCABULARY)
+    tokens, side = np.arange(VOCABULARY), sampler.block_size(VOCABULARY)
     waits = np.ones((VOCABULARY, 2, side), np.float32)
     waits[tokens, 0, tokens // side] = waits[tokens, 1, tokens % side] = 1e-30
     options = np.tile([temperature, top_k, top_p, min_p], (VOCABULARY, 1))

@@ -182,7 +182,7 @@ SEPARATE = [
 @pytest.mark.parametrize(("middle", "resizable"), SEPARATE)
 def test_a_function_that_keeps_tokens_apart_is_accepted(middle, resizable):
     with toy(middle) as model:
-        assert model.programs.definition._resizable == resizable
+        assert model.programs.model._resizable == resizable
         alone = model.hidden_states([PROMPTS[1][-1]])
         np.testing.assert_allclose(model.hidden_states(PROMPTS)[1][-1:], alone, atol=1e-5)
 

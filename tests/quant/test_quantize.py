@@ -71,8 +71,8 @@ def test_an_int8_model_stays_close_and_stores_its_tied_table_once(tied, options)
     folder, reference = tied
     with nx.load(folder, quantize="int8", **options) as model:
         logits, expected = model.logits(PROMPT), tiny.logits(reference, PROMPT)
-        sizes = [buffer.nbytes for buffer in model.engine.scheduler.runner.weights.values()]
-        types = [buffer.dtype for buffer in model.engine.scheduler.runner.weights.values()]
+        sizes = [buffer.nbytes for buffer in model.engine.core.runner.weights.values()]
+        types = [buffer.dtype for buffer in model.engine.core.runner.weights.values()]
     assert 0 < divergence(expected, logits) < 0.005
     np.testing.assert_allclose(logits, expected, atol=0.2)  # the logits themselves, not just their softmax
     assert types.count(np.int8) == 8  # the two tables, and q, k, v, their output and the MLP's two

@@ -28,6 +28,11 @@ CONFIGS: dict[str, dict] = {
     "gpt2": _GPT,
     "gpt_neox": _PLAIN | dict(intermediate_size=53, rotary_pct=0.5, layer_norm_eps=1e-2),
     "gptj": _GPT | dict(rotary_dim=6),
+    "lfm2": _PLAIN
+    | dict(
+        num_attention_heads=6, num_key_value_heads=3, num_hidden_layers=3, full_attn_idxs=[1], norm_eps=1e-2
+    )
+    | dict(intermediate_size=53, block_auto_adjust_ff_dim=False),
     "llama": _GROUPED | dict(head_dim=14),
     "mistral": _GROUPED | dict(sliding_window=WINDOW),
     "mixtral": _GROUPED | dict(num_local_experts=5, num_experts_per_tok=2),
@@ -67,6 +72,12 @@ VARIANTS: dict[str, dict[str, dict]] = {
         "whole-rotary": dict(rotary_pct=1.0, rotary_emb_base=500, tie_word_embeddings=True),
     },
     "gptj": {"tied": dict(tie_word_embeddings=True, rotary_dim=12, n_inner=53, activation_function="relu")},
+    "lfm2": {
+        "long-convolution": dict(conv_L_cache=19, conv_bias=True, tie_word_embeddings=False),
+        "adjusted-width": dict(
+            block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.5, block_multiple_of=7, conv_L_cache=1
+        ),
+    },
     "llama": {
         "biases": dict(attention_bias=True, mlp_bias=True, hidden_act="gelu", tie_word_embeddings=True),
         "one-kv-head": dict(num_key_value_heads=1, head_dim=None),

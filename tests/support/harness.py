@@ -29,6 +29,13 @@ def load(folder, **options):
     return nx.load(folder, **{"max_length": 64} | options)
 
 
+def record_batches(model):
+    """A list that gets every batch that the model runs from now on."""
+    batches = []
+    model.engine.core.on_step = batches.append
+    return batches
+
+
 def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=TOLERANCE, rtol=0, equal_nan=False)
 

@@ -109,7 +109,7 @@ def attention(node: Node, tp: int, rotations: tuple[Node, Node] | None) -> list[
     q, k = (rotation.named["x"] for rotation in rotations) if rotations else (named["q"], named["k"])
     angles = rotations[0].named if rotations else {}
     operands = [_floats(x) for x in (q, k, named["v"], named["pool"])]
-    operands += [_integers(named[name]) for name in ("positions", "slots", "tables")]
+    operands += [_integers(named.get(name)) for name in ("positions", "slots", "tables", "sequences")]
     operands += [_floats(x) for x in (named.get("slopes"), angles.get("cos"), angles.get("sin"))]
     attributes = {
         "scale": float(node.attrs["scale"]),
@@ -122,8 +122,8 @@ def attention(node: Node, tp: int, rotations: tuple[Node, Node] | None) -> list[
 
 
 def choose(node: Node, tp: int) -> list[Node]:
-    floats = [_floats(node.named.get(name)) for name in ("logits", "penalty", "settings", "waits")]
-    return _call("choose", [node.named["marks"], *floats], [node.spec], {"replicas": tp}, node)
+    floats = [_floats(node.named.get(name)) for name in ("logits", "penalty", "params", "noise")]
+    return _call("choose", [node.named["mask"], *floats], [node.spec], {"replicas": tp}, node)
 
 
 def all_reduce(node: Node, tp: int) -> list[Node]:

@@ -6,6 +6,7 @@ from nxgraph.backends.cpu import calls
 from nxgraph.backends.cpu.fusion import Fusion, find_fusions
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
+from nxgraph.nn.state import PageLayout
 
 
 def _rotations(attention: Node) -> tuple[Node, Node] | None:
@@ -75,11 +76,10 @@ class _Rewriter:
             return calls.embedding(self._moved(node))
         if node.op == "choose":
             return calls.choose(self._moved(node), self._tp)
-        if node.op == "paged_attention":
-            pool, rotations = node.named["pool"], _rotations(node)
-            if pool.dtype == float32 and pool.shape[1] == calls.PAGE_SIZE:
-                moved = rotations and (self._moved(rotations[0]), self._moved(rotations[1]))
-                return calls.attention(self._moved(node), self._tp, moved)
+        if node.op == "paged_attention" and node.attrs["layout"] is PageLayout.KEYS_TRANSPOSED:
+            rotations = _rotations(node)
+            moved = rotations and (self._moved(rotations[0]), self._moved(rotations[1]))
+            return calls.attention(self._moved(node), self._tp, moved)
         return None
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nxgraph.backends.protocol import Platform
+from nxgraph.backends.protocol import Bucketing, Platform
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Body, Node, Spec, converted, transform
 from nxgraph.hlo import Target
@@ -25,7 +25,7 @@ _ACTIVATIONS = {
 
 def platform(tp: int) -> Platform:
     """The same for every chip, so one set of modules serves them all."""
-    return Platform(Target("neuron", tp, _rewrite), page_size=_PAGE_SIZE, ahead_of_time=True)
+    return Platform(Target("neuron", tp, _rewrite), Bucketing.AHEAD_OF_TIME, page_size=_PAGE_SIZE)
 
 
 def _rewrite(outputs: list[Node], tp: int) -> list[Node]:

@@ -1,40 +1,35 @@
-"""The KV-cache manager. It keeps the books on pages; the runner holds their contents."""
+"""The KV-cache manager. It decides which sequence holds each page, and the runner holds their contents."""
 
 import hashlib
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from nxgraph.engine.cache.pages import SCRATCH, PagePool
-from nxgraph.programs.programs import PoolSizes, Window
+from nxgraph.nn.state import Policy, RopeThresholds
+from nxgraph.programs.batch import PageCopy, PoolSizes
+from nxgraph.util.arithmetic import ceil_div
 
 
 @dataclass(eq=False)
-class Row:
-    """One sequence in the cache. Its first `computed` tokens have their keys and values there.
+class CachedSequence:
+    """One sequence in the cache, which holds the state of its first `num_computed` tokens.
 
-    Whatever is written past `computed` counts for nothing, so rolling back takes no work.
+    Whatever was written past those is ignored, so rolling back takes no work.
     """
 
     tokens: list[int]
-    regime: bytes  # rows share pages only within a regime, as rotary angles may depend on length
-    tables: dict[Window, list[int]]
-    computed: int = 0
-    borrowed: bool = False  # whether it started from pages that another row wrote
-    prefixes: list[bytes] = field(default_factory=list)  # for each full page, a hash of all up to its end
-
-
-class Copy(NamedTuple):
-    window: Window
-    source: int
-    destination: int
+    cache_salt: bytes  # Sequences share pages only if their salts are equal.
+    block_tables: dict[Policy, list[int]]
+    num_computed: int = 0
+    reused_prefix: bool = False  # whether it started from pages that another sequence wrote
+    page_hashes: list[bytes] = field(default_factory=list)  # for each full page, of all tokens up to its end
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Pages of one pool: held by requests, idle for reuse, and in all."""
+    """The pages of the pools with one window: held by requests, idle for reuse, and in all."""
 
-    window: Window
+    window: int | None
     page_size: int
     held: int
     idle: int
@@ -42,7 +37,7 @@ class Usage:
 
 
 class CacheUsage(list[Usage]):
-    """The pools at one moment."""
+    """The usage of every pool at one moment."""
 
     def _repr_html_(self) -> str:
         from nxgraph.display.cache import html
@@ -50,131 +45,150 @@ class CacheUsage(list[Usage]):
         return html(self)
 
 
-class KVCache:
-    def __init__(self, page_size: int, sizes: PoolSizes, limits: PoolSizes, *, reuse: bool = True) -> None:
-        self.page_size, self.reuse = page_size, reuse
-        self.pools = {window: PagePool(sizes[window], limit) for window, limit in limits.items()}
-        self.copies: list[Copy] = []  # to be made before the next step
+class KVCacheManager:
+    """Pools with the same policy hold the same tokens, so each policy has one `PagePool`."""
+
+    def __init__(
+        self, page_size: int, sizes: PoolSizes, limits: PoolSizes, rope: RopeThresholds, *, reuse: bool = True
+    ) -> None:
+        self.page_size, self.rope, self.reuse = page_size, rope, reuse
+        self._sizes, self._limits = sizes, limits
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every page."""
+        self.pools = {policy: PagePool(self._sizes[policy], limit) for policy, limit in self._limits.items()}
+        self._copies: list[PageCopy] = []
+
+    def pool_sizes(self) -> PoolSizes:
+        return {policy: pool.size for policy, pool in self.pools.items()}
+
+    def take_copies(self) -> list[PageCopy]:
+        """The pages that must be copied before the next step."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def usage(self) -> list[Usage]:
         return [
-            Usage(window, self.page_size, len(pool.holders), len(pool.idle), pool.limit - 1)
-            for window, pool in self.pools.items()
+            Usage(policy.window, self.page_size, len(pool.holders), len(pool.idle), pool.limit - 1)
+            for policy, pool in self.pools.items()
         ]
 
-    def open(self, tokens: list[int], regime: bytes, most: int, parent: Row | None = None) -> Row:
-        """A row that starts from up to `most` tokens that are cached already, in `parent` or by prefix."""
-        row = Row(tokens, regime, {window: [] for window in self.pools})
-        if not (parent and self._fork(row, parent, most)) and self.reuse:
-            self._hash_prefixes(row, most // self.page_size)
-            found = {window: [pool.find(key) for key in row.prefixes] for window, pool in self.pools.items()}
-            self._adopt(row, found, self._longest_hit(found, len(row.prefixes)) * self.page_size)
-        return row
+    def open(
+        self, tokens: list[int], rope_length: int, most: int, parent: CachedSequence | None = None
+    ) -> CachedSequence:
+        """Start a sequence from up to `most` tokens that are cached already, in `parent` or by prefix."""
+        sequence = CachedSequence(tokens, self.rope.cache_salt(rope_length), {p: [] for p in self.pools})
+        if not (parent and self._fork(sequence, parent, most)) and self.reuse:
+            self._hash_pages(sequence, most // self.page_size)
+            hashes = sequence.page_hashes
+            found = {policy: [pool.find(key) for key in hashes] for policy, pool in self.pools.items()}
+            self._adopt(sequence, found, self._longest_hit(found, len(hashes)) * self.page_size)
+        return sequence
 
-    def _fork(self, row: Row, parent: Row, most: int) -> bool:
-        shared = min(most, parent.computed) if parent.regime == row.regime else 0
-        if row.tokens[:shared] != parent.tokens[:shared]:
-            shared = next(n for n in range(shared) if row.tokens[n] != parent.tokens[n])
-        pages = -(-shared // self.page_size)
-        if not shared or any(
-            SCRATCH in table[self._first_page(w, shared) : pages] for w, table in parent.tables.items()
-        ):
+    def _fork(self, sequence: CachedSequence, parent: CachedSequence, most: int) -> bool:
+        shared = min(most, parent.num_computed) if parent.cache_salt == sequence.cache_salt else 0
+        if sequence.tokens[:shared] != parent.tokens[:shared]:
+            shared = next(n for n in range(shared) if sequence.tokens[n] != parent.tokens[n])
+        pages, tables = ceil_div(shared, self.page_size), parent.block_tables
+        if not shared or any(SCRATCH in tables[p][self._first_page(p, shared) : pages] for p in tables):
             return False
-        row.prefixes = parent.prefixes[: shared // self.page_size]
-        self._adopt(row, parent.tables, shared)
+        sequence.page_hashes = parent.page_hashes[: shared // self.page_size]
+        self._adopt(sequence, tables, shared)
         return True
 
-    def _first_page(self, window: Window, position: int) -> int:
-        """The first page that the token at `position` attends to."""
-        return 0 if window is None else max(0, position - window + 1) // self.page_size
+    def _first_page(self, policy: Policy, position: int) -> int:
+        """The first page that the token at `position` reads."""
+        return policy.first_needed(position) // self.page_size
 
-    def _longest_hit(self, found: dict[Window, list[int]], pages: int) -> int:
-        """The most pages that can be skipped: each table must have those that the next token sees."""
+    def _longest_hit(self, found: dict[Policy, list[int]], pages: int) -> int:
+        """The most pages that can be skipped. Each table must have those that the next token reads."""
         while True:
             spans = [
-                (table, range(self._first_page(w, pages * self.page_size), pages))
-                for w, table in found.items()
+                (table, range(self._first_page(policy, pages * self.page_size), pages))
+                for policy, table in found.items()
             ]
             gaps = [n for table, span in spans for n in span if table[n] == SCRATCH]
             if not gaps:
                 return pages
             pages = min(gaps)
 
-    def _adopt(self, row: Row, tables: dict[Window, list[int]], computed: int) -> None:
-        row.computed, row.borrowed = computed, computed > 0
-        for window, pool in self.pools.items():
-            first = self._first_page(window, computed)
-            row.tables[window] = [SCRATCH] * first + tables[window][first : -(-computed // self.page_size)]
-            for page in row.tables[window]:
+    def _adopt(self, sequence: CachedSequence, tables: dict[Policy, list[int]], computed: int) -> None:
+        sequence.num_computed, sequence.reused_prefix = computed, computed > 0
+        for policy, pool in self.pools.items():
+            first, end = self._first_page(policy, computed), ceil_div(computed, self.page_size)
+            sequence.block_tables[policy] = [SCRATCH] * first + tables[policy][first:end]
+            for page in sequence.block_tables[policy]:
                 pool.hold(page)
 
-    def _hash_prefixes(self, row: Row, pages: int) -> None:
-        for n in range(len(row.prefixes), pages):
-            tokens = array("i", row.tokens[n * self.page_size : (n + 1) * self.page_size]).tobytes()
-            row.prefixes.append(hashlib.sha256((row.prefixes[-1] if n else row.regime) + tokens).digest())
+    def _hash_pages(self, sequence: CachedSequence, pages: int) -> None:
+        hashes = sequence.page_hashes
+        for n in range(len(hashes), pages):
+            tokens = array("i", sequence.tokens[n * self.page_size : (n + 1) * self.page_size]).tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if n else sequence.cache_salt) + tokens).digest())
 
-    def _shares_last_page(self, row: Row, window: Window) -> bool:
-        table, last = row.tables[window], row.computed // self.page_size
-        return last < len(table) and self.pools[window].holders[table[last]] > 1
+    def _shares_last_page(self, sequence: CachedSequence, policy: Policy) -> bool:
+        table, last = sequence.block_tables[policy], sequence.num_computed // self.page_size
+        return last < len(table) and self.pools[policy].holders[table[last]] > 1
 
-    def _new_pages(self, row: Row, window: Window, end: int) -> int:
-        return -(-end // self.page_size) - len(row.tables[window]) + self._shares_last_page(row, window)
+    def _new_pages(self, sequence: CachedSequence, policy: Policy, end: int) -> int:
+        missing = ceil_div(end, self.page_size) - len(sequence.block_tables[policy])
+        return missing + self._shares_last_page(sequence, policy)
 
-    def fits(self, row: Row, end: int) -> bool:
-        """Whether there are pages to write the row's tokens up to `end`."""
-        return all(self._new_pages(row, window, end) <= pool.available for window, pool in self.pools.items())
-
-    def shortfall(self, row: Row, chunk: int) -> dict[Window, int]:
-        """The pages that each pool lacks to prefill the rest of the row, `chunk` tokens at a time."""
-        lacking = {}
-        for window, pool in self.pools.items():
-            pages = self._new_pages(row, window, len(row.tokens))
-            if window is not None:  # it frees pages on the way, and holds at most a window and a chunk
-                pages = min(pages, -(-(window + chunk) // self.page_size) + 1)
-            if pages > pool.available:
-                lacking[window] = pages - pool.available
+    def shortfall(self, sequence: CachedSequence, chunk: int) -> dict[Policy, int]:
+        """The pages that each pool lacks to prefill the rest of the sequence, `chunk` tokens at a time."""
+        lacking, length = {}, len(sequence.tokens)
+        for policy, pool in self.pools.items():
+            # A windowed pool frees pages on the way, so it holds at most a window and a chunk.
+            at_once = ceil_div((policy.window or length) + chunk, self.page_size) + 1
+            if (pages := min(self._new_pages(sequence, policy, length), at_once)) > pool.available:
+                lacking[policy] = pages - pool.available
         return lacking
 
-    def reserve(self, row: Row, end: int) -> bool:
-        """Give the row pages of its own for its tokens up to `end`, or none and return False."""
-        if not self.fits(row, end):
+    def reserve(self, sequence: CachedSequence, end: int) -> bool:
+        """Give the sequence pages of its own for its tokens up to `end`, or give none and return False."""
+        if any(
+            self._new_pages(sequence, policy, end) > pool.available for policy, pool in self.pools.items()
+        ):
             return False
-        last = row.computed // self.page_size
-        for window, pool in self.pools.items():
-            table = row.tables[window]
-            if self._shares_last_page(row, window):
-                self.copies.append(copy := Copy(window, table[last], pool.take()))
+        last, pages = sequence.num_computed // self.page_size, ceil_div(end, self.page_size)
+        for policy, pool in self.pools.items():
+            table = sequence.block_tables[policy]
+            if self._shares_last_page(sequence, policy):
+                self._copies.append(copy := PageCopy(policy, table[last], pool.take()))
                 pool.drop(copy.source)
                 table[last] = copy.destination
             elif last < len(table):
                 pool.unpublish(table[last])
-            table.extend(pool.take() for _ in range(len(table), -(-end // self.page_size)))
+            while len(table) < pages:
+                table.append(pool.take())
         return True
 
-    def commit(self, row: Row, computed: int, *, slack: int = 0) -> None:
-        """Accept the row's tokens up to `computed`. A fork may still go back by `slack` of them."""
-        full = range(row.computed // self.page_size, computed // self.page_size if self.reuse else 0)
-        self._hash_prefixes(row, full.stop)
-        row.computed = computed
-        for window, pool in self.pools.items():
-            table = row.tables[window]
+    def commit(self, sequence: CachedSequence, computed: int, *, slack: int = 0) -> None:
+        """Accept the sequence's tokens up to `computed`. A fork may still go back by `slack` of them."""
+        full = range(sequence.num_computed // self.page_size, computed // self.page_size if self.reuse else 0)
+        self._hash_pages(sequence, full.stop)
+        sequence.num_computed, pages = computed, ceil_div(computed, self.page_size)
+        for policy, pool in self.pools.items():
+            table = sequence.block_tables[policy]
             for n in full:
-                pool.publish(table[n], row.prefixes[n])
-            while len(table) > -(-computed // self.page_size):
+                pool.publish(table[n], sequence.page_hashes[n])
+            while len(table) > pages:
                 pool.drop(table.pop())
-            behind = self._first_page(window, computed - slack) - 1
+            behind = self._first_page(policy, computed - slack) - 1
             while behind >= 0 and table[behind] != SCRATCH:
                 pool.drop(table[behind])
                 table[behind], behind = SCRATCH, behind - 1
 
-    def withdraw(self, row: Row) -> None:
-        """Offer the row's pages to no other."""
-        for window, pool in self.pools.items():
-            for page in row.tables[window]:
+    def unpublish(self, sequence: CachedSequence) -> None:
+        """Stop offering the sequence's pages for prefix reuse."""
+        for policy, pool in self.pools.items():
+            for page in sequence.block_tables[policy]:
                 pool.unpublish(page)
 
-    def release(self, row: Row) -> None:
-        for window, pool in self.pools.items():
-            while row.tables[window]:  # last page first, so that it is evicted before those it depends on
-                pool.drop(row.tables[window].pop())
-        row.computed = 0
+    def release(self, sequence: CachedSequence) -> None:
+        for policy, pool in self.pools.items():
+            table = sequence.block_tables[policy]
+            while table:  # The last page goes first, so that it is evicted before those that it depends on.
+                pool.drop(table.pop())
+        sequence.num_computed = 0

@@ -10,7 +10,7 @@ import torch
 from transformers.generation import logits_process, stopping_criteria
 
 from nxgraph.api.model import Model
-from nxgraph.engine.request import Request, Settings
+from nxgraph.engine.request import Request, SamplingParams
 from nxgraph.integrations.transformers.stepping import unpadded
 
 _IN_GRAPH = (
@@ -36,9 +36,9 @@ def covers(config: Any, stages: Iterable[object]) -> bool:
     return not wants_scores and all(type(stage) in _IN_GRAPH for stage in stages)
 
 
-def _settings(config: Any, columns: int) -> Settings:
+def _settings(config: Any, columns: int) -> SamplingParams:
     eos = config._eos_token_tensor
-    greedy = Settings(
+    greedy = SamplingParams(
         max_new_tokens=config.max_length - columns,
         min_new_tokens=max(0, (config.min_length or 0) - columns),
         repetition_penalty=config.repetition_penalty or 1,
@@ -85,14 +85,11 @@ def sample(
         for tokens, key in zip(unpadded(ids, mask), keys, strict=True)
     ]
     streams = [] if streamer is None else [_as_they_come(request) for request in requests]
-    try:
-        model.engine.submit(requests)
+    with model.engine.running(requests):
         for column in itertools.zip_longest(*streams, fillvalue=pad):
             streamer.put(torch.tensor(column))
         for request in requests:
             request.join()
-    finally:
-        model.engine.cancel(requests)
     if streamer is not None:
         streamer.end()
     columns = list(itertools.zip_longest(*[request.new_tokens for request in requests], fillvalue=pad))

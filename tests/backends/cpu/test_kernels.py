@@ -21,8 +21,9 @@ from nxgraph.graph.tensor import placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest
 from nxgraph.hlo import lower
-from nxgraph.nn import attention as attending
 from nxgraph.nn import paged
+from nxgraph.nn.attention import local_heads
+from nxgraph.nn.state import PageLayout
 from nxgraph.ops.collectives import replicate
 from nxgraph.programs import sampler
 
@@ -262,20 +263,23 @@ class Layer(NamedTuple):
     alibi: bool = False
     scale: float | None = None
 
-    def __call__(self, w, q, k, v, cos, sin, pool, positions, slots, tables):
+    def __call__(self, w, q, k, v, cos, sin, pool, positions, slots, tables, sequences=None):
         if self.pairs:
             q, k = (nn.rotate(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
-        slopes = attending.alibi_slopes(q.shape[1]) if self.alibi else None
+        slopes = nn.alibi_slopes(q.shape[1]) if self.alibi else None
         options = dict(scale=self.scale, window=self.window, softcap=self.softcap, slopes=slopes)
-        local = attending.local_heads(q, k, v, **options)
-        return paged._paged_attention(q, k, v, pool, positions, slots, tables, local.slopes, **local.options)
+        local = local_heads(q, k, v, **options)
+        places = (positions, slots, tables, sequences)
+        return paged.paged_attention(
+            q, k, v, pool, *places, local.slopes, PageLayout.KEYS_TRANSPOSED, **local.options
+        )
 
-    def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False):
+    def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False, return_pool=False):
         """Run `steps`, each a list of (sequence, position), on a pool of NaN. Gives each token's result."""
         width = -(-max(lengths) // PAGE)
         tables = 1 + normal(len(lengths) * width).argsort().reshape(-1, width).astype(np.int32)
         pool = np.full(
-            (tables.size + 1, PAGE, self.kv_heads, self.key_size + self.value_size), np.nan, np.float32
+            (tables.size + 1, self.kv_heads, PAGE * (self.key_size + self.value_size)), np.nan, np.float32
         )
         tables = np.pad(tables, [(0, 0), (0, spare_pages)])
         sizes = [(self.kv_heads * self.group, self.key_size), (self.kv_heads, self.key_size)]
@@ -285,14 +289,16 @@ class Layer(NamedTuple):
         for step in steps:
             sequences, positions = np.array(step, np.int32).T.copy()
             slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
-            rows = tables[sequences[:1] if one_table else sequences]
-            arrays = [*(x[sequences, positions] for x in inputs), pool, positions, slots, rows]
+            arrays = [*(x[sequences, positions] for x in inputs), pool, positions, slots, tables]
+            arrays += [] if one_table else [sequences]
             if len(step) not in programs:
                 programs[len(step)] = Program(self, arrays, kernels=kernels)
                 assert ("kernel:attention" in programs[len(step)].work) == kernels
                 assert not (kernels and "rotate" in programs[len(step)].work)
             out, pool = programs[len(step)](*arrays)
             results |= zip(step, out, strict=True)
+        if return_pool:
+            return pool
         return np.stack([results[token] for token in sorted(results)])
 
 
@@ -332,6 +338,12 @@ def test_attention(layer, lengths):
     )
 
 
+def test_the_kernel_writes_its_pool_in_the_declared_layout():
+    layer, steps = Layer(pairs=0), chunks(tokens_of([37, 5]), 21)
+    ours, declared = (layer.attend([37, 5], steps, kernels=each, return_pool=True) for each in (True, False))
+    np.testing.assert_array_equal(ours, declared)
+
+
 def test_attention_with_scores_in_the_millions():
     layer, steps = Layer(scale=1e5), [tokens_of([140])]
     expected = layer.attend([140], steps, kernels=False, one_table=True)
@@ -364,7 +376,11 @@ def marks_and_penalties(rows, vocabulary):
 
 
 def draws(rows, vocabulary):
-    return np.random.default_rng(0).exponential(size=(rows, 2, sampler.side(vocabulary))).astype(np.float32)
+    return (
+        np.random.default_rng(0)
+        .exponential(size=(rows, 2, sampler.block_size(vocabulary)))
+        .astype(np.float32)
+    )
 
 
 @pytest.mark.parametrize("vocabulary", [1, 37, 5003])

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import harness
 import numpy as np
 import pytest
 import tiny
@@ -10,8 +11,7 @@ import transformers
 from families import CONFIGS
 
 import nxgraph as nx
-from nxgraph.programs.buckets import Bucket
-from nxgraph.programs.programs import Head
+from nxgraph.programs.buckets import Bucket, HeadBucket
 
 pytestmark = pytest.mark.usefixtures("neuron")
 
@@ -53,8 +53,8 @@ def test_every_family_generates_the_cpus_tokens(family, tp):
         if tp == 2:  # `nxgraph compile` has only the config, and must write the same programs
             blind = nx.api.loading.plan(model.config, model.programs.platform, **SMALL)
             for write in (
-                lambda p: p.step(Bucket(4, 4, 64), p.pool_sizes),
-                lambda p: p.head(Head(64, 4, False)),
+                lambda p: p.step(Bucket(4, 4, 64)),
+                lambda p: p.head(HeadBucket(64, 4, False)),
             ):
                 assert write(blind).proto == write(model.programs).proto
 
@@ -88,26 +88,18 @@ def test_a_prefix_is_reused(llama):
     first, second = (tiny.prompt(40) + tiny.prompt(3, seed) for seed in (1, 2))
     with nx.load(folder, backend="neuron", tp=2, **SMALL) as model:
         model.generate(first, **GREEDY)
-        runner, starts = model.engine.scheduler.runner, []
-        step = runner.step
-        runner.step = lambda bucket, pieces, taps: (
-            starts.append(pieces[0].row.computed) or step(bucket, pieces, taps)
-        )
+        batches = harness.record_batches(model)
         assert model.generate(second, **GREEDY).tokens == tiny.greedy(reference, second, 6)
-        assert starts[0] == 32
+        assert batches[0].chunks[0].start == 32
 
 
 def test_lookup_drafts_keep_the_tokens(tmp_path):
     reference = tiny.save(tmp_path, **CONFIGS["llama"] | dict(vocab_size=3))  # so that phrases recur
     prompt = tiny.prompt(24, vocabulary=3)
     with nx.load(tmp_path, backend="neuron", tp=2, draft="lookup", **SMALL) as model:
-        runner, sizes = model.engine.scheduler.runner, []
-        step = runner.step
-        runner.step = lambda bucket, pieces, taps: (
-            sizes.append(len(pieces[0].ids)) or step(bucket, pieces, taps)
-        )
+        batches = harness.record_batches(model)
         assert model.generate(prompt, max_new_tokens=12).tokens == tiny.greedy(reference, prompt, 12)
-    assert max(sizes[1:]) > 1
+    assert max(len(batch.chunks[0].token_ids) for batch in batches[1:]) > 1
 
 
 def test_a_draft_model_lives_beside_its_target(llama):

@@ -1,0 +1,50 @@
+"""The engine's loop: schedule a batch, run it, and update the scheduler with its output."""
+
+import traceback
+from collections.abc import Callable
+
+from nxgraph.backends.protocol import PoolMemory
+from nxgraph.engine.cache.manager import KVCacheManager
+from nxgraph.engine.scheduler import Drafter, Scheduler
+from nxgraph.programs.batch import Batch
+from nxgraph.runner import Runner
+
+# How much of the host's memory reusable pages may take before running requests need more. A pool that grows
+# starts smaller, because all of it is resident.
+_FIRST_BYTES = {PoolMemory.LAZY: 2**29, PoolMemory.GROWING: 2**26}
+
+
+class EngineCore:
+    """A scheduler and its runner. It is not thread-safe. The cache keeps within `memory` bytes."""
+
+    def __init__(
+        self, runner: Runner, drafter: Drafter | None = None, *, reuse: bool = True, memory: int | None = None
+    ) -> None:
+        programs = runner.programs
+        capacity = programs.limits.kv_tokens if memory is None else max(1, programs.tokens_within(memory))
+        first = _FIRST_BYTES.get(programs.platform.pool_memory)
+        initial = capacity if first is None else max(1, programs.tokens_within(first))
+        sizes, limits = programs.sizes_for(initial), programs.sizes_for(capacity)
+        model = programs.model
+        cache = KVCacheManager(programs.pools.page_size, sizes, limits, model.cache_spec.rope, reuse=reuse)
+        self.scheduler = Scheduler(cache, programs.buckets, model.vocab_size, model.manifest.dtype, drafter)
+        self.runner, self.max_length = runner, min(programs.limits.max_length, capacity)
+        self.on_step: Callable[[Batch], object] | None = None  # It sees each batch before it runs.
+        runner.resize(cache.pool_sizes())
+
+    def step(self) -> None:
+        try:
+            if batch := self.scheduler.schedule():
+                if self.on_step:
+                    self.on_step(batch)
+                output = self.runner.run(batch)
+                self.scheduler.update(output)
+        except BaseException as error:  # A Rust library's panic is no Exception, and callers must hear of it.
+            traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error would keep the pools.
+            # The pools were given to the program that failed, so nothing in them can be trusted.
+            self.scheduler.reset(error)
+            self.runner.discard_pools()
+
+    def close(self) -> None:
+        self.scheduler.close()
+        self.runner.close()

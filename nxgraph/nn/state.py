@@ -1,0 +1,99 @@
+"""Descriptions of the state that a model keeps between steps. Tracing collects them for the engine."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from nxgraph.graph.dtypes import DType
+from nxgraph.graph.node import Shape
+
+
+class Policy(Protocol):
+    """Which tokens of a sequence a pool must keep. Pools with equal policies share their block tables."""
+
+    @property
+    def window(self) -> int | None:
+        """The most tokens that a token reads, itself included, or None if there is no limit."""
+
+    def first_needed(self, position: int) -> int:
+        """The earliest position that the token at `position` reads."""
+
+
+@dataclass(frozen=True)
+class Full:
+    """Keeps every token."""
+
+    window: None = None
+
+    def first_needed(self, position: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """Keeps the last `window` tokens, and frees the pages before them."""
+
+    window: int
+
+    def first_needed(self, position: int) -> int:
+        return max(0, position - self.window + 1)
+
+
+class PageLayout(enum.Enum):
+    """The order of the entries within a page."""
+
+    # A pool is [pages, page size, *shape].
+    TOKEN_MAJOR = enum.auto()
+    # For the CPU's attention kernel. A pool is [pages, heads, page size * (value width + key width)].
+    # Each head holds its values as [page size, value width], then its keys as [key width, page size].
+    KEYS_TRANSPOSED = enum.auto()
+
+
+class StateSpec(NamedTuple):
+    """What one pool holds for each token, on one device."""
+
+    policy: Policy
+    shape: Shape  # for attention, [KV heads, key width + value width]
+    dtype: DType | None  # None stands for the model's compute type
+    fused_attention: bool = False  # whether only plain attention reads it, so a kernel may choose the layout
+
+
+@dataclass
+class RopeThresholds:
+    """The sequence lengths past which rotary angles depend on the length, so that cached keys do too.
+
+    A sequence's rope length is the length that its prompt was computed at.
+    """
+
+    recompute: set[int] = field(default_factory=set)  # past these, every key of the sequence changes
+    rescale: set[int] = field(default_factory=set)  # past these, each new key depends on the length
+
+    def cache_salt(self, rope_length: int) -> bytes:
+        """Sequences may share pages only if their salts are equal."""
+        passed = [rope_length > limit for limit in sorted(self.recompute)]
+        return repr((passed, [max(rope_length, limit) for limit in sorted(self.rescale)])).encode()
+
+    def is_stale(self, rope_length: int, length: int) -> bool:
+        """Whether a sequence that has grown to `length` must be computed again."""
+        return any(rope_length <= limit < length for limit in self.recompute)
+
+    def room(self, length: int, most: int) -> int:
+        """How many tokens, up to `most`, a sequence can gain before it becomes stale."""
+        return min([most, *(limit - length for limit in self.recompute if limit >= length)])
+
+
+@dataclass
+class CacheSpec:
+    """Everything that a model asks of the cache."""
+
+    pools: list[StateSpec] = field(default_factory=list)
+    rope: RopeThresholds = field(default_factory=RopeThresholds)
+    has_score_function: bool = False
+    context: int = 0  # the tokens that the model says it handles, if its config names fewer
+    optional_context: int = 0  # the same, but only when `max_length` asks for them
+
+    @property
+    def policies(self) -> list[Policy]:
+        return list(dict.fromkeys(pool.policy for pool in self.pools))

@@ -1,0 +1,191 @@
+"""One step's inputs and outputs as plain data, and the arrays that carry them to the devices.
+
+The host packs a `Batch` into a few arrays, and the programs unpack them. Both sides are in this file.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from nxgraph.graph.dtypes import Array, float32, int32, uint8
+from nxgraph.graph.node import Spec
+from nxgraph.graph.tensor import Tensor
+from nxgraph.nn.paged import StepInputs
+from nxgraph.nn.state import Policy
+from nxgraph.programs.buckets import Bucket, HeadBucket
+from nxgraph.programs.sampler import BANNED, SEEN, block_size
+from nxgraph.util.arithmetic import ceil_div
+
+PoolSizes: TypeAlias = Mapping[Policy, int]  # in pages, the scratch page included
+
+
+class Chunk(NamedTuple):
+    """The consecutive tokens that one sequence has in a step."""
+
+    token_ids: list[int]
+    start: int  # the position of the first
+    rope_length: int  # the least length that the sequence counts as having
+    block_tables: Mapping[Policy, list[int]]
+
+
+class Sampling(NamedTuple):
+    """How a token is drawn, if not greedily."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    noise: Array  # exponential, 2 * block_size(vocab_size) values
+
+
+class SamplingRow(NamedTuple):
+    """A token of the step whose logits are computed, and from which the next token is chosen."""
+
+    token_index: int  # among all the step's tokens
+    sampling: Sampling | None = None
+    repetition_penalty: float = 1
+    penalized: Sequence[int] = ()
+    banned: Sequence[int] = ()
+    return_logits: bool = False
+    scored_token: int | None = None  # the token whose log-probability is returned
+
+
+class PageCopy(NamedTuple):
+    policy: Policy
+    source: int
+    destination: int
+
+
+class Batch(NamedTuple):
+    """Everything that the runner needs for one step. It first resizes the pools and copies pages."""
+
+    bucket: Bucket
+    chunks: Sequence[Chunk]
+    rows: Sequence[SamplingRow]
+    pool_sizes: PoolSizes
+    page_copies: Sequence[PageCopy] = ()
+    return_hidden: bool = False
+    taps: tuple[str, ...] = ()
+
+
+class RowOutput(NamedTuple):
+    token: int  # or the sampler's NOT_FINITE
+    logits: Array | None = None
+    logprob: float | None = None
+    taps: Mapping[str, Array] = {}  # those of the head
+
+
+class StepOutput(NamedTuple):
+    rows: Sequence[RowOutput]
+    hidden: Array | None = None  # [tokens, width]
+    taps: Mapping[str, Array] = {}  # those of the body, for all the step's tokens
+
+
+class StepLayout:
+    """Where each of a bucket's integers lies in the step's one input array."""
+
+    def __init__(self, bucket: Bucket, policies: Sequence[Policy], page_size: int) -> None:
+        self._bucket, self._page_size = bucket, page_size
+        self.table_width = ceil_div(bucket.length, page_size)
+        self._size = 0
+        self._ids, self._positions, self._lengths, self._sequences = (
+            self._field(bucket.num_tokens) for _ in range(4)
+        )
+        self._slots = {policy: self._field(bucket.num_tokens) for policy in policies}
+        self._tables = {policy: self._field(bucket.num_tables * self.table_width) for policy in policies}
+        self.spec = Spec((self._size,), int32)
+
+    def _field(self, size: int) -> slice:
+        self._size += size
+        return slice(self._size - size, self._size)
+
+    def pack(self, chunks: Sequence[Chunk]) -> Array:
+        """Padding is left as zeros, so it is the first token of a sequence and writes to the scratch page."""
+        # Not numpy: the weights have just swept the CPU's caches, and then each of its calls is slow.
+        integers, page, width = array("i", bytes(4 * self._size)), self._page_size, self.table_width
+
+        def put(field: slice, offset: int, values: Sequence[int]) -> None:
+            integers[field.start + offset : field.start + offset + len(values)] = array("i", values)
+
+        at = 0
+        for row, (ids, start, rope_length, tables) in enumerate(chunks):
+            positions = range(start, start + len(ids))
+            put(self._ids, at, ids)
+            put(self._positions, at, positions)
+            put(self._lengths, at, [max(rope_length, position + 1) for position in positions])
+            put(self._sequences, at, [row] * len(ids))
+            for policy, table in tables.items():
+                put(self._slots[policy], at, [table[n // page] * page + n % page for n in positions])
+                put(self._tables[policy], row * width, table[:width])
+            at += len(ids)
+        if self._bucket.is_prefill:  # Here all tokens share their keys, so padding must see no stale one.
+            put(self._positions, at, [positions[-1]] * (self._bucket.num_tokens - at))
+        return np.frombuffer(integers, np.int32)
+
+    def unpack(self, integers: Tensor) -> StepInputs:
+        return StepInputs(
+            ids=integers[self._ids],
+            positions=integers[self._positions],
+            lengths=integers[self._lengths],
+            sequences=None if self._bucket.is_prefill else integers[self._sequences],
+            slots={policy: integers[field] for policy, field in self._slots.items()},
+            block_tables={
+                p: integers[field].reshape(-1, self.table_width) for p, field in self._tables.items()
+            },
+        )
+
+
+class HeadInputs(NamedTuple):
+    token_indices: Tensor
+    repetition_penalty: Tensor
+    params: Tensor | None  # [rows, 4]: temperature, top-k, top-p and min-p
+    noise: Tensor | None  # [rows, 2, block size]
+
+
+class HeadLayout:
+    """The head's two inputs besides hidden states: a table of sampling parameters, and the token mask."""
+
+    _INDEX, _PENALTY, _PARAMS, _NOISE = 0, 1, slice(2, 6), slice(6, None)
+
+    def __init__(self, bucket: HeadBucket, vocab_size: int) -> None:
+        self._samples, self._vocab_size = bucket.samples, vocab_size
+        columns = self._NOISE.start + 2 * block_size(vocab_size) if bucket.samples else self._PARAMS.start
+        self.params_spec = Spec((bucket.batch_size, columns), float32)
+        self.mask_spec = Spec((bucket.batch_size, vocab_size), uint8)
+
+    def pack_params(self, rows: Sequence[SamplingRow], token_indices: Sequence[int]) -> Array:
+        table = np.ones(*self.params_spec)
+        table[:, self._INDEX] = [*token_indices, *[0] * (len(table) - len(rows))]
+        table[:, self._PARAMS.start : self._PARAMS.start + 1] = 0  # a temperature of 0 is greedy
+        for line, row in zip(table, rows, strict=False):
+            line[self._PENALTY] = row.repetition_penalty
+            if row.sampling:
+                temperature, top_k, top_p, min_p, line[self._NOISE] = row.sampling
+                # The floors keep float32 from flushing these to 0, which would mean something else.
+                line[self._PARAMS] = (
+                    max(temperature, 1e-30),
+                    min(top_k, self._vocab_size),
+                    max(top_p, 1e-30),
+                    min_p,
+                )
+        return table
+
+    def pack_mask(self, rows: Sequence[SamplingRow]) -> Array | None:
+        """The token mask of each row, or None if no row bans or penalises a token."""
+        if not any(row.penalized or row.banned for row in rows):
+            return None
+        table = np.zeros(*self.mask_spec)
+        for line, row in zip(table, rows, strict=False):
+            line[list(row.penalized)] = SEEN
+            line[[token for token in row.banned if token < self._vocab_size]] = BANNED
+        return table
+
+    def unpack(self, table: Tensor) -> HeadInputs:
+        indices, penalty = table[:, self._INDEX].astype(int32), table[:, self._PENALTY]
+        if not self._samples:
+            return HeadInputs(indices, penalty, None, None)
+        return HeadInputs(
+            indices, penalty, table[:, self._PARAMS], table[:, self._NOISE].reshape(len(table), 2, -1)
+        )

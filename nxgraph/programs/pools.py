@@ -1,0 +1,65 @@
+"""The shapes and sizes of a model's state pools."""
+
+import math
+from bisect import bisect_right
+
+from nxgraph.backends.protocol import Platform
+from nxgraph.graph.dtypes import FLOATS, DType, float32, int32
+from nxgraph.graph.node import Spec, total_bytes
+from nxgraph.nn.state import CacheSpec, PageLayout, Policy, StateSpec
+from nxgraph.programs.batch import PoolSizes
+from nxgraph.programs.limits import Limits
+from nxgraph.util.arithmetic import ceil_div
+
+
+class Pools:
+    """How a platform stores the state that a model asks for. Sizes in bytes are for one device."""
+
+    def __init__(self, spec: CacheSpec, platform: Platform, compute_dtype: DType) -> None:
+        self.states, self.policies, self.page_size = spec.pools, spec.policies, platform.page_size
+        self._platform, self._compute_dtype = platform, compute_dtype
+        self.token_bytes = sum(map(self.state_bytes, self.states))
+
+    def dtype(self, state: StateSpec) -> DType:
+        dtype = self._compute_dtype if state.dtype is None else state.dtype
+        if dtype not in FLOATS:
+            return dtype if dtype.itemsize == 4 else int32
+        # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
+        return float32 if self._platform.on_host else dtype
+
+    def layout(self, state: StateSpec) -> PageLayout:
+        return self._platform.attention_layout if state.fused_attention else PageLayout.TOKEN_MAJOR
+
+    def state_bytes(self, state: StateSpec) -> int:
+        """The size of one token in this pool."""
+        return math.prod(state.shape) * self.dtype(state).itemsize
+
+    def specs(self, sizes: PoolSizes) -> list[Spec]:
+        def shape(state: StateSpec) -> tuple[int, ...]:
+            if self.layout(state) is PageLayout.TOKEN_MAJOR:
+                return sizes[state.policy], self.page_size, *state.shape
+            heads, width = state.shape
+            return sizes[state.policy], heads, self.page_size * width
+
+        return [Spec(shape(state), self.dtype(state)) for state in self.states]
+
+    def full_sizes(self, limits: Limits, step_tokens: int) -> PoolSizes:
+        """The pages that `limits.kv_tokens` need. A window needs fewer, whatever the sequences' lengths."""
+
+        def pages(policy: Policy) -> int:
+            each = ceil_div(policy.window or limits.kv_tokens, self.page_size) + 3
+            most = limits.max_batch * each + ceil_div(step_tokens, self.page_size)
+            return min(ceil_div(limits.kv_tokens, self.page_size), most)
+
+        return {policy: 1 + pages(policy) for policy in self.policies}
+
+    def sizes_for(self, tokens: int, full: PoolSizes) -> PoolSizes:
+        """The part of each of the `full` pools that holds this many tokens."""
+        return {policy: min(size, 1 + ceil_div(tokens, self.page_size)) for policy, size in full.items()}
+
+    def bytes_for(self, tokens: int, full: PoolSizes) -> int:
+        return total_bytes(self.specs(self.sizes_for(tokens, full)))
+
+    def tokens_within(self, memory: int, full: PoolSizes, most: int) -> int:
+        """The most tokens, up to `most`, whose pages fit in this many bytes."""
+        return bisect_right(range(1, most + 1), memory, key=lambda tokens: self.bytes_for(tokens, full))
