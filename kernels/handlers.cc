@@ -1,5 +1,5 @@
-// The kernels as XLA custom calls. nxgraph/backends/cpu/calls.py is the other side of this contract, and
-// answers for shapes and types. An optional operand that is absent has no elements.
+// The kernels as XLA custom calls. nxgraph/backends/cpu/lowerings.py is the other side of this contract,
+// and is responsible for shapes and types. An optional operand that is absent has no elements.
 #include <cstdlib>
 #include <string_view>
 #include <vector>
@@ -132,12 +132,12 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
   return ffi::Error::Success();
 }
 
-ffi::Error choose(U8 marks, F32 logits, F32 penalties, F32 settings, F32 waits, ffi::Result<S32> out,
+ffi::Error choose(U8 mask, F32 logits, F32 penalties, F32 params, F32 noise, ffi::Result<S32> out,
                   Index replicas) {
   Threads threads(replicas);
-  kernels().choose({marks.typed_data(), logits.typed_data(), penalties.typed_data(),
-                    optional<float>(settings), waits.typed_data(), out->typed_data(), logits.dimensions()[0],
-                    logits.dimensions()[1], waits.dimensions().back()},
+  kernels().choose({mask.typed_data(), logits.typed_data(), penalties.typed_data(), optional<float>(params),
+                    noise.typed_data(), out->typed_data(), logits.dimensions()[0], logits.dimensions()[1],
+                    noise.dimensions().back()},
                    threads);
   return ffi::Error::Success();
 }

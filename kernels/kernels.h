@@ -21,7 +21,7 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 enum class Type { kFloat32, kBFloat16, kFloat16, kInt8 };
 
-// nxgraph/backends/cpu/calls.py passes these two by number.
+// nxgraph/backends/cpu/lowerings.py passes these two by number.
 enum class NormKind { kNone, kRms, kLayer };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
@@ -87,12 +87,12 @@ struct Attention {
 };
 
 // As in nxgraph/programs/sampler.py.
-struct Choice {
-  const uint8_t* marks;
+struct Sampling {
+  const uint8_t* mask;
   const float *logits, *penalties;
-  const float *settings, *waits;  // or null, for greedy
+  const float *params, *noise;  // or null, for greedy
   int32_t* out;
-  Index rows, vocabulary, side;
+  Index rows, vocabulary, block_size;
 };
 
 class Threads;
@@ -104,7 +104,7 @@ struct Kernels {
   void (*embedding)(const Matrix&, Index depth, const int32_t* ids, Index rows, float* out);
   void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);
   void (*attention)(const Attention&, Threads&);
-  void (*choose)(const Choice&, Threads&);
+  void (*choose)(const Sampling&, Threads&);
 };
 
 namespace baseline {

@@ -13,6 +13,6 @@ void embedding(const Matrix& table, Index depth, const int32_t* ids, Index rows,
 void norm_row(const Norm& norm, const float* x, Index width, float* out);
 void norm(const Norm& norm, const float* x, Index rows, Index width, float* out, Threads& threads);
 void attention(const Attention& call, Threads& threads);
-void choose(const Choice& call, Threads& threads);
+void choose(const Sampling& call, Threads& threads);
 
 }  // namespace nxgraph::NX_ISA

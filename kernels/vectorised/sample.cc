@@ -105,19 +105,20 @@ int32_t find_gap(Tokens tokens, double target, int32_t high, Index up_to_high, c
   return high;
 }
 
-// Two exponential races: among `side` blocks of ids, then within the winner.
-Index draw(const float* masses, Index count, const float* waits, Index side) {
-  const Scratch<float> speeds(side);
-  const Index blocks = ceil_div(count, side);
+// Two exponential races: among `block_size` blocks of ids, then within the winner.
+Index draw(const float* masses, Index count, const float* noise, Index block_size) {
+  const Scratch<float> speeds(block_size);
+  const Index blocks = ceil_div(count, block_size);
   for (Index i = 0; i < blocks; ++i)
-    speeds[i] = sum(masses + i * side, min(side, count - i * side)) / waits[i];
-  const Index first = first_argmax(speeds, blocks) * side, size = min(side, count - first);
-  for (Index i = 0; i < size; ++i) speeds[i] = masses[first + i] / waits[side + i];
+    speeds[i] = sum(masses + i * block_size, min(block_size, count - i * block_size)) / noise[i];
+  const Index first = first_argmax(speeds, blocks) * block_size, size = min(block_size, count - first);
+  for (Index i = 0; i < size; ++i) speeds[i] = masses[first + i] / noise[block_size + i];
   return first + first_argmax(speeds, size);
 }
 
-Index sample_row(const float* logits, Index count, const float* settings, const float* waits, Index side) {
-  const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+Index sample_row(const float* logits, Index count, const float* params, const float* noise,
+                 Index block_size) {
+  const float temperature = params[0], top_k = params[1], top_p = params[2], min_p = params[3];
   const Index padded = round_up(count, kStep);
   const Scratch<int32_t> gaps(2 * padded);
   const Scratch<float> masses(2 * padded);
@@ -144,11 +145,11 @@ Index sample_row(const float* logits, Index count, const float* settings, const 
     const Ints kept = (load<Ints>(tokens.gaps + i) <= limit) & (mass >= min_p);
     store(tokens.masses + i, kept ? mass : Vec{});
   }
-  return draw(masses, count, waits, side);
+  return draw(masses, count, noise, block_size);
 }
 
-// Applies the marks. False if a logit is not finite.
-bool penalize(const float* __restrict logits, const uint8_t* __restrict marks, float penalty, Index count,
+// Applies the token mask. Returns false if a logit is not finite.
+bool penalize(const float* __restrict logits, const uint8_t* __restrict mask, float penalty, Index count,
               float* __restrict out) {
   constexpr uint8_t kSeen = 1, kBanned = 2;
   int32_t faults = 0;
@@ -156,12 +157,12 @@ bool penalize(const float* __restrict logits, const uint8_t* __restrict marks, f
     out[i] = logits[i];
     faults |= (load<int32_t>(logits + i) & kInfiniteGap) == kInfiniteGap;
   }
-  for (Index begin = 0; begin < count; begin += sizeof(Ints)) {  // few ids have a mark
+  for (Index begin = 0; begin < count; begin += sizeof(Ints)) {  // the mask is mostly zeros
     const Index end = min<Index>(begin + sizeof(Ints), count);
-    if (end < count && !any(load<Ints>(marks + begin) != 0)) continue;
+    if (end < count && !any(load<Ints>(mask + begin) != 0)) continue;
     for (Index i = begin; i < end; ++i) {
-      if (marks[i] == kSeen) out[i] = out[i] < 0 ? out[i] * penalty : out[i] / penalty;
-      if (marks[i] == kBanned) out[i] = kMasked;
+      if (mask[i] == kSeen) out[i] = out[i] < 0 ? out[i] * penalty : out[i] / penalty;
+      if (mask[i] == kBanned) out[i] = kMasked;
     }
   }
   return !faults;
@@ -169,15 +170,15 @@ bool penalize(const float* __restrict logits, const uint8_t* __restrict marks, f
 
 }  // namespace
 
-void choose(const Choice& call, Threads& threads) {
+void choose(const Sampling& call, Threads& threads) {
   const Index count = call.vocabulary;
   threads.for_each(call.rows, [&](Index row) {
     const Scratch<float> logits(count);
-    if (!penalize(call.logits + row * count, call.marks + row * count, call.penalties[row], count, logits)) {
+    if (!penalize(call.logits + row * count, call.mask + row * count, call.penalties[row], count, logits)) {
       call.out[row] = kNotFinite;
-    } else if (call.settings && call.settings[row * 4] > 0) {
-      call.out[row] =
-          sample_row(logits, count, call.settings + row * 4, call.waits + row * 2 * call.side, call.side);
+    } else if (call.params && call.params[row * 4] > 0) {
+      call.out[row] = sample_row(logits, count, call.params + row * 4, call.noise + row * 2 * call.block_size,
+                                 call.block_size);
     } else {
       call.out[row] = first_argmax(logits, count);
     }
