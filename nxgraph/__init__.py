@@ -9,6 +9,8 @@ from nxgraph.api.model import Model
 from nxgraph.checks.check import check
 from nxgraph.checks.report import Report
 from nxgraph.errors import BatchError, Error
+from nxgraph.graph.composite import composite
+from nxgraph.graph.custom_call import custom_call
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
 from nxgraph.graph.sharding import heads, split
 from nxgraph.graph.tensor import Tensor, tap
@@ -134,9 +136,11 @@ __all__ = [
     "check",
     "chunk",
     "clip",
+    "composite",
     "concatenate",
     "cos",
     "cumsum",
+    "custom_call",
     "divide",
     "einsum",
     "equal",

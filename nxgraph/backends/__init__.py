@@ -1,4 +1,4 @@
-"""Compiling, placing and running."""
+"""Backends compile modules, hold buffers on devices, and run programs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Compiled programs on disk. Every entry is disposable: a doubtful one is compiled again.
+"""Compiled programs on disk. An entry that fails any check is ignored, and its program is compiled again.
 
 An entry is a digest, then a name on one line, then the payload. It appears by a rename, so readers and
 writers need no lock.
@@ -42,7 +42,7 @@ def folder() -> Path:
 
 
 def bound() -> int:
-    """The most bytes that the entries take together."""
+    """The limit on the total size of the entries, in bytes."""
     given = os.environ.get("NXGRAPH_CACHE_GB") or DEFAULT_GB
     with contextlib.suppress(ValueError):
         if 0 <= (size := float(given) * 1e9) < math.inf:
@@ -51,7 +51,7 @@ def bound() -> int:
 
 
 def key(*parts: str) -> str:
-    """`parts` are all that a program depends on: its HLO, the flags, the compiler and the machine."""
+    """Hash all that a program depends on: its HLO and kernels, the flags, the compiler and the machine."""
     return hashlib.sha256(ascii((_FORMAT, *parts)).encode()).hexdigest()
 
 
@@ -75,12 +75,12 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, payload: bytes, name: str = "") -> None:
     """Keep `payload` if the disk allows. `name` is what `entries` calls it."""
-    body, most = " ".join(name.split()).encode()[:_NAME_LENGTH] + b"\n" + payload, bound()
-    if _DIGEST_BYTES + len(body) > most:
+    body, limit = " ".join(name.split()).encode()[:_NAME_LENGTH] + b"\n" + payload, bound()
+    if _DIGEST_BYTES + len(body) > limit:
         return
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        _evict(most - _DIGEST_BYTES - len(body))
+        _evict(limit - _DIGEST_BYTES - len(body))
         descriptor, partial = tempfile.mkstemp(dir=folder(), prefix=f"{key}.", suffix=".partial")
         try:
             with open(descriptor, "wb") as file:
@@ -91,7 +91,7 @@ def store(key: str, payload: bytes, name: str = "") -> None:
 
 
 def entries() -> list[Entry]:
-    """The programs in the cache, the last used first."""
+    """The programs in the cache, most recently used first."""
     return [Entry(path, _name(path), status.st_size, status.st_mtime) for path, status in _files(_ENTRY)]
 
 
@@ -107,7 +107,7 @@ def clear() -> list[Entry]:
 
 
 def _digest(key: str, body: bytes) -> bytes:
-    """It covers the key, so an entry under another's name is a miss."""
+    """The checksum covers the key too, so an entry that was renamed is a miss."""
     digest = hashlib.sha256(key.encode())
     digest.update(body)
     return digest.digest()

@@ -1,4 +1,4 @@
-"""Every private call into jaxlib, which is our compiler and runtime and no more."""
+"""Every private call into jaxlib, which nxgraph uses only to compile and run programs."""
 
 import functools
 from collections.abc import Sequence
@@ -32,13 +32,17 @@ def hlo_text(proto: bytes) -> str:
     return str(_client.XlaComputation(proto).as_hlo_module().to_string(options))
 
 
-def register_kernel(name: str, handler: Any) -> None:
+def register_handler(target: str, handler: Any, platform: str = "cpu") -> None:
+    """Make an XLA FFI handler, given as a ctypes function, the code behind a custom call target."""
     capsule = jax.ffi.pycapsule(handler)  # type: ignore[no-untyped-call]
-    _private.register_custom_call_target(name, capsule, "cpu", 1)
+    if platform == "cpu":
+        _private.register_custom_call_target(target, capsule, "cpu", 1)
+    else:
+        jax.ffi.register_ffi_target(target, capsule, platform="CUDA")
 
 
 def release_arrays() -> None:
-    """Let go of the numpy arrays that dead buffers kept, which jaxlib would do only at some later call."""
+    """Free the numpy arrays behind deleted buffers now. jaxlib would wait until some later call."""
     _private.collect_garbage()
 
 
@@ -110,7 +114,7 @@ class Devices:
         return np.asarray(buffer._arrays[rank] if rank else buffer)
 
     def wrappers(self, outputs: Sequence[Spec]) -> list[Any]:
-        """What turns a program's results into buffers."""
+        """Return the handlers that turn a program's results into buffers."""
         return [pxla.global_aval_to_result_handler(_abstract(spec), self._sharding, True) for spec in outputs]
 
     def run(self, executable: Any, arguments: Sequence[Any], wrappers: Sequence[Any]) -> list[Any]:

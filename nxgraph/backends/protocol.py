@@ -1,4 +1,4 @@
-"""All that the engine knows of a backend."""
+"""The interface between the engine and a backend."""
 
 import enum
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class PoolMemory(enum.Enum):
 
 @dataclass(frozen=True)
 class Platform:
-    """What shapes a model's programs. It needs no device, so programs can be written anywhere."""
+    """The facts that decide a model's programs. It holds no device, so programs can be written anywhere."""
 
     target: Target
     bucketing: Bucketing = Bucketing.PADDED
@@ -70,10 +70,10 @@ class Backend(Protocol):
         """Copy one array to each device."""
 
     def allocate(self, spec: Spec) -> Buffer:
-        """A buffer whose contents are unspecified."""
+        """Allocate a buffer whose contents are unspecified."""
 
     def get(self, buffer: Buffer, rank: int = 0) -> Array:
-        """One device's array, waiting for it if need be."""
+        """Return one device's array, after waiting for it to be computed."""
 
     def close(self) -> None: ...
 

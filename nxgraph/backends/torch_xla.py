@@ -39,9 +39,7 @@ def _import_torch_xla() -> Any:
         raise Error("backend 'torch-xla' needs a device: set PJRT_DEVICE to NEURON, or to CPU to try it out")
     for name in _NARROWING:
         if os.environ.get(name, "0") not in ("", "0", "false"):
-            raise Error(
-                f'{name} changes the types of tensors behind our back: unset it, and pass dtype="bfloat16"'
-            )
+            raise Error(f'{name} silently changes the types of tensors: unset it, and pass dtype="bfloat16"')
     try:
         return importlib.import_module("torch_xla")
     except ImportError as error:
@@ -83,7 +81,7 @@ class TorchXlaBackend:
             raise Error(f"torch-xla cannot open PJRT_DEVICE={os.environ['PJRT_DEVICE']}: {error}") from error
 
     def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
-        """Keeping programs on disk is the business of torch-xla and of the device's plugin."""
+        """Compile each module. Any caching on disk is left to torch-xla and the device's plugin."""
         for module in modules if self.platform.target.name == "neuron" else ():
             audit(module)
         executables: list[Executable] = []
@@ -103,7 +101,7 @@ class TorchXlaBackend:
         outputs = self._xlac._xla_user_computation(f"xla::{module.name}", parameters, computation)
         numbers = {self._xlac._xla_get_tensor_id(tensor): n for n, tensor in enumerate(parameters)}
         order = [numbers[id] for id in self._xlac._get_tensors_xla_device_data_node(outputs)[0]]
-        # Our module becomes a callee, whose own aliases count for nothing. XLA pairs the donated buffers
+        # Our module becomes a callee, whose own aliases are ignored. XLA pairs the donated buffers
         # with results of their size in order, and a wrong pair costs a copy.
         aliased = sorted(module.aliases, key=lambda output: order.index(module.aliases[output]))
         results = aliased + [n for n in range(len(outputs)) if n not in module.aliases]
@@ -137,5 +135,5 @@ class TorchXlaBackend:
         return data.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
 
     def close(self) -> None:
-        """A tensor frees its memory with its last reference, which a running program still holds."""
+        """Wait for running programs, which hold references that keep tensors' memory from being freed."""
         self._xlac._xla_wait_device_ops([])

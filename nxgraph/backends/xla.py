@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from nxgraph.backends import cpu, disk_cache, pjrt
+from nxgraph.backends import cpu, disk_cache, handlers, pjrt
 from nxgraph.backends.protocol import Bucketing, Buffer, Executable, Platform, PoolMemory
+from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
+from nxgraph.graph.rewriter import Rewriter
 from nxgraph.hlo import Module, Target, lower
 from nxgraph.nn.state import PageLayout
 from nxgraph.util.progress import progress_bar
@@ -33,13 +35,13 @@ def _cpu_kernels() -> cpu.Kernels | None:
         )
         return None
     for name, handler in found.handlers.items():
-        pjrt.register_kernel(name, handler)
+        pjrt.register_handler(name, handler)
     return found
 
 
 @functools.cache
 def _machine() -> str:
-    """XLA compiles for this very CPU, so its programs may not run on another."""
+    """Describe this CPU. XLA compiles for its exact features, so a program may not run on another."""
     features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     facts = {platform.system(), platform.machine(), *(name for name, present in features.items() if present)}
     with contextlib.suppress(OSError):  # Linux lists more of the features that LLVM uses than numpy knows
@@ -55,23 +57,33 @@ class XlaBackend:
         on_cpu = kind == "cpu"
         self._kernels = _cpu_kernels() if on_cpu and kernels else None
         if self._kernels:
-            target, layout = Target(kind, tp, self._kernels.rewrite), PageLayout.KEYS_TRANSPOSED
-            self.platform = Platform(target, Bucketing.RAGGED, PoolMemory.LAZY, cpu.calls.PAGE_SIZE, layout)
+            target, layout = Target(kind, tp, self._kernels.rewriter()), PageLayout.KEYS_TRANSPOSED
+            self.platform = Platform(
+                target, Bucketing.RAGGED, PoolMemory.LAZY, cpu.lowerings.PAGE_SIZE, layout
+            )
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
-            self.platform = Platform(Target(kind, tp), pool_memory=memory)
+            target = Target(kind, tp, Rewriter(kind)) if kernels else Target(kind, tp)
+            self.platform = Platform(target, pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}
 
     def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
-        return [
-            functools.partial(
-                self._devices.run,
-                self._find_or_compile(module) if keep else self._devices.compile(module.proto),
-                wrappers=self._devices.wrappers(module.outputs),
-            )
-            for module in modules
-        ]
+        return [self._executable(module, keep) for module in modules]
+
+    def _executable(self, module: Module, keep: bool) -> Executable:
+        for kernel in module.kernels:
+            handlers.register(kernel, self.platform.target.name)
+        try:
+            compiled = self._find_or_compile(module) if keep else self._devices.compile(module.proto)
+        except RuntimeError as error:
+            if missing := re.search(r"No FFI handler registered for (\S+)", str(error)):
+                raise Error(
+                    f"XLA has no handler for the custom call {missing[1]}: pass library= to nx.custom_call"
+                ) from None
+            raise
+        run = functools.partial(self._devices.run, compiled, wrappers=self._devices.wrappers(module.outputs))
+        return handlers.naming_failures(run, module.kernels)
 
     def _find_or_compile(self, module: Module) -> Any:
         key = disk_cache.key(module.fingerprint, os.environ.get("XLA_FLAGS", ""), *self._version)
@@ -92,7 +104,7 @@ class XlaBackend:
         if not self._kernels:
             return self.put([np.zeros(*spec)] * self.platform.target.tp)
         if spec not in self._allocators:
-            module = lower("allocate", [], [self._kernels.empty(*spec)], self.platform.target)
+            module = lower("allocate", [], [cpu.lowerings.uninitialized(spec)], self.platform.target)
             (self._allocators[spec],) = self.compile([module], keep=False)
         return self._allocators[spec]([])[0]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from nxgraph.graph.dtypes import DType
@@ -31,19 +31,29 @@ def total_bytes(specs: Iterable[Spec]) -> int:
     return sum(spec.nbytes for spec in specs)
 
 
-class Body(NamedTuple):
-    """A composite's portable definition: its outputs in terms of one input for each operand."""
+class Operation:
+    """The identity of a composite, and its lowering for each platform. The name is only for display."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lowerings: dict[str, Callable[..., Any]] = {}
+
+
+class Body(NamedTuple):
+    """A composite's definition, traced: its outputs in terms of one input per operand."""
+
+    composite: Operation
     names: tuple[str, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    # Traces the definition for other operands. Only a definition that chooses its method by size has one.
-    retrace: Callable[[Sequence[Node]], Body] | None = None
+    returns_tuple: bool
+    # Traces the definition for given operands and attributes. Only `by_size` and deferred bodies have this.
+    retrace: Callable[[Sequence[Node], dict[str, Any]], Body] | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One operation. `op` is an HLO opcode, "input", "weight", or a composite's name if there is a `body`."""
+    """One operation. `op` is an HLO opcode, "input", "weight", or "composite" if there is a `body`."""
 
     op: str
     operands: tuple[Node, ...]
@@ -54,7 +64,7 @@ class Node:
 
     @property
     def spec(self) -> Spec:
-        assert isinstance(self.type, Spec), f"{self.op} has several results"
+        assert isinstance(self.type, Spec), f"{self.name} has several results"
         return self.type
 
     @property
@@ -66,9 +76,21 @@ class Node:
         return self.spec.dtype
 
     @property
+    def composite(self) -> Operation | None:
+        return self.body.composite if self.body else None
+
+    @property
+    def name(self) -> str:
+        """What to call the node in a message or a picture."""
+        return self.body.composite.name if self.body else self.op
+
+    @property
     def named(self) -> dict[str, Node]:
         """A composite's operands, by the names its definition gives them."""
         return dict(zip(self.body.names, self.operands, strict=True)) if self.body else {}
+
+    def with_operands(self, operands: tuple[Node, ...]) -> Node:
+        return Node(self.op, operands, self.type, self.attrs, self.location, self.body)
 
     def results(self) -> list[Node]:
         """One node for each result."""
@@ -80,14 +102,7 @@ class Node:
         ]
 
     def __repr__(self) -> str:
-        return f"<Node {self.op} {self.type if isinstance(self.type, Spec) else '(tuple)'}>"
-
-
-def converted(node: Node, dtype: DType) -> Node:
-    """For rewrites, which run outside a trace: the conversion takes the node's own source line."""
-    return (
-        node if node.dtype == dtype else Node("convert", (node,), Spec(node.shape, dtype), {}, node.location)
-    )
+        return f"<Node {self.name} {self.type if isinstance(self.type, Spec) else '(tuple)'}>"
 
 
 def ordered(outputs: Iterable[Node], skip: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -108,11 +123,21 @@ def ordered(outputs: Iterable[Node], skip: Callable[[Node], bool] | None = None)
     return order
 
 
-def transform(outputs: Sequence[Node], visit: Callable[[Node], Node | None]) -> list[Node]:
-    """Rebuild a graph. `visit` sees each node with its new operands, and returns its replacement or None."""
-    new: dict[Node, Node] = {}
-    for node in ordered(outputs):
-        operands = tuple(new[operand] for operand in node.operands)
-        rebuilt = node if operands == node.operands else replace(node, operands=operands)
+def transform(
+    outputs: Sequence[Node], visit: Callable[[Node], Node | list[Node] | None], keep: Iterable[Node] = ()
+) -> list[Node]:
+    """Rebuild a graph, apart from the nodes to `keep` and all that they need.
+
+    `visit` sees each node with its new operands. It returns a replacement, one for each result, or None.
+    """
+    new: dict[Node, Any] = {node: node for node in keep}
+    for node in ordered(outputs, new.__contains__ if new else None):
+        if node in new:
+            continue
+        operands = tuple([new[operand] for operand in node.operands])
+        if node.op == "get-tuple-element" and isinstance(operands[0], list):
+            new[node] = operands[0][node.attrs["index"]]
+            continue
+        rebuilt = node if operands == node.operands else node.with_operands(operands)
         new[node] = visit(rebuilt) or rebuilt
     return [new[node] for node in outputs]

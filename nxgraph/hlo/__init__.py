@@ -1,4 +1,4 @@
-"""From a graph and a target to one per-device HloModuleProto."""
+"""Writing a graph as the HloModuleProto that each device of a target runs."""
 
 from nxgraph.hlo.module import Module, Target, lower
 

@@ -1,5 +1,6 @@
 """The fields that each node's HLO instruction needs, beyond its opcode, shape and operands."""
 
+import functools
 from typing import Any
 
 from nxgraph.graph import dtypes
@@ -7,15 +8,21 @@ from nxgraph.graph.node import Node, Spec
 from nxgraph.hlo import schema
 
 
-def shape_fields(type: Spec | list[Spec]) -> dict[str, Any]:
+def shape_proto(type: Spec | list[Spec]) -> Any:
     if isinstance(type, list):
-        return {"element_type": schema.TUPLE, "tuple_shapes": [shape_fields(spec) for spec in type]}
-    return {
-        "element_type": schema.ELEMENT_TYPES[type.dtype][0],
-        "dimensions": type.shape,
-        "is_dynamic_dimension": [False] * len(type.shape),
-        "layout": {"minor_to_major": list(reversed(range(len(type.shape))))},
-    }
+        return schema.ShapeProto(element_type=schema.TUPLE, tuple_shapes=map(_array_shape, type))
+    return _array_shape(type)
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_shape(spec: Spec) -> Any:
+    """A module has few distinct shapes, and copying a message is quicker than building it."""
+    return schema.ShapeProto(
+        element_type=schema.ELEMENT_TYPES[spec.dtype][0],
+        dimensions=spec.shape,
+        is_dynamic_dimension=[False] * len(spec.shape),
+        layout={"minor_to_major": list(reversed(range(len(spec.shape))))},
+    )
 
 
 def instruction_fields(node: Node, tp: int) -> dict[str, Any]:
@@ -29,7 +36,7 @@ def instruction_fields(node: Node, tp: int) -> dict[str, Any]:
             value, field = attrs["value"], schema.ELEMENT_TYPES[node.dtype][1]
             listed = node.dtype.itemsize == 4 or node.dtype == dtypes.bool_
             data = value.ravel().tolist() if listed else value.tobytes()
-            return {"literal": {"shape": shape_fields(node.spec), field: data}}
+            return {"literal": {"shape": shape_proto(node.spec), field: data}}
         case "get-tuple-element":
             return {"tuple_index": attrs["index"]}
         case "slice":
@@ -83,17 +90,20 @@ def _gather(node: Node) -> dict[str, Any]:
 
 
 def _custom_call(node: Node) -> dict[str, Any]:
-    """Attributes: `target`; `config`, a string; `ffi`, for a typed call; `aliases`, result to operand."""
+    """The fields of a node that graph/custom_call.py made."""
     attrs = node.attrs
-    fields = {"custom_call_target": attrs["target"], "backend_config": attrs.get("config", "").encode()}
+    fields = {
+        "custom_call_target": attrs["target"],
+        "backend_config": attrs.get("config", "").encode(),
+        "output_operand_aliasing": [
+            {"output_shape_index": [result] if isinstance(node.type, list) else [], "operand_index": operand}
+            for result, operand in attrs.get("aliases", {}).items()
+        ],
+    }
     if not attrs.get("ffi"):
         return fields | {"custom_call_api_version": 1}
     return fields | {
         "custom_call_api_version": schema.TYPED_FFI,
         "constrain_layout": True,
-        "operand_shapes_with_layout": [shape_fields(operand.spec) for operand in node.operands],
-        "output_operand_aliasing": [
-            {"output_shape_index": [result] if isinstance(node.type, list) else [], "operand_index": operand}
-            for result, operand in attrs.get("aliases", {}).items()
-        ],
+        "operand_shapes_with_layout": [shape_proto(operand.spec) for operand in node.operands],
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nxgraph.graph.custom_call import Kernel
 from nxgraph.graph.node import Location, Node, Spec, ordered
 from nxgraph.graph.recipes import Source
 
@@ -16,7 +17,7 @@ def _unchanged(outputs: list[Node], tp: int) -> list[Node]:
 
 @dataclass(frozen=True)
 class Target:
-    """`rewrite` puts a target's own operations in a graph. Composites that it leaves are inlined."""
+    """Where a module will run. `rewrite` applies the platform's lowerings; other composites are inlined."""
 
     name: str = "portable"
     tp: int = 1
@@ -36,10 +37,13 @@ class Module:
     aliases: Mapping[int, int]  # output -> the input whose buffer it takes over
     locations: Mapping[int, Location]  # instruction id -> the user's line
     graph: Sequence[Node] = ()  # the outputs as traced, before the target rewrote them
+    kernels: Sequence[Kernel] = ()  # what the custom calls refer to
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.proto + f"tp={self.tp}".encode()).hexdigest()
+        """A hash of the program, which covers the contents of its kernels' libraries."""
+        libraries = "".join(kernel.library.digest for kernel in self.kernels if kernel.library)
+        return hashlib.sha256(self.proto + f"tp={self.tp}{libraries}".encode()).hexdigest()
 
     def parsed(self) -> Any:
         """The proto as a message, with each instruction's source line."""
@@ -59,6 +63,7 @@ def lower(
     target: Target,
     aliases: Mapping[int, int] | None = None,
 ) -> Module:
+    """Write the graph from `inputs` to `outputs` as a module for `target`."""
     from nxgraph.hlo.writer import Writer  # protobuf is slow to import
 
     graph, outputs = outputs, target.rewrite(list(outputs), target.tp)
@@ -75,4 +80,5 @@ def lower(
         aliases=aliases or {},
         locations=writer.locations,
         graph=graph,
+        kernels=list(writer.kernels),
     )

@@ -68,7 +68,7 @@ ELEMENT_TYPES = {
 }
 
 
-def _module_class() -> Any:
+def _message_classes(*names: str) -> list[Any]:
     file = descriptor_pb2.FileDescriptorProto(name="nxgraph.proto", package="nxgraph", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
@@ -82,7 +82,7 @@ def _module_class() -> Any:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("nxgraph.Module"))
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(f"nxgraph.{name}")) for name in names]
 
 
-ModuleProto = _module_class()
+ModuleProto, ShapeProto = _message_classes("Module", "Shape")

@@ -1,26 +1,31 @@
-"""Writes nodes down as the instructions of a module, inlining composites."""
+"""Writing nodes as the instructions of an HLO module, with composites inlined."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nxgraph.graph.custom_call import Kernel
 from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Body, Location, Node, Spec, ordered
 from nxgraph.graph.recipes import Source
 from nxgraph.hlo import schema
-from nxgraph.hlo.instructions import instruction_fields, shape_fields
+from nxgraph.hlo.instructions import instruction_fields, shape_proto
 
 _REDUCERS = {"all-reduce": "add", "scatter": "assign"}
 
 
 class Writer:
-    """Ids are small and unique across instructions and computations, and computations' names end in their
-    ids: neuronx-cc and torch-xla need both."""
+    """Builds one module.
+
+    Ids are small and unique across instructions and computations, and each computation's name ends in its id.
+    neuronx-cc and torch-xla need both.
+    """
 
     def __init__(self, name: str, tp: int) -> None:
         self.proto = schema.ModuleProto(name=name)
         self.weights: dict[Source, tuple[int, Spec]] = {}
         self.locations: dict[int, Location] = {}
+        self.kernels: dict[Kernel, None] = {}  # an ordered set
         self._tp = tp
         self._entry = schema.ModuleProto().computations.add()
         self._ids = itertools.count(1)
@@ -32,13 +37,13 @@ class Writer:
     def _add(self, computation: Any, opcode: str, type: Spec | list[Spec], **fields: Any) -> int:
         id = next(self._ids)
         computation.instructions.add(
-            name=f"{opcode}.{id}", opcode=opcode, id=id, shape=shape_fields(type), **fields
+            name=f"{opcode}.{id}", opcode=opcode, id=id, shape=shape_proto(type), **fields
         )
         return id
 
     def parameter(self, spec: Spec) -> int:
         number = len(self._parameters)
-        self._entry.program_shape.parameters.add(**shape_fields(spec))
+        self._entry.program_shape.parameters.append(shape_proto(spec))
         self._entry.program_shape.parameter_names.append(f"input{number}")
         names = {"map": [{"key": "neff_input_names", "value": f"input{number}"}]}
         id = self._add(self._entry, "parameter", spec, parameter_number=number, frontend_attributes=names)
@@ -47,7 +52,7 @@ class Writer:
 
     def _reducer(self, opcode: str, dtype: DType) -> int:
         if (opcode, dtype) not in self._reducers:
-            scalar, shape = Spec((), dtype), shape_fields(Spec((), dtype))
+            scalar, shape = Spec((), dtype), shape_proto(Spec((), dtype))
             signature = {"parameters": [shape, shape], "result": shape, "parameter_names": ["a", "b"]}
             computation = self.proto.computations.add(program_shape=signature)
             ids = [self._add(computation, "parameter", scalar, parameter_number=n) for n in (0, 1)]
@@ -63,6 +68,8 @@ class Writer:
             fields = instruction_fields(node, self._tp)
             if reducer := node.attrs.get("reducer") or _REDUCERS.get(node.op):
                 fields["called_computation_ids"] = [self._reducer(reducer, node.dtype)]
+            if kernel := node.attrs.get("kernel"):
+                self.kernels[kernel] = None
             id = self._add(self._entry, node.op, node.type, operand_ids=operand_ids, **fields)
             self._templates[node] = self._entry.instructions[-1]
             return id

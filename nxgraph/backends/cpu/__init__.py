@@ -1,13 +1,13 @@
-"""The tuned CPU path: C++ kernels that take the place of composites, as XLA custom calls."""
+"""The built-in CPU kernels: C++ functions that replace composites, as XLA custom calls."""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import calls
+from nxgraph.backends.cpu import lowerings
+from nxgraph.backends.cpu.fusion import fuse
 from nxgraph.backends.cpu.library import library, thread_count
-from nxgraph.backends.cpu.rewriting import rewrite
-from nxgraph.graph.node import Node
+from nxgraph.graph.rewriter import Rewriter
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,10 @@ class Kernels:
     version: str
     isa: str  # the instruction set in use
     threads: int
-    handlers: dict[str, Any]  # by custom-call target
+    handlers: dict[str, Any]  # by custom call target
 
-    empty = staticmethod(calls.empty)
-
-    def rewrite(self, outputs: list[Node], tp: int) -> list[Node]:
-        return rewrite(outputs, tp, self.threads)
+    def rewriter(self) -> Rewriter:
+        return Rewriter("cpu", fuse=functools.partial(fuse, threads=self.threads))
 
 
 @functools.cache
@@ -34,5 +32,5 @@ def kernels() -> Kernels | None:
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
         threads=threads,
-        handlers={target: loaded[target] for target in calls.TARGETS},
+        handlers={target: loaded[target] for target in lowerings.TARGETS},
     )

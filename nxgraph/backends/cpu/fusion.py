@@ -1,4 +1,4 @@
-"""Finds the operations that each call of the linear kernel can take in.
+"""The pass that replaces patterns of operations by the composites in fused.py.
 
 Only the graph's structure decides, never its sizes, so a token's result is the same in every bucket.
 Only float32 values are fused away, as a 16-bit one would lose its rounding.
@@ -7,10 +7,17 @@ Only float32 values are fused away, as a 16-bit one would lose its rounding.
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from nxgraph.backends.cpu.calls import ACTIVATIONS
+from nxgraph.backends.cpu.fused import Call, fused_linear, rotary_attention, spinning_all_reduce
+from nxgraph.backends.cpu.lowerings import ACTIVATIONS, NORMS
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
+from nxgraph.nn.activations import activation_op
+from nxgraph.nn.experts import expert_linear_op
+from nxgraph.nn.linear import linear_op
+from nxgraph.nn.paged import paged_attention
+from nxgraph.nn.rotary import rotate_op
 
 
 @dataclass(frozen=True)
@@ -28,21 +35,23 @@ class Fusion:
 
 
 def _is_layer(node: Node) -> bool:
-    """Only a stored weight can be packed while loading."""
+    """Whether the linear kernel can compute a node. Only a stored weight can be packed while loading."""
     return (
-        node.op in ("linear", "expert_linear") and node.named["weight"].op == "weight" and 0 not in node.shape
+        node.composite in (linear_op, expert_linear_op)
+        and node.named["weight"].op == "weight"
+        and 0 not in node.shape
     )
 
 
-def _kinship(layer: Node) -> Hashable:
-    """Layers that agree in this can share a call."""
+def _fusion_key(layer: Node) -> Hashable:
+    """Layers with the same key can share a call."""
     named = layer.named
     return named["x"], named.get("chosen"), named["weight"].dtype
 
 
-def _grown(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[Node]] | None:
+def _extended(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[Node]] | None:
     """The fusion that ends in `node`, and the operands whose `fusions` it takes over."""
-    if node.op == "activation" and node.attrs["name"] in ACTIVATIONS:
+    if node.composite is activation_op and node.attrs["name"] in ACTIVATIONS:
         inner = fusions.get(node.operands[0])
         return (
             (replace(inner, activation=node.attrs["name"]), node.operands) if inner and inner.plain else None
@@ -54,32 +63,101 @@ def _grown(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[No
         if node.op == "add":
             return replace(inner, residual=b), [a]
         is_gate = inner.activation and not inner.gated
-        if is_gate and other and other.plain and _kinship(inner.layers[0]) == _kinship(b):
+        if is_gate and other and other.plain and _fusion_key(inner.layers[0]) == _fusion_key(b):
             return replace(inner, layers=(*inner.layers, b), gated=True), [a, b]
     return None
 
 
-def find_fusions(outputs: Sequence[Node]) -> dict[Node, Fusion]:
-    """For each node that the linear kernel will compute, the call that does."""
-    nodes = ordered(outputs)
+def _linear_fusions(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, Fusion]:
+    """Map each node that the linear kernel will compute to its call."""
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
     fusions: dict[Node, Fusion] = {}
     for node in nodes:
         if _is_layer(node):
             fusions[node] = Fusion((node,))
             continue
-        private = {
+        unshared = {
             x: fusions[x] for x in node.operands if x in fusions and uses[x] == 1 and x.dtype == float32
         }
-        if grown := _grown(node, private):
-            fusions[node], taken = grown
+        if extended := _extended(node, unshared):
+            fusions[node], taken = extended
             for operand in taken:
                 del fusions[operand]
 
-    families: dict[Hashable, list[Node]] = {}
+    siblings: dict[Hashable, list[Node]] = {}
     for node, fusion in fusions.items():
         if fusion.plain:
-            families.setdefault(_kinship(node), []).append(node)
-    for family in families.values():
-        fusions |= dict.fromkeys(family, Fusion(tuple(family)))
+            siblings.setdefault(_fusion_key(node), []).append(node)
+    for group in siblings.values():
+        fusions |= dict.fromkeys(group, Fusion(tuple(group)))
     return fusions
+
+
+def _collectives_form_a_chain(nodes: Sequence[Node]) -> bool:
+    """Whether each collective needs the one before. If not, replicas might wait in different ones."""
+    count, behind = 0, dict[Node, int]()
+    for node in nodes:
+        behind[node] = max([behind[operand] for operand in node.operands], default=0)
+        if node.op in ("all-reduce", "all-gather"):
+            if behind[node] < count:
+                return False
+            behind[node] = count = count + 1
+    return True
+
+
+def _has_rotations(attention: Node) -> bool:
+    """Whether the queries and the keys were just rotated by the same angles."""
+    q, k = attention.named["q"], attention.named["k"]
+    rotated = q.composite is rotate_op and k.composite is rotate_op
+    return rotated and q.operands[1:] == k.operands[1:] and q.attrs == k.attrs and q.dtype == float32
+
+
+def _operands(node: Node, new: dict[Node, Node], prefix: str = "") -> dict[str, Node]:
+    """A composite's operands other than `x`, in the new graph."""
+    # A sibling layer's weights may not have been visited yet, but weights never change.
+    return {prefix + name: new.get(x, x) for name, x in node.named.items() if name != "x"}
+
+
+def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
+    layers, x = fusion.layers, fusion.layers[0].named["x"]
+    norm = x if x.composite in NORMS and x.dtype == float32 else None
+    operands = {"x": new[norm.named["x"]], **_operands(norm, new, "norm_")} if norm else {"x": new[x]}
+    for n, layer in enumerate(layers):
+        operands |= _operands(layer, new, f"layer{n}_")
+    attrs: dict[str, Any] = {"norm": norm and Call.of(norm), "layers": tuple(map(Call.of, layers))}
+    attrs |= {"activation": fusion.activation, "gated": fusion.gated}
+    if fusion.residual:
+        operands["residual"] = new[fusion.residual]
+    else:
+        attrs["residual"] = None
+    specs = [layer.spec for layer in (layers[:1] if fusion.gated else layers)]
+    return fused_linear.deferred(operands, attrs, specs, layers[0].location).results()
+
+
+def _rotary_attention(node: Node, new: dict[Node, Node]) -> Node:
+    q, k = node.named["q"], node.named["k"]
+    operands = _operands(node, new) | _operands(q, new) | {"q": new[q.named["x"]], "k": new[k.named["x"]]}
+    return rotary_attention.deferred(operands, node.attrs | q.attrs, node.type, node.location)
+
+
+def fuse(outputs: list[Node], tp: int, threads: int) -> list[Node]:
+    """Match patterns in the old graph, and build their composites on the operands of the new one."""
+    nodes = ordered(outputs)
+    fusions = _linear_fusions(nodes, outputs)
+    may_spin = 1 < tp <= threads and _collectives_form_a_chain(nodes)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        if not node.operands:
+            new[node] = node
+        elif fusion := fusions.get(node):
+            if node not in new:  # The first of several sibling layers makes the call for them all.
+                new |= zip(fusion.layers if fusion.plain else [node], _fused_linear(fusion, new), strict=True)
+        elif node.composite is paged_attention and _has_rotations(node):
+            new[node] = _rotary_attention(node, new)
+        elif node.op == "all-reduce" and may_spin and node.operands[0] in fusions:
+            new[node] = spinning_all_reduce.deferred(
+                {"x": new[node.operands[0]]}, {}, node.type, node.location
+            )
+        else:
+            new[node] = node.with_operands(tuple([new[x] for x in node.operands]))
+    return [new[node] for node in outputs]

@@ -12,6 +12,7 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.recipes import derive
+from nxgraph.util.arithmetic import ceil_div
 
 # As in kernels/kernels.h.
 _STRIP = 32
@@ -49,11 +50,11 @@ _slabs = _Slabs()
 
 def _packed_spec(spec: Spec) -> Spec:
     *experts, outputs, depth = spec.shape
-    return Spec((*experts, -(-outputs // _STRIP), depth * _STRIP), spec.dtype)
+    return Spec((*experts, ceil_div(outputs, _STRIP), depth * _STRIP), spec.dtype)
 
 
 def pack(matrices: Array) -> Array:
-    """`[..., outputs, depth]` in strips. A transposed view is read where it lies."""
+    """Copy `[..., outputs, depth]` matrices into strips. A transposed view is read in place."""
     loaded = library()
     assert loaded
     out = _slabs.allocate(_packed_spec(Spec(matrices.shape, matrices.dtype)))
@@ -67,9 +68,10 @@ def pack(matrices: Array) -> Array:
         loaded.nxgraph_pack(
             matrix.ctypes.data, size, bfloat16, *matrix.shape, *strides, out[index].ctypes.data
         )
-    out.flags.writeable = False  # so a backend may use it where it lies
+    out.flags.writeable = False  # so a backend may use it without a copy
     return out
 
 
 def packed(weight: Node) -> Node:
+    """The weight that holds `weight` in strips."""
     return derive(weight, pack, _packed_spec(weight.spec))

@@ -1,14 +1,13 @@
-"""Neuron's custom calls, in the place of the composites and opcodes that they compute."""
-
-from collections.abc import Sequence
-from dataclasses import replace
-
-import numpy as np
+"""The lowerings that call Neuron's built-in kernels, and the platform that uses them."""
 
 from nxgraph.backends.protocol import Bucketing, Platform
+from nxgraph.graph.custom_call import custom_call
 from nxgraph.graph.dtypes import float32
-from nxgraph.graph.node import Body, Node, Spec, converted, transform
+from nxgraph.graph.rewriter import Rewriter
+from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.hlo import Target
+from nxgraph.nn.activations import activation_op
+from nxgraph.nn.norms import rms_norm_op
 
 _PAGE_SIZE = 32  # AWS's advice for a block of the KV cache
 _ACTIVATIONS = {
@@ -24,46 +23,30 @@ _ACTIVATIONS = {
 
 
 def platform(tp: int) -> Platform:
-    """The same for every chip, so one set of modules serves them all."""
-    return Platform(Target("neuron", tp, _rewrite), Bucketing.AHEAD_OF_TIME, page_size=_PAGE_SIZE)
+    """The platform is the same for every chip, so one set of modules serves them all."""
+    target = Target("neuron", tp, Rewriter("neuron", opcodes={"erf": _erf}))
+    return Platform(target, Bucketing.AHEAD_OF_TIME, page_size=_PAGE_SIZE)
 
 
-def _rewrite(outputs: list[Node], tp: int) -> list[Node]:
-    bodies: dict[Body, Body] = {}
-
-    def visit(node: Node) -> Node | None:
-        if call := _replacement(node):
-            return call
-        if not (body := node.body):
-            return None
-        if body not in bodies:
-            bodies[body] = body._replace(outputs=tuple(transform(body.outputs, visit)))
-        return replace(node, body=bodies[body])
-
-    return transform(outputs, visit)
+def _call(target: str, x: Tensor, *others: Tensor, config: str = "") -> Tensor:
+    """Call a kernel in float32, as the portable definitions compute. The result has the type of `x`."""
+    wide = x.astype(float32)
+    return custom_call(target, wide, *others, results=wide, config=config).astype(x.dtype)
 
 
-def _replacement(node: Node) -> Node | None:
-    if node.op == "erf":
-        return _call(node, "AwsNeuronErf", node.operands)
-    if node.op == "activation" and node.attrs["name"] in _ACTIVATIONS:
-        return _call(node, _ACTIVATIONS[node.attrs["name"]], node.operands)
-    if node.op == "rms_norm" and "weight" in node.named and node.shape[-1] > 1:
-        gain = converted(node.named["weight"], float32)
-        if offset := node.attrs["offset"]:
-            offsets = Node("broadcast", (_scalar(offset),), gain.spec, {"dimensions": []})
-            gain = Node("add", (gain, offsets), gain.spec)
-        operands = (node.named["x"], gain, _scalar(node.attrs["eps"]))
-        return _call(node, "AwsNeuronRmsNorm", operands, str(len(node.shape) - 1))
-    return None
+def _erf(x: Tensor) -> Tensor:
+    return _call("AwsNeuronErf", x)
 
 
-def _call(node: Node, target: str, operands: Sequence[Node], config: str = "") -> Node:
-    """In float32, as the portable definitions are."""
-    wide = tuple(converted(operand, float32) for operand in operands)
-    attrs = {"target": target, "config": config}
-    return converted(Node("custom-call", wide, Spec(node.shape, float32), attrs, node.location), node.dtype)
+@activation_op.lowering("neuron")
+def _activation(x: Tensor, name: str) -> Tensor | None:
+    return _call(_ACTIVATIONS[name], x) if name in _ACTIVATIONS else None
 
 
-def _scalar(value: float) -> Node:
-    return Node("constant", (), Spec((), float32), {"value": np.array(value, float32)})
+@rms_norm_op.lowering("neuron")
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor | None:
+    if weight is None or x.shape[-1] <= 1:
+        return None
+    gain = weight.astype(float32)
+    gain = gain + offset if offset else gain
+    return _call("AwsNeuronRmsNorm", x, gain, tensor(eps, float32), config=str(x.ndim - 1))

@@ -1,5 +1,6 @@
 """Each CPU kernel and fusion against its portable definition, and its independence of rows and chunks."""
 
+import dataclasses
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,8 @@ from hypothesis import strategies as st
 import nxgraph as nx
 from nxgraph import backends, nn
 from nxgraph.backends import cpu
-from nxgraph.backends.cpu.calls import ACTIVATIONS
-from nxgraph.backends.cpu.rewriting import rewrite
+from nxgraph.backends.cpu import fused
+from nxgraph.backends.cpu.lowerings import ACTIVATIONS
 from nxgraph.checkpoint.shards import shards
 from nxgraph.graph.node import Spec, ordered
 from nxgraph.graph.tensor import placeholder
@@ -77,7 +78,7 @@ class Program:
     def work(self):
         """The operations that compute, with kernels under their own names."""
         idle = ("input", "weight", "constant", "reshape", "get-tuple-element")
-        names = [node.attrs.get("target", node.op) for node in self.nodes if node.op not in idle]
+        names = [node.attrs.get("target", node.name) for node in self.nodes if node.op not in idle]
         return [name.replace("nxgraph_", "kernel:") for name in names]
 
 
@@ -137,7 +138,8 @@ def test_tensor_parallel():
 @pytest.fixture
 def a_core_each(monkeypatch):
     """As if the machine had a core for every replica, so that the kernel's all-reduce is used."""
-    monkeypatch.setattr(cpu.Kernels, "rewrite", lambda _, outputs, tp: rewrite(outputs, tp, threads=tp))
+    rewriter = cpu.Kernels.rewriter
+    monkeypatch.setattr(cpu.Kernels, "rewriter", lambda own: rewriter(dataclasses.replace(own, threads=64)))
 
 
 @pytest.mark.parametrize("tp", [2, 3, 5])
@@ -150,6 +152,15 @@ def test_the_all_reduce(a_core_each, shape, tp):
 
     assert Program(blocks, [normal(*shape)], tp=tp).work.count("kernel:all_reduce") == 3
     assert_matches_portable(blocks, normal(*shape), work=None, tp=tp)
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+def test_fused_composites_are_defined_by_what_they_replace(a_core_each, monkeypatch, storage):
+    for operation in (fused.fused_linear, fused.spinning_all_reduce):
+        monkeypatch.delitem(operation.lowerings, "cpu")
+    work = Program(block, [normal(5, 45)], storage=storage, tp=2).work
+    assert work.count("fused_linear") == 3 and "spinning_all_reduce" in work
+    assert_matches_portable(block, normal(5, 45), work=None, storage=storage, tp=2)
 
 
 def test_all_reduces_that_could_run_in_either_order_are_left_to_xla(a_core_each):
@@ -344,6 +355,15 @@ def test_the_kernel_writes_its_pool_in_the_declared_layout():
     np.testing.assert_array_equal(ours, declared)
 
 
+def test_rotary_attention_is_defined_by_what_it_replaces(monkeypatch):
+    layer, steps = Layer(interleaved=True), [tokens_of([20])]
+    expected = layer.attend([20], steps)
+    monkeypatch.delitem(fused.rotary_attention.lowerings, "cpu")
+    # The definition rotates portably, and its paged attention is then lowered inside the body.
+    monkeypatch.setattr(Program, "work", ["kernel:attention"])
+    np.testing.assert_allclose(layer.attend([20], steps), expected, atol=1e-5, equal_nan=False)
+
+
 def test_attention_with_scores_in_the_millions():
     layer, steps = Layer(scale=1e5), [tokens_of([140])]
     expected = layer.attend([140], steps, kernels=False, one_table=True)
@@ -366,13 +386,11 @@ def sample(w, *operands):
     return [sampler.choose(*operands)]
 
 
-def marks_and_penalties(rows, vocabulary):
+def mask_and_penalties(rows, vocabulary):
     random = np.random.default_rng(1)
-    marks = random.choice(
-        np.uint8([0, sampler.SEEN, sampler.BANNED]), (rows, vocabulary), p=[0.9, 0.05, 0.05]
-    )
-    marks[::2, 20:] = 0
-    return marks, random.choice(np.float32([1, 0.5, 2]), rows)
+    mask = random.choice(np.uint8([0, sampler.SEEN, sampler.BANNED]), (rows, vocabulary), p=[0.9, 0.05, 0.05])
+    mask[::2, 20:] = 0
+    return mask, random.choice(np.float32([1, 0.5, 2]), rows)
 
 
 def draws(rows, vocabulary):
@@ -390,10 +408,10 @@ def test_sampling_picks_the_portable_tokens(vocabulary):
     logits[::4] = logits[::4].round()  # ties
     choices = [0, 0.3, 1, 1, 5], [0, 0, 1, 7, 900, 10**6], [1, 1, 0.0101, 0.503, 0.951], [0, 0, 0.05, 1]
     options = np.stack([random.choice(values, rows) for values in choices], 1).astype(np.float32)
-    marks, penalties = marks_and_penalties(rows, vocabulary)
-    marks[::3, 1::2] = sampler.BANNED
+    mask, penalties = mask_and_penalties(rows, vocabulary)
+    mask[::3, 1::2] = sampler.BANNED
     for randomness in [(), (options, draws(rows, vocabulary))]:
-        arrays = logits, marks, penalties, *randomness
+        arrays = logits, mask, penalties, *randomness
         tuned = Program(sample, arrays)
         assert tuned.work == ["kernel:choose"]
         np.testing.assert_array_equal(tuned(*arrays), run(sample, *arrays, kernels=False))
@@ -406,7 +424,7 @@ def test_sampling_survives_logits_that_are_not_finite():
     (tokens,) = run(
         sample,
         logits,
-        *marks_and_penalties(6, 100),
+        *mask_and_penalties(6, 100),
         np.tile(np.float32([1, 5, 0.9, 0.1]), (6, 1)),
         draws(6, 100),
     )

@@ -1,0 +1,67 @@
+"""The composites that fusion makes. Each is defined by the operations that it replaces."""
+
+from typing import Any, NamedTuple
+
+from nxgraph.graph.composite import Composite, composite
+from nxgraph.graph.node import Node
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.trace import emit
+from nxgraph.nn.activations import activation_op
+from nxgraph.nn.paged import paged_attention
+from nxgraph.nn.rotary import rotate_op
+
+
+class Call(NamedTuple):
+    """A call that was fused into another: its composite, and the names of its other operands than `x`."""
+
+    composite: Composite[Tensor]
+    operands: tuple[str, ...]
+    attrs: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(node: Node) -> "Call":
+        assert node.body and isinstance(node.composite, Composite)
+        return Call(node.composite, tuple(n for n in node.body.names if n != "x"), tuple(node.attrs.items()))
+
+    def arguments(self, prefix: str, operands: dict[str, Tensor]) -> dict[str, Any]:
+        """The call's arguments other than `x`. The fused composite has its operands under `prefix`."""
+        return dict(self.attrs) | {name: operands[f"{prefix}_{name}"] for name in self.operands}
+
+
+@composite
+def fused_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Call | None,
+    layers: tuple[Call, ...],
+    activation: str | None,
+    gated: bool,
+    **operands: Tensor,
+) -> tuple[Tensor, ...]:
+    """Apply linear layers to `norm(x)`.
+
+    With an activation or a residual, the one result is `activation(first) * second + residual`, where only a
+    gated call has a second layer. Operands are named as in `norm_weight` and `layer0_bias`.
+    """
+    x = norm.composite(x, **norm.arguments("norm", operands)) if norm else x
+    first, *others = (
+        call.composite(x, **call.arguments(f"layer{n}", operands)) for n, call in enumerate(layers)
+    )
+    first = activation_op(first, activation) if activation else first
+    first = first * others.pop() if gated else first
+    return first if residual is None else first + residual, *others
+
+
+@composite
+def rotary_attention(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, **attention: Any
+) -> tuple[Tensor, Tensor]:
+    """Rotate the queries and keys, then do paged attention."""
+    q, k = (rotate_op(x, cos, sin, interleaved) for x in (q, k))
+    return paged_attention(q, k, **attention)
+
+
+@composite
+def spinning_all_reduce(x: Tensor) -> Tensor:
+    """An all-reduce in which the replicas may spin while they wait for each other."""
+    return Tensor(emit("all-reduce", (x.node,), x.node.spec))
