@@ -57,7 +57,11 @@ def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]
     with contextlib.closing(
         backends.create("cpu", tp, kernels=model.programs.platform.bucketing is Bucketing.RAGGED)
     ) as device:
-        programs = Programs(define(model, config, tp), device.platform, max_length=max_length, max_batch=2)
+        platform = device.platform
+        if model.backend == "cpu":  # The model's own target has the lowerings that it was loaded with.
+            target = dataclasses.replace(model.programs.platform.target, tp=tp)
+            platform = dataclasses.replace(platform, target=target)
+        programs = Programs(define(model, config, tp), platform, max_length=max_length, max_batch=2)
         runner = Runner(programs, device, model.engine.read_weight)
         with Model(model.name, Engine(EngineCore(runner, reuse=False)), None, {}) as opened:
             yield opened

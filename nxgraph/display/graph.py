@@ -66,7 +66,7 @@ def _weight_name(weight: Source) -> str:
 
 
 def _labels(node: Node) -> tuple[str, str]:
-    name = _weight_name(node.attrs["source"]) if node.op == "weight" else node.op
+    name = _weight_name(node.attrs["source"]) if node.op == "weight" else node.name
     name += f" {node.attrs['reducer']}" if node.op == "reduce" else ""
     spec = node.type if isinstance(node.type, Spec) else node.type[0]
     dtype = spec.dtype.name.replace("float", "f").replace("uint", "u").replace("int", "s")

@@ -4,7 +4,6 @@ A size that varies is traced as a large prime. Every multiple of that prime in t
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,8 +35,16 @@ class Resizer:
             self._specs[spec] = Spec(tuple(map(self.size, spec.shape)), spec.dtype)
         return self._specs[spec]
 
+    def _attribute(self, value: Any) -> Any:
+        """Resize a composite's attribute, which may be a size or a shape."""
+        if type(value) is tuple:
+            return tuple(map(self._attribute, value))
+        return self.size(value) if type(value) is int else value
+
     def _attrs(self, node: Node) -> dict[str, Any]:
         attrs = node.attrs
+        if node.body:
+            return {name: self._attribute(value) for name, value in attrs.items()}
         if node.op == "slice":
             return {"bounds": [(self.size(a), self._bound(b), step) for a, b, step in attrs["bounds"]]}
         if node.op == "pad":
@@ -67,10 +74,10 @@ class Resizer:
         if node.op == "weight":
             return node
         type = self.spec(node.type) if isinstance(node.type, Spec) else [self.spec(s) for s in node.type]
-        if node.body and node.body.retrace:
-            return replace(node, operands=operands, type=type, body=node.body.retrace(operands))
-        body = node.body and self._body(node.body)
-        return Node(node.op, operands, type, self._attrs(node), node.location, body)
+        attrs, body = self._attrs(node), node.body
+        if body:
+            body = body.retrace(operands, attrs) if body.retrace else self._body(body)
+        return Node(node.op, operands, type, attrs, node.location, body)
 
 
 def _with_bodies(outputs: Sequence[Node], seen: set[Body]) -> Iterator[Node]:
@@ -95,6 +102,8 @@ def equal(first: Sequence[Node], second: Sequence[Node], *, values: bool = True)
     """Whether two graphs are the same. Without `values`, their constants may hold different numbers."""
 
     def same(a: Node, b: Node) -> bool:
+        if a.body:  # A new function or NaN equals nothing, but the bodies show what it did.
+            return all(x == b.attrs.get(name) or callable(x) or x != x for name, x in a.attrs.items())
         if a.op != "constant":
             return a.attrs == b.attrs
         ours, theirs = a.attrs["value"], b.attrs["value"]

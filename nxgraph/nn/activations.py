@@ -45,7 +45,7 @@ def floats(x: Operand) -> Tensor:
 
 
 @composite
-def _activation(x: Tensor, name: str) -> Tensor:
+def activation_op(x: Tensor, name: str) -> Tensor:
     return ACTIVATIONS[name](x.astype(float32)).astype(x.dtype)
 
 
@@ -55,7 +55,7 @@ def activation(name: str, x: Operand) -> Tensor:
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
     x = floats(x)
-    return Tensor(_activation(x.local, name).node, x.sharding)
+    return Tensor(activation_op(x.local, name).node, x.sharding)
 
 
 def gelu(x: Operand) -> Tensor:

@@ -1,6 +1,5 @@
 """Mixtures of experts, routed for real: a token reads only the weights of the experts that it chose."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,8 +34,8 @@ def route(logits: Operand, k: int, *, renormalize: bool = True) -> tuple[Tensor,
     return shares / shares.sum(-1, keepdims=True) if renormalize else shares, chosen
 
 
-@functools.partial(composite, by_size=True)
-def _expert_linear(x: Tensor, weight: Tensor, scales: Tensor | None, chosen: Tensor) -> Tensor:
+@composite(by_size=True)
+def expert_linear_op(x: Tensor, weight: Tensor, scales: Tensor | None, chosen: Tensor) -> Tensor:
     """`x` is [tokens, k, in], or [tokens, 1, in] where a token gives all its experts the same input."""
     experts, columns = len(weight), x.shape[-1]
     if chosen.size < experts:
@@ -105,7 +104,7 @@ def expert_linear(
     )
     weight, scales = quantize.quantized(matrices) if root.manifest.quantize else (matrices.local, None)
     indexing.note_lookup(chosen, count)
-    y = _expert_linear(
+    y = expert_linear_op(
         collectives.masked(x, 0), weight, scales, clip(collectives.replicate(chosen), 0, count - 1)
     )
     if shares is not None:

@@ -63,13 +63,13 @@ def split_columns(x: Tensor, output: Output) -> Sharding | None:
 
 
 @composite
-def _linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
+def linear_op(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
     y = einsum("tk,nk->tn", x, quantize.widened(weight, scales, x.shape[1], x.dtype), dtype=float32)
     return (y if bias is None else y + bias).astype(dtype)
 
 
 @composite
-def _embedding(table: Tensor, ids: Tensor, dtype: DType) -> Tensor:
+def embedding_op(table: Tensor, ids: Tensor, dtype: DType) -> Tensor:
     return indexing.gather(table, ids, 0).astype(dtype)
 
 
@@ -102,11 +102,11 @@ def _project(
     flat = local.reshape(math.prod(local.shape[:-1]), local.shape[-1])
     if across_devices:
         y = collectives.summed(
-            output.unflatten(_linear(flat, weight, scales, None, float32), local.shape[:-1])
+            output.unflatten(linear_op(flat, weight, scales, None, float32), local.shape[:-1])
         )
         return (y if bias is None else y + bias.reshape(output.shape)).astype(dtype)
     y = output.unflatten(
-        _linear(flat, weight, scales, None if bias is None else bias.local, dtype), local.shape[:-1]
+        linear_op(flat, weight, scales, None if bias is None else bias.local, dtype), local.shape[:-1]
     )
     return Tensor(y.node, y.sharding or x.sharding)
 
@@ -152,7 +152,7 @@ def head(
         return soft_cap(_project(x, matrix, shift, output, float32, False), cap)
     table, flat = quantize.Table.of(matrix), x.reshape(-1, shape[1])
     local_shift = None if shift is None else shift.local
-    y = _linear(table.inputs(flat), table.values, table.scales, local_shift, float32) + table.offsets(flat)
+    y = linear_op(table.inputs(flat), table.values, table.scales, local_shift, float32) + table.offsets(flat)
     return soft_cap(output.unflatten(y, x.shape[:-1]), cap)
 
 
@@ -165,8 +165,8 @@ def embedding(w: Parameters, ids: Operand, count: Size, width: int) -> Tensor:
     index = indexing.in_range(ids, table, 0).astype(dtypes.int32)
     place, mine = indexing.local_places(table, index) if table.sharding else (index, None)
     if _is_int8(w):
-        rows = quantize.Table.of(table).rows(lambda part: _embedding(part, place.reshape(-1), float32))
+        rows = quantize.Table.of(table).rows(lambda part: embedding_op(part, place.reshape(-1), float32))
     else:
-        rows = _embedding(table.local, place.reshape(-1), dtype)
+        rows = embedding_op(table.local, place.reshape(-1), dtype)
     rows = rows.astype(dtype).reshape(*ids.shape, width)
     return rows if mine is None else collectives.summed(where(mine[..., None], rows, 0))

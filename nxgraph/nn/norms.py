@@ -23,7 +23,7 @@ def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
-_local_rms_norm, _local_layer_norm = composite(_rms_norm), composite(_layer_norm)
+rms_norm_op, layer_norm_op = composite(_rms_norm), composite(_layer_norm)
 
 
 def _spans_devices(x: Tensor) -> bool:
@@ -46,7 +46,7 @@ def rms_norm(w: Parameters | None, x: Operand, eps: float = 1e-6, *, offset: flo
     weight = _parameter(w, "weight", x, "zeros" if offset else "ones")
     if _spans_devices(x):
         return _rms_norm(x, weight, eps, offset)
-    return Tensor(_local_rms_norm(x.local, weight, eps, offset).node, x.sharding)
+    return Tensor(rms_norm_op(x.local, weight, eps, offset).node, x.sharding)
 
 
 @op
@@ -56,4 +56,4 @@ def layer_norm(w: Parameters | None, x: Operand, eps: float = 1e-5, *, bias: boo
     weight, shift = _parameter(w, "weight", x, "ones"), _parameter(w if bias else None, "bias", x, "zeros")
     if _spans_devices(x):
         return _layer_norm(x, weight, shift, eps)
-    return Tensor(_local_layer_norm(x.local, weight, shift, eps).node, x.sharding)
+    return Tensor(layer_norm_op(x.local, weight, shift, eps).node, x.sharding)

@@ -134,7 +134,7 @@ def rotary_angles(
 
 
 @composite
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotate_op(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs, wide = cos.shape[-1], x.astype(float32)
     cos, sin, turned = cos[:, None], sin[:, None], wide[..., : 2 * pairs]
     a, b = (
@@ -157,7 +157,8 @@ def rotate(x: Operand, cos: Operand, sin: Operand, *, interleaved: bool = False)
         raise Error(f"cannot rotate {x}, which should be [tokens, heads, head_dim], by {cos} and {sin}")
     collectives.require_whole(x, [0, 2], "rotate")
     return Tensor(
-        _rotate(x.local, collectives.replicate(cos), collectives.replicate(sin), interleaved).node, x.sharding
+        rotate_op(x.local, collectives.replicate(cos), collectives.replicate(sin), interleaved).node,
+        x.sharding,
     )
 
 

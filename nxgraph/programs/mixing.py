@@ -249,7 +249,9 @@ class Separation:
                 detail = each.attrs["value"].tobytes() if each.op == "constant" else repr(each.attrs)
                 picks_entries = each.op == "slice" and self._flows[each].owners is None
                 unchanged = each.op in MOVES and len(set(inputs)) == 1 and not picks_entries
-                self._recipes[each] = inputs[0] if unchanged else hash((each.op, detail, inputs))
+                self._recipes[each] = (
+                    inputs[0] if unchanged else hash((each.composite or each.op, detail, inputs))
+                )
         return self._recipes[node]
 
     def _dot(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:

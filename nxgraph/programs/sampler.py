@@ -80,7 +80,7 @@ def _choose(
     return where(faults > 0, NOT_FINITE, tokens).astype(int32)
 
 
-_replaceable_choose = composite(_choose)
+choose_op = composite(_choose)
 
 
 def choose(
@@ -89,7 +89,7 @@ def choose(
     """Choose each row's token, greedily without `params`. A row with NaN or an infinity gets NOT_FINITE."""
     if logits.sharding and params is None:
         return _choose(logits, mask, penalty)  # The devices exchange their best tokens, not their logits.
-    return _replaceable_choose(collectives.replicate(logits), mask, penalty, params, noise)
+    return choose_op(collectives.replicate(logits), mask, penalty, params, noise)
 
 
 def log_softmax(logits: Array) -> Array:

@@ -12,7 +12,6 @@ _OPCODES = """parameter constant iota tuple get-tuple-element copy convert broad
     concatenate pad reverse add subtract multiply divide remainder negate abs sign floor ceil maximum minimum
     clamp power exponential log sqrt rsqrt tanh logistic sine cosine compare select and or xor not dot reduce
     gather scatter all-reduce all-gather custom-call"""
-_CALLS = "AwsNeuronErf AwsNeuronGelu AwsNeuronGeluApprxTanh AwsNeuronSilu AwsNeuronRmsNorm"
 _EXACT = 2**24  # the integers that float32 holds
 
 
@@ -20,20 +19,23 @@ def audit(module: Module) -> None:
     from nxgraph.hlo.schema import ELEMENT_TYPES
 
     opcodes, floats = set(_OPCODES.split()), {ELEMENT_TYPES[dtype][0] for dtype in FLOATS}
+    calls = {kernel.target for kernel in module.kernels}  # A lowering vouches for the targets that it emits.
     for computation in module.parsed().computations:
         by_id = {instruction.id: instruction for instruction in computation.instructions}
         for instruction in computation.instructions:
-            if fault := _fault(instruction, by_id, opcodes, floats):
+            if fault := _fault(instruction, by_id, opcodes, floats, calls):
                 location = module.locations.get(instruction.id)
                 where = f" at {location[0]}:{location[1]}" if location else ""
                 raise Error(f"Neuron cannot run the {instruction.opcode}{where} in {module.name}: {fault}")
 
 
-def _fault(instruction: Any, by_id: Mapping[int, Any], opcodes: set[str], floats: set[int]) -> str | None:
+def _fault(
+    instruction: Any, by_id: Mapping[int, Any], opcodes: set[str], floats: set[int], calls: set[str]
+) -> str | None:
     opcode, shape = instruction.opcode, instruction.shape
     if opcode not in opcodes:
         return "it is not among the operations that neuronx-cc is known to accept"
-    if opcode == "custom-call" and instruction.custom_call_target not in _CALLS.split():
+    if opcode == "custom-call" and instruction.custom_call_target not in calls:
         return f"neuronx-cc knows no {instruction.custom_call_target!r}"
     if opcode in ("dot", "all-reduce") and shape.element_type not in floats:
         return "it would round these integers to float32; convert them with .astype"
