@@ -22,11 +22,11 @@ def html(x: Tensor) -> str:
         return card(title, f"a traced tensor of {amount(local.nbytes, 'B')}")
     each = f"each holds {local}, {amount(local.nbytes, 'B')}"
     if x.sharding:
-        axis, layout = x.sharding
-        runs = [_runs(entries) for entries in layout.index[:_MOST_DEVICES]]
-        rows = [(own, _named(own, int((layout.index[n] == PADDING).sum()))) for n, own in enumerate(runs)]
+        axis, partition = x.sharding
+        runs = [_runs(entries) for entries in partition.index[:_MOST_DEVICES]]
+        rows = [(own, _named(own, int((partition.index[n] == PADDING).sum()))) for n, own in enumerate(runs)]
         return card(
-            title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, layout.size, tp, BLUE)
+            title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, partition.size, tp, BLUE)
         )
     if x.partial:
         rows = [([range(1)], "one term of the sum")] * min(tp, _MOST_DEVICES)

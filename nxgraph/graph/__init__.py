@@ -1,7 +1,5 @@
-"""Tensors, primitives and tracing.
+"""Nodes, primitives, tensors and tracing.
 
-A Tensor has the logical type that users see. Behind it stands a Node of the per-device graph, so
-sharding is settled while tracing and lowering only writes the nodes down.
+A Tensor has the global shape and the sharding that users see. It wraps a Node of the per-device graph, so
+tracing inserts the collectives, and lowering only writes the nodes as HLO.
 """
-
-from nxgraph.graph import tensor as tensor  # first, as it and the operations import each other

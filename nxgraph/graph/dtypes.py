@@ -1,4 +1,4 @@
-"""Element types and how they combine. None is 64 bits wide, as Neuron has no such types."""
+"""Element types and how they combine. There are no 64-bit types, because Neuron has none."""
 
 from typing import Any, TypeAlias
 
@@ -22,30 +22,30 @@ float32: DType = np.dtype(np.float32)
 
 FLOATS = (float32, bfloat16, float16)
 INTEGERS = (int32, uint32, int8, uint8)
-_NARROWED = {"float64": float32, "int64": int32, "uint64": uint32, "int16": int32, "uint16": int32}
+_CANONICAL = {"float64": float32, "int64": int32, "uint64": uint32, "int16": int32, "uint16": int32}
 
 
 def canonical(dtype: npt.DTypeLike) -> DType:
-    """The type that stands for `dtype` in a graph."""
+    """Return the type that a graph uses for `dtype`, such as float32 for float64."""
     try:
         found = np.dtype(dtype)
     except TypeError:
         raise Error(f"{dtype!r} is not a dtype") from None
     if found in FLOATS or found in INTEGERS or found == bool_:
         return found
-    if found.name in _NARROWED:
-        return _NARROWED[found.name]
+    if found.name in _CANONICAL:
+        return _CANONICAL[found.name]
     raise Error(f"tensors cannot hold {found}: use bool, an integer type, float32, bfloat16 or float16")
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
-    """`value` as an array of a graph's type, refusing integers that would wrap round."""
+    """Convert `value` to an array of a canonical type. Integers that would overflow are an error."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise Error(f"cannot make an array of this {type(value).__name__}: {error}") from None
-    own = canonical(array.dtype)
-    dtype = own if dtype is None else dtype
+    inferred = canonical(array.dtype)
+    dtype = inferred if dtype is None else dtype
     if dtype in INTEGERS and array.dtype != dtype and array.size:
         limits = np.iinfo(dtype)
         if not limits.min <= array.min().item() <= array.max().item() <= limits.max:
@@ -54,7 +54,7 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
 
 
 def promote(a: DType, b: DType) -> DType | None:
-    """The type of arithmetic between `a` and `b`, or None where neither should give way."""
+    """Return the result type of arithmetic on `a` and `b`, or None if they have no common type."""
     if a == b or b == bool_:
         return a
     if a == bool_:
@@ -64,8 +64,13 @@ def promote(a: DType, b: DType) -> DType | None:
     return next((wide for wide in (a, b) if wide in (float32, int32) and uint32 not in (a, b)), None)
 
 
+def accumulator(dtype: DType) -> DType:
+    """Return the 32-bit type in which sums and products of `dtype` accumulate."""
+    return float32 if dtype in FLOATS else uint32 if dtype == uint32 else int32
+
+
 def limits(dtype: DType) -> tuple[Any, Any]:
-    """The least and the greatest finite value."""
+    """Return the least and the greatest finite value."""
     if dtype == bool_:
         return False, True
     if dtype in FLOATS:

@@ -1,4 +1,4 @@
-"""Computing a graph's indices with numpy, for the checks that run when a model loads.
+"""Constant folding with numpy, for the checks of indices that run when a model loads.
 
 Arrays here are compact: an axis along which nothing varies has size 1, and broadcasts to the node's shape.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Node, Shape
+from nxgraph.graph.node import Node, Shape, with_size
 
 MOVES = {"broadcast", "reshape", "transpose", "reverse", "slice", "pad", "concatenate"}
 _AS_IN_NUMPY = "add subtract multiply maximum minimum power abs sign floor ceil sqrt log tanh"
@@ -32,12 +32,12 @@ def compact(array: Array) -> Array:
 
 
 def expanded(array: Array, axis: int, size: int) -> Array:
-    """The array with `axis` at its full size."""
-    return np.broadcast_to(array, (*array.shape[:axis], size, *array.shape[axis + 1 :]))
+    """Broadcast one axis of a compact array to its full size."""
+    return np.broadcast_to(array, with_size(array.shape, axis, size))
 
 
 def _reshaped(array: Array, old: Shape, new: Shape) -> Array:
-    """Axes fall into blocks that the reshape keeps apart. Only the blocks that vary are expanded."""
+    """Reshape a compact array. Of the blocks of axes that it keeps apart, only those that vary expand."""
     ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
     cuts = sorted({1, *ends[0]} & {1, *ends[1]})
     blocks = [[next(cut for cut in cuts if cut >= end) for end in own] for own in ends]
@@ -50,7 +50,7 @@ def _reshaped(array: Array, old: Shape, new: Shape) -> Array:
 
 
 def moved(node: Node, arrays: Sequence[Array]) -> Array:
-    """Apply one of the `MOVES` to an array for each operand."""
+    """Apply a node that only moves entries (one of `MOVES`) to its operands' values."""
     array, old, axes = arrays[0], node.operands[0].shape, node.attrs.get("dimensions", [])
     match node.op:
         case "broadcast":
@@ -69,9 +69,9 @@ def moved(node: Node, arrays: Sequence[Array]) -> Array:
                 array = expanded(array, axis, old[axis]) if any(width) else array
             return compact(np.pad(array, node.attrs["widths"], constant_values=arrays[1]))
     (axis,) = axes
-    others = np.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in arrays))
+    others = np.broadcast_shapes(*(with_size(x.shape, axis, 1) for x in arrays))
     parts = [
-        np.broadcast_to(x, (*others[:axis], operand.shape[axis], *others[axis + 1 :]))
+        np.broadcast_to(x, with_size(others, axis, operand.shape[axis]))
         for x, operand in zip(arrays, node.operands, strict=True)
     ]
     return compact(np.concatenate(parts, axis))
@@ -98,7 +98,7 @@ def _folded(node: Node, arrays: Sequence[Array]) -> Array:
 
 
 def fold(nodes: Sequence[Node], leaves: Mapping[Node, Array]) -> Array:
-    """The value of the last of `nodes`, which come operands first. `leaves` has those that are not folded."""
+    """Evaluate the last of `nodes`, which are sorted operands first. `leaves` holds the known values."""
     values = dict(leaves)
     for node in nodes:
         if node not in values:

@@ -13,6 +13,11 @@ Shape: TypeAlias = tuple[int, ...]
 Location: TypeAlias = tuple[str, int]
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """Return `shape` with the size of one axis replaced."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 class Spec(NamedTuple):
     """The type of an array on one device."""
 
@@ -71,7 +76,7 @@ class Node:
         return dict(zip(self.body.names, self.operands, strict=True)) if self.body else {}
 
     def results(self) -> list[Node]:
-        """One node for each result."""
+        """Return one node per result."""
         if isinstance(self.type, Spec):
             return [self]
         return [
@@ -91,8 +96,8 @@ def converted(node: Node, dtype: DType) -> Node:
 
 
 def ordered(outputs: Iterable[Node], skip: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node that the outputs need, operands first. The operands of a node to `skip` are left out."""
-    # Not recursive, because a deep model would overflow Python's stack.
+    """Sort the graph topologically, operands first. The walk does not go past a node that `skip` accepts."""
+    # This is not recursive, because a deep model would overflow Python's stack.
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(outputs))]

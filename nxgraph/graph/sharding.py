@@ -1,4 +1,8 @@
-"""How one axis of a tensor is spread over the devices."""
+"""How one axis of a tensor is divided among the devices.
+
+A model asks for a `Split`, which does not depend on the number of devices. For a given number it becomes a
+`Partition`, which lists the entries of each device. A tensor's `Sharding` is a partition and its axis.
+"""
 
 from __future__ import annotations
 
@@ -11,101 +15,111 @@ import numpy as np
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Shape
+from nxgraph.graph.node import Shape, with_size
 
 PADDING = -1
 
 
-class Layout:
-    """`index[rank, i]` is the logical index of a device's i-th entry, or PADDING. An index may repeat."""
+class Partition:
+    """Which entries of an axis of `size` each device holds.
+
+    `index[rank, i]` is the global index of a device's i-th entry, or PADDING. Several devices may hold
+    copies of one entry.
+    """
 
     def __init__(self, size: int, index: Array) -> None:
         self.size = size
         self.index = index.astype(np.int32)
-        self.local: int = index.shape[1]
+        self.local_size: int = index.shape[1]
         self._key = (size, index.shape, self.index.tobytes())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._key == other._key
+        return isinstance(other, Partition) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     @property
-    def exact(self) -> bool:
-        """Whether there is neither padding nor a copy."""
+    def is_even(self) -> bool:
+        """Whether the axis divides evenly, with no padding and no copies."""
         return self.index.size == self.size
 
     @functools.cached_property
-    def in_order(self) -> bool:
-        """Whether the devices' entries, end to end, are the axis followed by padding."""
+    def is_contiguous(self) -> bool:
+        """Whether concatenating the shards gives the axis in order, followed by padding."""
         flat = self.index.ravel()
         return bool((flat[: self.size] == np.arange(self.size)).all() and (flat[self.size :] < 0).all())
 
     @functools.cached_property
-    def owners(self) -> Array:
-        """For each logical index, its first place among the devices' entries end to end."""
-        values, places = np.unique(self.index, return_index=True)
-        return places[values >= 0].astype(np.int32)
+    def inverse(self) -> Array:
+        """The position of each global index in the concatenated shards. Of several copies it is the first."""
+        values, positions = np.unique(self.index, return_index=True)
+        return positions[values >= 0].astype(np.int32)
 
-    def widened(self, outer: int, inner: int) -> Layout:
-        """The layout after merging with whole axes of `outer` entries before and `inner` after."""
+    def flattened(self, outer: int, inner: int) -> Partition:
+        """Return the partition after a reshape from `[outer, size, inner]` to one axis."""
         if outer == inner == 1:
             return self
         index = self.index[:, None, :, None]
         merged = (np.arange(outer)[:, None, None] * self.size + index) * inner + np.arange(inner)
         merged = np.where(index < 0, PADDING, merged)
-        return Layout(outer * self.size * inner, merged.reshape(len(index), -1))
+        return Partition(outer * self.size * inner, merged.reshape(len(index), -1))
 
-    def narrowed(self, outer: int, inner: int) -> Layout | None:
-        """The inverse of `widened`, where there is one."""
-        if self.local % (outer * inner):
+    def unflattened(self, outer: int, inner: int) -> Partition | None:
+        """Undo `flattened`. The result is None if that would move entries between devices."""
+        if self.local_size % (outer * inner):
             return None
         first = self.index.reshape(len(self.index), outer, -1, inner)[:, 0, :, 0]
-        layout = Layout(self.size // (outer * inner), first // inner)
-        return layout if first.max() // inner < layout.size and layout.widened(outer, inner) == self else None
+        partition = Partition(self.size // (outer * inner), first // inner)
+        return (
+            partition
+            if first.max() // inner < partition.size and partition.flattened(outer, inner) == self
+            else None
+        )
 
 
 class Sharding(NamedTuple):
+    """The one axis of a tensor that is split, and how it is split."""
+
     axis: int
-    layout: Layout
+    partition: Partition
 
     def local_shape(self, shape: Shape) -> Shape:
-        return (*shape[: self.axis], self.layout.local, *shape[self.axis + 1 :])
+        return with_size(shape, self.axis, self.partition.local_size)
 
     def at(self, axis: int) -> Sharding:
-        return Sharding(axis, self.layout)
+        return Sharding(axis, self.partition)
 
     def __str__(self) -> str:
-        return f"axis {self.axis} split {len(self.layout.index)} x {self.layout.local}"
+        return f"axis {self.axis} split {len(self.partition.index)} x {self.partition.local_size}"
 
 
 @dataclass(frozen=True)
 class Split:
     """The size of an axis that is divided among the devices.
 
-    The axis is `groups` groups that stay together. Where the devices outnumber the groups, a group is
-    spread over up to `spread` of them: divided if it has several entries, copied if it has one.
+    The axis consists of `groups` equal groups, and a device holds whole groups. If there are more devices
+    than groups, several may share a group: they divide it if it has several entries, and else copy it.
     """
 
     size: int
     groups: int
-    spread: int = 1
+    max_devices_per_group: int = 1
 
-    def layout(self, tp: int) -> Layout:
-        return _layout(self, tp)
+    def partition(self, tp: int) -> Partition:
+        return _partition(self, tp)
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(split: Split, tp: int) -> Layout:
-    devices_a_group = max(1, min(split.spread, tp // split.groups))
+def _partition(split: Split, tp: int) -> Partition:
+    devices_per_group = max(1, min(split.max_devices_per_group, tp // split.groups))
     index = np.arange(split.size).reshape(split.groups, -1)
     if index.shape[1] == 1:
-        index = index.repeat(devices_a_group, axis=1)
-    index = np.pad(index, [(0, 0), (0, -index.shape[1] % devices_a_group)], constant_values=PADDING)
-    index = index.reshape(split.groups * devices_a_group, -1)
+        index = index.repeat(devices_per_group, axis=1)
+    index = np.pad(index, [(0, 0), (0, -index.shape[1] % devices_per_group)], constant_values=PADDING)
+    index = index.reshape(split.groups * devices_per_group, -1)
     index = np.pad(index, [(0, -len(index) % tp), (0, 0)], constant_values=PADDING)
-    return Layout(split.size, index.reshape(tp, -1))
+    return Partition(split.size, index.reshape(tp, -1))
 
 
 def split(size: int) -> Split:
@@ -126,16 +140,16 @@ def heads(query_heads: int, kv_heads: int) -> tuple[Split, Split]:
 
 @functools.lru_cache(maxsize=256)
 def reshaped(sharding: Sharding, old: Shape, new: Shape) -> Sharding | None:
-    """Where the split lands after a reshape that moves nothing between devices, if anywhere."""
+    """Return the sharding after a reshape, or None if the reshape would move entries between devices."""
     before, after = math.prod(old[: sharding.axis]), math.prod(old[sharding.axis + 1 :])
     for axis in sorted(range(len(new)), key=lambda axis: new[axis] == 1):
         new_before, new_after = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         outer, inner = math.gcd(before, new_before), math.gcd(after, new_after)
         if outer != min(before, new_before) or inner != min(after, new_after):
             continue
-        if new_before * new[axis] < before or before * sharding.layout.size < new_before:
+        if new_before * new[axis] < before or before * sharding.partition.size < new_before:
             continue
-        merged = sharding.layout.widened(before // outer, after // inner)
-        if layout := merged.narrowed(new_before // outer, new_after // inner):
-            return Sharding(axis, layout)
+        merged = sharding.partition.flattened(before // outer, after // inner)
+        if partition := merged.unflattened(new_before // outer, new_after // inner):
+            return Sharding(axis, partition)
     return None

@@ -1,7 +1,8 @@
-"""The value that model code handles."""
+"""Tensor, the traced array that model code works with."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -10,51 +11,56 @@ import numpy as np
 import numpy.typing as npt
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
+from nxgraph.graph import dtypes, primitives
 from nxgraph.graph.dtypes import Array, DType
-from nxgraph.graph.node import Node, Shape, Spec, ordered
+from nxgraph.graph.node import Node, Shape, Spec, ordered, with_size
 from nxgraph.graph.sharding import Sharding
-from nxgraph.graph.trace import current, emit, mistake, op, tracing
+from nxgraph.graph.trace import current, mistake, op, tracing
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+@functools.cache
+def _ops() -> dict[str, Callable[..., Tensor]]:
+    """Return the operations by name, for Tensor's operators and methods."""
+    # This is the only import from `ops` in `graph`. The operations are built on Tensor, so it has to be
+    # late: it runs when a method is first called, after every module has loaded.
+    from nxgraph.ops import contraction, elementwise, indexing, reduction, shapes
+
+    modules = (elementwise, shapes, indexing, reduction, contraction)
+    return {name: value for module in modules for name, value in vars(module).items() if callable(value)}
+
+
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def apply(self: Tensor, other: Operand) -> Tensor:
-        function: Callable[..., Tensor] = getattr(contraction if name == "matmul" else elementwise, name)
-        return function(other, self) if reflected else function(self, other)
+        return _ops()[name](other, self) if reflected else _ops()[name](self, other)
 
     return apply
 
 
 def _reduction(name: str) -> Callable[..., Tensor]:
     def apply(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        function: Callable[..., Tensor] = getattr(reduction, name)
-        return function(self, *args, **kwargs)
+        return _ops()[name](self, *args, **kwargs)
 
     return apply
 
 
-def _converted(node: Node, dtype: DType) -> Node:
-    return node if node.dtype == dtype else emit("convert", (node,), Spec(node.shape, dtype))
-
-
-def wide_sum(a: Node | None, b: Node | None) -> Node | None:
-    """The float32 sum of two terms, or the one that there is."""
+def add_terms(a: Node | None, b: Node | None) -> Node | None:
+    """Add two terms in float32. If one is None, return the other unchanged."""
     if not (a and b):
         return a or b
-    a, b = _converted(a, dtypes.float32), _converted(b, dtypes.float32)
-    return emit("add", (a, b), a.spec)
+    return primitives.elementwise("add", *(primitives.convert(x, dtypes.float32) for x in (a, b)))
 
 
 class Tensor:
     """An array that is being traced: a shape, a dtype and a sharding, but no values.
 
     A contraction over a split axis leaves each device with a `partial` sum. The all-reduce waits until
-    the value is needed, so that partial sums that are added together share one. So does rounding to 16 bits.
+    the value is needed, so that partial sums that are added together share one. Rounding to 16 bits waits
+    too. Until then the value is `reduced + all_reduce(partial)`, where either term may be None.
     """
 
-    __slots__ = ("dtype", "partial", "settled", "shape", "sharding", "trace")
+    __slots__ = ("dtype", "partial", "reduced", "shape", "sharding", "trace")
 
     def __init__(self, node: Node, sharding: Sharding | None = None, *, partial: bool = False) -> None:
         self.trace = current()
@@ -62,27 +68,23 @@ class Tensor:
         self.shape: Shape = node.shape
         self.sharding = sharding
         if sharding:
-            self.shape = (
-                *node.shape[: sharding.axis],
-                sharding.layout.size,
-                *node.shape[sharding.axis + 1 :],
-            )
+            self.shape = with_size(node.shape, sharding.axis, sharding.partition.size)
         self.partial: Node | None = node if partial else None
-        self.settled: Node | None = None if partial else node
+        self.reduced: Node | None = None if partial else node
 
     @property
     def node(self) -> Node:
-        """Each device's part of the value."""
+        """The node of each device's shard. Reading it emits the pending all-reduce, if there is one."""
         if self.partial:
-            total = emit("all-reduce", (self.partial,), self.partial.spec)
-            self.settled = _converted(wide_sum(self.settled, total) or total, self.dtype)
+            total = primitives.all_reduce(self.partial)
+            self.reduced = primitives.convert(add_terms(self.reduced, total) or total, self.dtype)
             self.partial = None
-        assert self.settled
-        return self.settled
+        assert self.reduced
+        return self.reduced
 
     @property
     def local(self) -> Tensor:
-        """Each device's part as a plain tensor, padding included."""
+        """Each device's shard, padding included, as a tensor with no sharding."""
         return Tensor(self.node) if self.sharding else self
 
     @property
@@ -95,7 +97,7 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return shapes.transpose(self)
+        return _ops()["transpose"](self)
 
     def __repr__(self) -> str:
         placement = self.sharding or ("partial sum" if self.partial else "replicated")
@@ -124,53 +126,52 @@ class Tensor:
     __array__ = __array_function__ = __int__ = __float__ = __index__ = item = tolist = _no_value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand, **options: Any) -> Tensor:
-        """numpy comes here for `array + tensor`, and for `np.exp(tensor)`."""
+        """numpy calls this for `array + tensor`, and for `np.exp(tensor)`."""
         name = "abs" if ufunc is np.absolute else ufunc.__name__
-        function: Callable[..., Tensor] | None
-        function = contraction.matmul if ufunc is np.matmul else getattr(elementwise, name, None)
+        function = _ops().get(name)
         if not function or method != "__call__" or options:
             self._no_value()
         return function(*operands)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return indexing.getitem(self, key)
+        return _ops()["getitem"](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise mistake(f"{self} is immutable: build a new tensor with nx.where, nx.scatter or nx.concatenate")
 
     def astype(self, dtype: npt.DTypeLike) -> Tensor:
-        return elementwise.astype(self, dtype)
+        return _ops()["astype"](self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return _ops()["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def flatten(self, start: int = 0) -> Tensor:
         """Merge the axes from `start` on."""
-        return shapes.reshape(self, (*self.shape[:start], math.prod(self.shape[start:])))
+        return _ops()["reshape"](self, (*self.shape[:start], math.prod(self.shape[start:])))
 
     def transpose(self, *axes: Any) -> Tensor:
-        return shapes.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+        return _ops()["transpose"](self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return shapes.swapaxes(self, axis1, axis2)
+        return _ops()["swapaxes"](self, axis1, axis2)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
-        return shapes.squeeze(self, axis)
+        return _ops()["squeeze"](self, axis)
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-        return elementwise.clip(self, min, max)
+        return _ops()["clip"](self, min, max)
 
     def __pos__(self) -> Tensor:
         return self
 
     def __neg__(self) -> Tensor:
-        return elementwise.negative(self)
+        return _ops()["negative"](self)
 
     def __abs__(self) -> Tensor:
-        return elementwise.abs(self)
+        return _ops()["abs"](self)
 
     def __invert__(self) -> Tensor:
-        return elementwise.invert(self)
+        return _ops()["invert"](self)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -197,17 +198,16 @@ Operand: TypeAlias = Tensor | Array | float
 
 
 def tensor(value: Any, dtype: DType | None = None) -> Tensor:
-    """`value` if it is a tensor of this trace; otherwise a constant, of `dtype` where given."""
+    """Return `value` if it is a tensor of this trace. Anything else becomes a constant of `dtype`."""
     if not isinstance(value, Tensor):
-        array = np.array(dtypes.as_array(value, dtype))
-        return Tensor(emit("constant", (), Spec(array.shape, array.dtype), value=array))
-    if value.trace is not tracing() and not _is_of_weights_alone(value):
+        return Tensor(primitives.constant(value, dtype))
+    if value.trace is not tracing() and not _depends_only_on_weights(value):
         raise Error(escaped(value))
     return value
 
 
-def _is_of_weights_alone(x: Tensor) -> bool:
-    """Such a tensor is the same in every trace, so a model's head, which is traced apart, may use it."""
+def _depends_only_on_weights(x: Tensor) -> bool:
+    """Such a tensor is the same in every trace, so the separately traced LM head may use it."""
     operations = {node.op for node in ordered([x.node])}
     return "weight" in operations and "input" not in operations and x.trace.tp == current().tp
 
@@ -217,12 +217,19 @@ def escaped(x: Tensor) -> str:
 
 
 def placeholder(spec: Spec) -> Tensor:
-    """An input of the program."""
-    return Tensor(emit("input", (), spec))
+    """Create an input of the program."""
+    return Tensor(primitives.parameter(spec))
+
+
+def as_shape(shape: int | Sequence[int], min_size: int = 0) -> Shape:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    if not all(isinstance(size, int | np.integer) and size >= min_size for size in sizes):
+        raise Error(f"{shape} is not a shape")
+    return tuple(int(size) for size in sizes)
 
 
 def axis_of(x: Tensor, axis: int, extra: int = 0) -> int:
-    """`axis` counted from the front, in a tensor of `extra` more axes than `x`."""
+    """Check `axis` and make it non-negative, for a tensor with `extra` more axes than `x`."""
     rank = x.ndim + extra
     if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
         raise Error(f"{x} has no axis {axis!r}")
@@ -245,7 +252,3 @@ def tap(name: str, x: Tensor) -> Tensor:
         raise Error(f"two tensors are tapped as {name!r}: put the layer's number in the name")
     current().taps[name] = tensor(x)
     return x
-
-
-# The operations are written in terms of Tensor, and its methods in terms of them.
-from nxgraph.ops import contraction, elementwise, indexing, reduction, shapes  # noqa: E402

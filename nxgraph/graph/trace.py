@@ -1,4 +1,4 @@
-"""The trace that operations join, and the decorator that makes a function an operation."""
+"""The current trace, and the decorator that makes a function an operation."""
 
 from __future__ import annotations
 
@@ -8,20 +8,19 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 
 from nxgraph.errors import Error
 from nxgraph.graph.node import Body, Location, Node, Spec
 
-if TYPE_CHECKING:
-    from nxgraph.graph.tensor import Tensor
-
 P = ParamSpec("P")
 R = TypeVar("R")
+EagerRunner: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+_eager_runner: EagerRunner | None = None
 
 
 class Lookup(NamedTuple):
@@ -38,14 +37,11 @@ class Trace:
     `symbols` names the sizes that stand for any size, such as a model's number of tokens.
     """
 
-    # nxgraph.jit fills this in: the graph itself knows no backend.
-    run_at_once: ClassVar[Callable[..., Any]]
-
     def __init__(self, tp: int = 1, symbols: Mapping[int, str] | None = None) -> None:
         self.tp, self.symbols = tp, symbols or {}
         self.lookups: list[Lookup] = []
         self.location: Location | None = None
-        self.taps: dict[str, Tensor] = {}
+        self.taps: dict[str, Any] = {}  # The values are Tensors, which are built on this module.
         self.bodies: dict[Hashable, Body] = {}
 
     def __enter__(self) -> Trace:
@@ -54,6 +50,15 @@ class Trace:
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
+
+
+def set_eager_runner(runner: EagerRunner) -> None:
+    """Register `runner(operation, args, kwargs)`, which computes an operation called outside any trace.
+
+    It takes a backend, which this package knows nothing of, so `api/jit.py` provides it.
+    """
+    global _eager_runner
+    _eager_runner = runner
 
 
 def tracing() -> Trace | None:
@@ -68,7 +73,7 @@ def current() -> Trace:
 
 
 def emit(op: str, operands: tuple[Node, ...], type: Spec | list[Spec], **attrs: Any) -> Node:
-    """A node that remembers the user's line."""
+    """Create a node that records the user's current line."""
     trace = _current.get()
     return Node(op, operands, type, attrs, trace.location if trace else None)
 
@@ -84,6 +89,7 @@ def _users_line() -> Location | None:
 
 
 def place(location: Location) -> str:
+    """Format a source location for a message."""
     file, line = location
     name = os.path.basename(file)
     in_cell = name.startswith("<") or name.removesuffix(".py").isdigit()  # Jupyter names a cell by a hash
@@ -91,7 +97,7 @@ def place(location: Location) -> str:
 
 
 def mistake(message: str) -> Error:
-    """An error that names the user's line."""
+    """Create an error that names the user's current line."""
     return error_at(_users_line(), message)
 
 
@@ -112,13 +118,14 @@ def call_back(function: Callable[..., R], *args: Any) -> R:
 
 
 def op(function: Callable[P, R]) -> Callable[P, R]:
-    """Make `function` an operation: traced inside a trace, computed at once outside."""
+    """Make `function` an operation: it adds nodes inside a trace, and runs eagerly outside one."""
 
     @functools.wraps(function)
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:
         trace = _current.get()
         if trace is None:
-            return cast(R, Trace.run_at_once(operation, args, kwargs))
+            assert _eager_runner, "importing nxgraph registers it"
+            return cast(R, _eager_runner(operation, args, kwargs))
         if trace.location:
             return function(*args, **kwargs)
         trace.location = _users_line()
@@ -127,7 +134,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
         except Error as error:
             if error.location:
                 raise
-            # A new error, so that the traceback ends at the user's line and not deep in here.
+            # Raise a new error, so that the traceback ends at the user's line and not deep in here.
             raise mistake(str(error)) from None
         finally:
             trace.location = None

@@ -5,92 +5,117 @@ from collections.abc import Sequence
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes, recipes
-from nxgraph.graph.node import Spec
-from nxgraph.graph.sharding import Layout, Sharding, Split, split
+from nxgraph.graph import dtypes, primitives, recipes
+from nxgraph.graph.dtypes import Array
+from nxgraph.graph.node import Node, Spec
+from nxgraph.graph.sharding import Partition, Sharding, Split, split
 from nxgraph.graph.tensor import Operand, Tensor, axis_of, tensor
-from nxgraph.graph.trace import current, emit, op
-from nxgraph.ops import elementwise, indexing, shapes
+from nxgraph.graph.trace import current, op
 
 
 def rank() -> Tensor:
-    return Tensor(recipes.weight(recipes.Rank(), Spec((1,), dtypes.int32)))[0]
+    """Return this device's number, as a scalar."""
+    return Tensor(primitives.reshape(recipes.weight(recipes.Rank(), Spec((1,), dtypes.int32)), ()))
 
 
-def first_index(layout: Layout) -> Tensor:
-    """Where this device's entries start, among all devices' entries end to end."""
-    return rank() * layout.local
+def shard_offset(partition: Partition) -> Tensor:
+    """Return the position at which this device's shard starts in the concatenated shards."""
+    return Tensor(primitives.elementwise("multiply", rank().node, primitives.constant(partition.local_size)))
 
 
-def local_indices(layout: Layout) -> Tensor:
-    """The logical index of each of this device's entries. Padding gets some index in range."""
-    if layout.in_order:
-        return elementwise.minimum(shapes.arange(layout.local) + first_index(layout), layout.size - 1)
-    return indexing.gather(tensor(np.maximum(layout.index, 0)), rank(), 0)
+def _shard_positions(partition: Partition) -> Node:
+    """Return the position of each of this device's entries in the concatenated shards."""
+    offset = primitives.broadcast_to(shard_offset(partition).node, (partition.local_size,))
+    return primitives.elementwise("add", primitives.iota(partition.local_size), offset)
+
+
+def _full_like(x: Node, value: int) -> Node:
+    return primitives.broadcast_to(primitives.constant(value, x.dtype), x.shape)
+
+
+def _row_of_rank(table: Array) -> Node:
+    return primitives.gather(primitives.constant(table, dtypes.int32), rank().node, 0)
+
+
+def local_indices(partition: Partition) -> Tensor:
+    """Return the global index of each of this device's entries. Padding gets an arbitrary index in range."""
+    if not partition.is_contiguous:
+        return Tensor(_row_of_rank(np.maximum(partition.index, 0)))
+    positions = _shard_positions(partition)
+    return Tensor(primitives.elementwise("minimum", positions, _full_like(positions, partition.size - 1)))
+
+
+def _is_counted(partition: Partition) -> Node:
+    """Return, for each of this device's entries, whether it is neither padding nor a later copy."""
+    if partition.is_contiguous:
+        positions = _shard_positions(partition)
+        return primitives.compare("LT", positions, _full_like(positions, partition.size))
+    table = np.isin(np.arange(partition.index.size), partition.inverse).reshape(partition.index.shape)
+    flags = _row_of_rank(table)
+    return primitives.compare("GT", flags, _full_like(flags, 0))
 
 
 def masked(x: Tensor, fill: Operand) -> Tensor:
-    """This device's part, with `fill` for padding and for copies, so that each entry counts once."""
-    if not x.sharding or x.sharding.layout.exact:
+    """Return this device's shard with `fill` in place of padding and copies, so each entry counts once."""
+    if not x.sharding or x.sharding.partition.is_even:
         return x.local
-    axis, layout = x.sharding
-    if layout.in_order:
-        owned = shapes.arange(layout.local) + first_index(layout) < layout.size
-    else:
-        table = np.isin(np.arange(layout.index.size), layout.owners).reshape(layout.index.shape)
-        owned = indexing.gather(tensor(table.astype(np.int32)), rank(), 0) > 0
-    return elementwise.where(owned.reshape(-1, *[1] * (x.ndim - axis - 1)), x.local, fill)
+    axis, partition = x.sharding
+    mask = primitives.reshape(_is_counted(partition), (partition.local_size, *[1] * (x.ndim - axis - 1)))
+    operands = (primitives.broadcast_to(n, x.node.shape) for n in (mask, x.node, tensor(fill, x.dtype).node))
+    return Tensor(primitives.elementwise("select", *operands))
 
 
-def all_gather(local: Tensor, axis: int) -> Tensor:
-    shape = (*local.shape[:axis], local.shape[axis] * current().tp, *local.shape[axis + 1 :])
-    return Tensor(emit("all-gather", (local.node,), Spec(shape, local.dtype), dimensions=[axis]))
+def stacked(local: Tensor) -> Tensor:
+    """Stack every device's `local` along a new first axis."""
+    return Tensor(primitives.all_gather(primitives.reshape(local.node, (1, *local.shape)), 0))
 
 
 def summed(local: Tensor) -> Tensor:
-    """The sum of every device's `local`."""
+    """Sum `local` over the devices, as JAX's `psum` does. Floats stay a partial sum until they are needed."""
     if local.dtype in dtypes.FLOATS:
         return Tensor(local.node, partial=True)
-    return all_gather(local[None], 0).sum(0).astype(local.dtype)  # Neuron all-reduces in float32
+    # Neuron all-reduces in float32, which would round large integers.
+    terms = primitives.convert(stacked(local).node, dtypes.accumulator(local.dtype))
+    return Tensor(primitives.convert(primitives.reduce("add", terms, 0, [0]), local.dtype))
 
 
 @op
 def replicate(x: Operand) -> Tensor:
-    """The whole of `x` on every device."""
+    """Gather the whole of `x` on every device."""
     x = tensor(x)
     if not x.sharding:
         return Tensor(x.node)
-    axis, layout = x.sharding
-    gathered = all_gather(x.local, axis)
-    if layout.in_order:
-        return gathered[(slice(None),) * axis + (slice(layout.size),)]
-    return indexing.gather(gathered, tensor(layout.owners), axis)
+    axis, partition = x.sharding
+    gathered = primitives.all_gather(x.node, axis)
+    if partition.is_contiguous:
+        return Tensor(primitives.slice_in_dim(gathered, 0, partition.size, axis))
+    return Tensor(primitives.gather(gathered, primitives.constant(partition.inverse), axis))
 
 
 @op
 def shard(x: Operand, axis: int, like: Split | None = None) -> Tensor:
-    """`x` with `axis` divided among the devices: evenly, or `like` a result of `nx.heads`."""
+    """Divide `axis` of `x` among the devices: evenly, or `like` a result of `nx.heads`."""
     x = tensor(x)
     axis = axis_of(x, axis)
     like = like or split(x.shape[axis])
     if not isinstance(like, Split) or like.size != x.shape[axis]:
         raise Error(f"axis {axis} of {x} cannot be split like {like}")
-    return resharded(x, Sharding(axis, like.layout(current().tp))) if current().tp > 1 else x
+    return resharded(x, Sharding(axis, like.partition(current().tp))) if current().tp > 1 else x
 
 
 def resharded(x: Tensor, sharding: Sharding) -> Tensor:
     if x.sharding == sharding:
         return x
-    whole = replicate(x)
-    node = whole.node
+    node = replicate(x).node
     if node.op == "broadcast" and sharding.axis not in node.attrs["dimensions"]:
-        local = Spec(sharding.local_shape(x.shape), x.dtype)
-        return Tensor(emit("broadcast", node.operands, local, **node.attrs), sharding)
-    return Tensor(indexing.gather(whole, local_indices(sharding.layout), sharding.axis).node, sharding)
+        local = primitives.broadcast_in_dim(node.operands[0], sharding.local_shape(x.shape), **node.attrs)
+    else:
+        local = primitives.gather(node, local_indices(sharding.partition).node, sharding.axis)
+    return Tensor(local, sharding)
 
 
 def aligned(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sharding | None]:
-    """Tensors of one rank, all split as the split ones among them are."""
+    """Give tensors of one rank the same sharding, by splitting the replicated ones like the others."""
     shardings = {x.sharding for x in tensors if x.sharding}
     if len(shardings) > 1:
         raise ambiguous(tensors)
@@ -99,6 +124,7 @@ def aligned(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sharding | None]:
 
 
 def ambiguous(tensors: Sequence[Tensor]) -> Error:
+    """Create the error for operands whose shardings conflict."""
     return Error(
         f"the sharding is ambiguous, as {' and '.join(str(x) for x in tensors if x.sharding)} are split "
         "differently: write nx.replicate(x) or nx.shard(x, axis) on one of them"
@@ -106,5 +132,6 @@ def ambiguous(tensors: Sequence[Tensor]) -> Error:
 
 
 def require_whole(x: Tensor, axes: Sequence[int], verb: str) -> None:
+    """Raise an error if `x` is split along one of `axes`."""
     if x.sharding and x.sharding.axis in axes:
         raise Error(f"cannot {verb} {x} along its split axis: write nx.replicate(x) first")

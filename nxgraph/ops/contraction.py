@@ -6,15 +6,15 @@ from collections import Counter
 import numpy.typing as npt
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
-from nxgraph.graph.node import Spec
+from nxgraph.graph import dtypes, primitives
 from nxgraph.graph.tensor import Operand, Tensor, tensor
-from nxgraph.graph.trace import emit, op
+from nxgraph.graph.trace import op
 from nxgraph.ops import collectives, elementwise, shapes
+from nxgraph.ops.broadcasting import broadcast_to
 
 
 def _parse(equation: str, operands: list[Tensor]) -> tuple[list[str], str]:
-    """Each operand's labels and the result's, with digits for the axes that "..." stands for."""
+    """Return the labels of each operand and of the result, with digits for the axes of "..."."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     mismatch = Error(f"einsum {equation!r} does not fit {operands}")
@@ -34,38 +34,34 @@ def _parse(equation: str, operands: list[Tensor]) -> tuple[list[str], str]:
     return terms, result
 
 
-def _summed_down(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
+def _sum_unneeded(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
     """Take the diagonal of each repeated label, and sum over the labels that are not needed."""
     for second, label in reversed(list(enumerate(labels))):
         if (first := labels.index(label)) < second:
             index = shapes.arange(x.shape[first])
             a, b = (index.reshape(-1, *[1] * (x.ndim - axis - 1)) for axis in (first, second))
             x, labels = elementwise.where(a == b, x, 0).sum(second), labels[:second] + labels[second + 1 :]
-    gone = [axis for axis, label in enumerate(labels) if label not in needed]
-    return x.sum(gone) if gone else x, "".join(label for label in labels if label in needed)
+    dropped = [axis for axis, label in enumerate(labels) if label not in needed]
+    return x.sum(dropped) if dropped else x, "".join(label for label in labels if label in needed)
 
 
 def _dot(a: Tensor, left: str, b: Tensor, right: str, needed: str) -> tuple[Tensor, str]:
     batch = [label for label in left if label in right and label in needed]
     summed = [label for label in left if label in right and label not in needed]
     labels = "".join(batch + [label for label in left + right if (label in left) != (label in right)])
-    splits = {(own[x.sharding.axis], x.sharding) for x, own in ((a, left), (b, right)) if x.sharding}
-    if len({(label, sharding.layout) for label, sharding in splits}) > 1:
+    splits = {(term[x.sharding.axis], x.sharding) for x, term in ((a, left), (b, right)) if x.sharding}
+    if len({(label, sharding.partition) for label, sharding in splits}) > 1:
         raise collectives.ambiguous([a, b])
     split_label, sharding = splits.pop() if splits else ("", None)
 
-    def local(x: Tensor, own: str) -> Tensor:
-        if sharding and split_label in own:
-            x = collectives.resharded(x, sharding.at(own.index(split_label)))
+    def local(x: Tensor, term: str) -> Tensor:
+        if sharding and split_label in term:
+            x = collectives.resharded(x, sharding.at(term.index(split_label)))
         return collectives.masked(x, 0) if split_label in summed else x.local
 
     a, b = local(a, left), local(b, right)
-    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
-    spec = Spec(
-        tuple(sizes[label] for label in labels), dtypes.float32 if a.dtype in dtypes.FLOATS else a.dtype
-    )
-    numbers = [[own.index(label) for label in group] for group in (summed, batch) for own in (left, right)]
-    node = emit("dot", (a.node, b.node), spec, contracting=numbers[:2], batch=numbers[2:])
+    numbers = [[term.index(label) for label in group] for group in (summed, batch) for term in (left, right)]
+    node = primitives.dot(a.node, b.node, contracting=numbers[:2], batch=numbers[2:])
     if split_label in summed:
         return collectives.summed(Tensor(node)), labels
     return Tensor(node, sharding and sharding.at(labels.index(split_label))), labels
@@ -89,15 +85,13 @@ def einsum(equation: str, *operands: Operand, dtype: npt.DTypeLike | None = None
                     f"cannot multiply {' and '.join(map(str, tensors))}: sizes {known} and {size} meet"
                 )
             sizes[label] = known if size == 1 else size
-    tensors = [
-        shapes.broadcast_to(x, [sizes[i] for i in term]) for term, x in zip(terms, tensors, strict=True)
-    ]
-    total, labels = _summed_down(tensors[0], terms[0], "".join(terms[1:]) + result)
+    tensors = [broadcast_to(x, [sizes[i] for i in term]) for term, x in zip(terms, tensors, strict=True)]
+    total, labels = _sum_unneeded(tensors[0], terms[0], "".join(terms[1:]) + result)
     for n in range(1, len(terms)):
         later = "".join(terms[n + 1 :]) + result
-        other, own = _summed_down(tensors[n], terms[n], labels + later)
+        other, term = _sum_unneeded(tensors[n], terms[n], labels + later)
         total, other = elementwise.promoted(total, other)
-        total, labels = _dot(total, labels, other, own, later)
+        total, labels = _dot(total, labels, other, term, later)
     total = shapes.transpose(total, [labels.index(label) for label in result])
     return total.astype(tensors[0].dtype if dtype is None else dtype)
 

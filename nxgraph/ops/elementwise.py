@@ -1,19 +1,24 @@
-"""Operations on each entry, with numpy's broadcasting."""
+"""Elementwise operations, with numpy's broadcasting."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, ParamSpec, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
-from nxgraph.graph.dtypes import FLOATS, DType
-from nxgraph.graph.node import Shape, Spec
-from nxgraph.graph.tensor import Operand, Tensor, tensor, wide_sum
-from nxgraph.graph.trace import current, emit, op
-from nxgraph.ops import collectives, shapes
+from nxgraph.graph import dtypes, primitives
+from nxgraph.graph.dtypes import FLOATS
+from nxgraph.graph.node import Node
+from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.tensor import Operand, Tensor, add_terms, tensor
+from nxgraph.graph.trace import current, op
+from nxgraph.ops import collectives
+from nxgraph.ops.broadcasting import broadcast_to, common_shape
+
+P = ParamSpec("P")
+_Kind: TypeAlias = Literal["floats", "numbers", "bits"]
 
 _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32, np.float64: dtypes.float32}
 
@@ -25,13 +30,13 @@ def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
         return x
     if x.partial and x.dtype == dtypes.float32 and dtype in FLOATS:
         narrow = copy.copy(x)
-        narrow.dtype = dtype  # it rounds after its all-reduce
+        narrow.dtype = dtype  # The conversion happens after the all-reduce.
         return narrow
-    return Tensor(emit("convert", (x.node,), Spec(x.node.shape, dtype)), x.sharding)
+    return Tensor(primitives.convert(x.node, dtype), x.sharding)
 
 
 def promoted(*operands: Operand) -> list[Tensor]:
-    """The operands as tensors of one type. A Python number takes on a type of its own kind."""
+    """Convert the operands to tensors of one type. Python numbers are weakly typed, as in JAX."""
     values = [x if type(x) in _PYTHON_NUMBERS else tensor(x) for x in operands]
     dtype = dtypes.bool_
     for x in values:
@@ -50,22 +55,20 @@ def promoted(*operands: Operand) -> list[Tensor]:
     return [astype(tensor(x, dtype), dtype) for x in values]
 
 
-def common_shape(*tensors: Tensor) -> Shape:
-    try:
-        return np.broadcast_shapes(*(x.shape for x in tensors))
-    except ValueError:
-        raise Error(f"the shapes of {' and '.join(map(str, tensors))} do not broadcast") from None
-
-
-def _apply(opcode: str, operands: list[Tensor], dtype: DType, **attrs: Any) -> Tensor:
+def _broadcast(operands: list[Tensor]) -> tuple[list[Node], Sharding | None]:
+    """Give the operands one shape and one sharding, and return their nodes."""
     shape = common_shape(*operands)
-    operands, sharding = collectives.aligned([shapes.broadcast_to(x, shape) for x in operands])
-    nodes = tuple(x.node for x in operands)
-    return Tensor(emit(opcode, nodes, Spec(nodes[0].shape, dtype), **attrs), sharding)
+    operands, sharding = collectives.aligned([broadcast_to(x, shape) for x in operands])
+    return [x.node for x in operands], sharding
 
 
-def _typed(name: str, takes: str, *operands: Operand) -> list[Tensor]:
-    """Operands of one type, for an operation that takes "floats", "numbers", "bits" or "anything"."""
+def _apply(opcode: str, operands: list[Tensor]) -> Tensor:
+    nodes, sharding = _broadcast(operands)
+    return Tensor(primitives.elementwise(opcode, *nodes), sharding)
+
+
+def _typed(name: str, takes: _Kind, *operands: Operand) -> list[Tensor]:
+    """Promote the operands to one type of the kind that the operation `name` takes."""
     tensors = promoted(*operands)
     dtype = tensors[0].dtype
     if takes == "floats" and dtype not in FLOATS:
@@ -75,22 +78,31 @@ def _typed(name: str, takes: str, *operands: Operand) -> list[Tensor]:
     return tensors
 
 
-def _unary(name: str, opcode: str, takes: str = "floats") -> Callable[[Operand], Tensor]:
+def _named_op(name: str, function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+def _unary(name: str, opcode: str, takes: _Kind = "floats") -> Callable[[Operand], Tensor]:
     def function(x: Operand) -> Tensor:
-        operands = _typed(name, takes, x)
-        return _apply(opcode, operands, operands[0].dtype)
+        return _apply(opcode, _typed(name, takes, x))
 
-    function.__name__ = function.__qualname__ = name
-    return op(function)
+    return _named_op(name, function)
 
 
-def _binary(name: str, opcode: str, takes: str, **attrs: str) -> Callable[[Operand, Operand], Tensor]:
+def _binary(name: str, opcode: str, takes: _Kind) -> Callable[[Operand, Operand], Tensor]:
     def function(a: Operand, b: Operand) -> Tensor:
-        operands = _typed(name, takes, a, b)
-        return _apply(opcode, operands, dtypes.bool_ if opcode == "compare" else operands[0].dtype, **attrs)
+        return _apply(opcode, _typed(name, takes, a, b))
 
-    function.__name__ = function.__qualname__ = name
-    return op(function)
+    return _named_op(name, function)
+
+
+def _comparison(name: str, direction: str) -> Callable[[Operand, Operand], Tensor]:
+    def function(a: Operand, b: Operand) -> Tensor:
+        nodes, sharding = _broadcast(promoted(a, b))
+        return Tensor(primitives.compare(direction, *nodes), sharding)
+
+    return _named_op(name, function)
 
 
 exp = _unary("exp", "exponential")
@@ -117,12 +129,12 @@ minimum = _binary("minimum", "minimum", "numbers")
 bitwise_and = _binary("bitwise_and", "and", "bits")
 bitwise_or = _binary("bitwise_or", "or", "bits")
 bitwise_xor = _binary("bitwise_xor", "xor", "bits")
-equal = _binary("equal", "compare", "anything", direction="EQ")
-not_equal = _binary("not_equal", "compare", "anything", direction="NE")
-less = _binary("less", "compare", "anything", direction="LT")
-less_equal = _binary("less_equal", "compare", "anything", direction="LE")
-greater = _binary("greater", "compare", "anything", direction="GT")
-greater_equal = _binary("greater_equal", "compare", "anything", direction="GE")
+equal = _comparison("equal", "EQ")
+not_equal = _comparison("not_equal", "NE")
+less = _comparison("less", "LT")
+less_equal = _comparison("less_equal", "LE")
+greater = _comparison("greater", "GT")
+greater_equal = _comparison("greater_equal", "GE")
 
 
 @op
@@ -161,7 +173,7 @@ def log1p(x: Operand) -> Tensor:
 
 @op
 def expm1(x: Operand) -> Tensor:
-    """exp(x) - 1, in a form that cancels nothing near 0."""
+    """exp(x) - 1, computed without cancellation near 0."""
     (x,) = _typed("expm1", "floats", x)
     wide = x.astype(dtypes.float32)
     return (tanh(wide / 2) * (exp(wide) + 1)).astype(x.dtype)
@@ -186,14 +198,14 @@ def logical_not(x: Operand) -> Tensor:
 def add(a: Operand, b: Operand) -> Tensor:
     a, b = _typed("add", "numbers", a, b)
     if not (a.partial or b.partial) or a.sharding or b.sharding:
-        return _apply("add", [a, b], a.dtype)
+        return _apply("add", [a, b])
     shape = common_shape(a, b)
-    a, b = shapes.broadcast_to(a, shape), shapes.broadcast_to(b, shape)
-    if not (a.partial or b.partial):  # broadcasting needed their values
-        return _apply("add", [a, b], a.dtype)
+    a, b = broadcast_to(a, shape), broadcast_to(b, shape)
+    if not (a.partial or b.partial):  # Broadcasting has all-reduced them.
+        return _apply("add", [a, b])
     total = copy.copy(a)
     total.trace = current()
-    total.partial, total.settled = wide_sum(a.partial, b.partial), wide_sum(a.settled, b.settled)
+    total.partial, total.reduced = add_terms(a.partial, b.partial), add_terms(a.reduced, b.reduced)
     return total
 
 
@@ -211,15 +223,15 @@ def _zero_where_undefined(result: Tensor, divisor: Operand) -> Tensor:
 @op
 def remainder(a: Operand, b: Operand) -> Tensor:
     x, y = _typed("remainder", "numbers", a, b)
-    truncated = _apply("remainder", [x, y], x.dtype)  # XLA's has the sign of x; numpy's that of y
+    truncated = _apply("remainder", [x, y])  # XLA's has the sign of x, and numpy's that of y.
     return _zero_where_undefined(where(_signs_differ(truncated, y), truncated + y, truncated), b)
 
 
 @op
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     x, y = _typed("floor_divide", "numbers", a, b)
-    truncated = _apply("remainder", [x, y], x.dtype)
-    quotient = _apply("divide", [x - truncated, y], x.dtype)
+    truncated = _apply("remainder", [x, y])
+    quotient = _apply("divide", [x - truncated, y])
     if x.dtype in FLOATS:
         quotient = floor(quotient + 0.5)
         return where(y == 0, x / y, where(_signs_differ(truncated, y), quotient - 1, quotient))
@@ -241,11 +253,11 @@ def power(a: Operand, b: Operand) -> Tensor:
         return square(a) * a if b == 3 else square(a)
     base, exponent = _typed("power", "numbers", a, b)
     if base.dtype in FLOATS:
-        return _apply("power", [base, exponent], base.dtype)
+        return _apply("power", [base, exponent])
     largest = int(b if isinstance(b, int | np.integer) else dtypes.limits(base.dtype)[1])
     if largest < 0:
         raise Error(f"{base} has no negative power, as it holds integers: convert with .astype")
-    common_shape(base, exponent)
+    common_shape(base, exponent)  # This raises if they do not broadcast.
     return _integer_power(base, exponent, largest.bit_length())
 
 
@@ -277,4 +289,4 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     if condition.dtype != dtypes.bool_:
         raise Error(f"where needs a bool condition, not {condition}")
     a, b = promoted(a, b)
-    return _apply("select", [condition, a, b], a.dtype)
+    return _apply("select", [condition, a, b])

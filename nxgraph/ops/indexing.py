@@ -6,22 +6,21 @@ from typing import Any
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
-from nxgraph.graph.node import Spec
+from nxgraph.graph import dtypes, primitives
 from nxgraph.graph.tensor import Operand, Tensor, axis_of, tensor
-from nxgraph.graph.trace import Lookup, current, emit, op
+from nxgraph.graph.trace import Lookup, current, op
 from nxgraph.ops import collectives, elementwise, shapes
+from nxgraph.ops.broadcasting import broadcast_to, common_shape
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """`take` for whole tensors and indices that are known to be in range."""
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return Tensor(emit("gather", (x.node, indices[..., None].node), Spec(shape, x.dtype), axis=axis))
+    """Like `take`, for tensors that are not split and indices that are known to be in range."""
+    return Tensor(primitives.gather(x.node, indices.node, axis))
 
 
 def scatter_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    """`scatter` for whole tensors and a vector of indices that are known to be in range."""
-    return Tensor(emit("scatter", (x.node, indices[:, None].node, rows.node), x.node.spec))
+    """Like `scatter`, for tensors that are not split and a vector of indices that are in range."""
+    return Tensor(primitives.scatter(x.node, indices.node, rows.node))
 
 
 def note_lookup(index: Tensor, size: int) -> None:
@@ -30,12 +29,11 @@ def note_lookup(index: Tensor, size: int) -> None:
 
 
 def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
-    """Indices into an axis of `x`, with negative ones counted from the end."""
+    """Check indices into an axis of `x`, wrap the negative ones, and clamp the traced ones."""
     size, index = x.shape[axis], tensor(indices)
     if index.dtype not in dtypes.INTEGERS:
-        hint = "; a mask would give a shape that depends on values: use nx.where" * (
-            index.dtype == dtypes.bool_
-        )
+        is_mask = index.dtype == dtypes.bool_
+        hint = "; a mask would give a shape that depends on values: use nx.where" if is_mask else ""
         raise Error(f"cannot index {x} with {index}: indices are integers{hint}")
     if index.size and not size:
         raise Error(f"cannot index axis {axis} of {x}, which is empty")
@@ -58,9 +56,11 @@ def take(x: Operand, indices: Any, axis: int | None = None) -> Tensor:
             f"the sharding is ambiguous, as both {x} and its indices {index} are split: write nx.replicate(x)"
         )
     if x.sharding and x.sharding.axis == axis:
-        place, mine = local_places(x, index)
-        mine = mine.reshape(*mine.shape, *[1] * (x.ndim - axis - 1))
-        return collectives.summed(elementwise.where(mine, gather(x.local, place, axis), 0)).astype(x.dtype)
+        local_index, is_local = local_places(x, index)
+        is_local = is_local.reshape(*is_local.shape, *[1] * (x.ndim - axis - 1))
+        return collectives.summed(elementwise.where(is_local, gather(x.local, local_index, axis), 0)).astype(
+            x.dtype
+        )
     sharding = index.sharding and index.sharding.at(axis + index.sharding.axis)
     if x.sharding:
         sharding = x.sharding.at(x.sharding.axis + (index.ndim - 1) * (x.sharding.axis > axis))
@@ -68,12 +68,14 @@ def take(x: Operand, indices: Any, axis: int | None = None) -> Tensor:
 
 
 def local_places(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """For indices into the split axis of `x`: where each is on this device, and whether it is here at all."""
+    """Map indices into the split axis to this device's shard, and say which of them the shard holds."""
     assert x.sharding
-    layout = x.sharding.layout
-    owners = index if layout.in_order else gather(tensor(layout.owners), index, 0)
-    place = owners - collectives.first_index(layout)
-    return elementwise.clip(place, 0, layout.local - 1), (place >= 0) & (place < layout.local)
+    partition = x.sharding.partition
+    position = index if partition.is_contiguous else gather(tensor(partition.inverse), index, 0)
+    local_index = position - collectives.shard_offset(partition)
+    return elementwise.clip(local_index, 0, partition.local_size - 1), (local_index >= 0) & (
+        local_index < partition.local_size
+    )
 
 
 @op
@@ -85,19 +87,21 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
     if index.ndim != x.ndim or any(a != b and 1 not in (a, b) for a, b in sizes):
         raise Error(f"{index} and {x} must broadcast on every axis but {axis}")
     others = [b if a == 1 else a for a, b in sizes]
-    x, index = (shapes.broadcast_to(t, (*others[:axis], t.shape[axis], *others[axis:])) for t in (x, index))
+    x, index = (broadcast_to(t, (*others[:axis], t.shape[axis], *others[axis:])) for t in (x, index))
     if x.sharding and x.sharding.axis == axis:
         if index.sharding:
             raise collectives.ambiguous([x, index])
-        place, mine = local_places(x, index)
-        return collectives.summed(elementwise.where(mine, _along(x.local, place, axis), 0)).astype(x.dtype)
+        local_index, is_local = local_places(x, index)
+        return collectives.summed(
+            elementwise.where(is_local, _gather_along(x.local, local_index, axis), 0)
+        ).astype(x.dtype)
     if index.sharding and index.sharding.axis == axis and not x.sharding:
-        return Tensor(_along(x, index.local, axis).node, index.sharding)
+        return Tensor(_gather_along(x, index.local, axis).node, index.sharding)
     (x, index), sharding = collectives.aligned([x, index])
-    return Tensor(_along(x.local, index.local, axis).node, sharding)
+    return Tensor(_gather_along(x.local, index.local, axis).node, sharding)
 
 
-def _along(x: Tensor, index: Tensor, axis: int) -> Tensor:
+def _gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
     flat = tensor(0)
     for n, size in enumerate(x.shape):
         flat = flat * size + (index if n == axis else shapes.positions(x, n))
@@ -106,11 +110,11 @@ def _along(x: Tensor, index: Tensor, axis: int) -> Tensor:
 
 @op
 def scatter(x: Operand, indices: Any, values: Operand) -> Tensor:
-    """A copy of `x` after `x[indices] = values`. Of repeated indices, any one may win."""
+    """Return a copy of `x` after `x[indices] = values`. Of repeated indices, any one may win."""
     x = tensor(x)
     collectives.require_whole(x, [axis_of(x, 0)], "scatter into")
     index = collectives.replicate(in_range(indices, x, 0))
-    rows = shapes.broadcast_to(tensor(values, x.dtype).astype(x.dtype), (*index.shape, *x.shape[1:]))
+    rows = broadcast_to(tensor(values, x.dtype).astype(x.dtype), (*index.shape, *x.shape[1:]))
     rows = rows.reshape(index.size, *x.shape[1:])
     collectives.require_whole(rows, [0], "scatter")
     (x, rows), sharding = collectives.aligned([x, rows])
@@ -145,8 +149,10 @@ def getitem(x: Operand, key: Any) -> Tensor:
     if len(picked) == 1:
         return take(x, indices[0], picked[0])
     # numpy leaves the indexed axes in place if they are written side by side, and else puts them first.
-    places = [n for n, item in enumerate(written) if not _is_basic(item)]
-    return _take_jointly(x, picked, indices, picked[0] if places[-1] - places[0] < len(places) else 0)
+    written_at = [n for n, item in enumerate(written) if not _is_basic(item)]
+    return _take_jointly(
+        x, picked, indices, picked[0] if written_at[-1] - written_at[0] < len(written_at) else 0
+    )
 
 
 def _slice(x: Tensor, items: list[Any]) -> Tensor:
@@ -175,7 +181,7 @@ def _take_jointly(x: Tensor, axes: list[int], indices: list[Any], at: int) -> Te
     """Merge `axes` into one at position `at`, and take from that."""
     collectives.require_whole(x, axes, "index")
     indices = [in_range(index, x, axis) for axis, index in zip(axes, indices, strict=True)]
-    elementwise.common_shape(*indices)  # refuses those that do not broadcast
+    common_shape(*indices)  # This raises if they do not broadcast.
     flat = tensor(0)
     for axis, index in zip(axes, indices, strict=True):
         flat = flat * x.shape[axis] + index

@@ -1,51 +1,44 @@
-"""Operations that fold axes. Over a split axis they leave padding and copies out."""
+"""Reductions. Over a split axis they ignore padding, and count each copied entry once."""
 
 import math
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
+from nxgraph.graph import dtypes, primitives
 from nxgraph.graph.dtypes import FLOATS
-from nxgraph.graph.node import Spec
 from nxgraph.graph.sharding import PADDING
 from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
-from nxgraph.graph.trace import emit, op
+from nxgraph.graph.trace import op
 from nxgraph.ops import collectives, elementwise, shapes
 
 
 def _reduce(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
     axes = sorted(axes_of(x, axis))
     least, greatest = (-math.inf, math.inf) if x.dtype in FLOATS else dtypes.limits(x.dtype)
-    start = {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[opcode]
-    extreme = opcode in ("maximum", "minimum")
-    if extreme and 0 in (x.shape[axis] for axis in axes):
+    identity = {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[opcode]
+    is_extreme = opcode in ("maximum", "minimum")
+    if is_extreme and 0 in (x.shape[axis] for axis in axes):
         raise Error(f"an empty axis of {x} has no {opcode}")
     across = x.sharding if x.sharding and x.sharding.axis in axes else None
     local = x.local
     if across:
         # Neuron cannot mask with infinities, but an extreme is unchanged by repeating a real entry.
-        local = collectives.masked(x, local[(slice(None),) * across.axis + (slice(1),)] if extreme else start)
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    spec = Spec(tuple(local.shape[axis] for axis in kept), x.dtype)
-    node = emit("reduce", (local.node, tensor(start, x.dtype).node), spec, dimensions=axes, reducer=opcode)
+        local = collectives.masked(x, shapes.slice_axis(local, 0, 1, across.axis) if is_extreme else identity)
+    node = primitives.reduce(opcode, local.node, identity, axes)
     if not across:
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
         result = Tensor(node, x.sharding and x.sharding.at(kept.index(x.sharding.axis)))
     elif opcode == "add":
         result = collectives.summed(Tensor(node))
     else:
-        each, in_use = collectives.all_gather(Tensor(node)[None], 0), across.layout.index[:, 0] != PADDING
+        each, in_use = collectives.stacked(Tensor(node)), across.partition.index[:, 0] != PADDING
         result = _reduce(each if in_use.all() else each[in_use.nonzero()[0]], 0, False, opcode)
     for axis in axes if keepdims else []:
         result = shapes.expand_dims(result, axis)
     return result
 
 
-def _widened(x: Tensor) -> Tensor:
-    """`x` in the type that it accumulates in."""
-    return x if x.dtype == dtypes.uint32 else x.astype(dtypes.float32 if x.dtype in FLOATS else dtypes.int32)
-
-
 def _accumulate(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
-    total = _reduce(_widened(x), axis, keepdims, opcode)
+    total = _reduce(x.astype(dtypes.accumulator(x.dtype)), axis, keepdims, opcode)
     return total.astype(x.dtype) if x.dtype in FLOATS else total
 
 
@@ -70,9 +63,8 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def _extreme(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
-    return _reduce(x.astype(dtypes.int32) if x.dtype == dtypes.bool_ else x, axis, keepdims, opcode).astype(
-        x.dtype
-    )
+    numbers = x.astype(dtypes.int32) if x.dtype == dtypes.bool_ else x
+    return _reduce(numbers, axis, keepdims, opcode).astype(x.dtype)
 
 
 @op
@@ -109,15 +101,15 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0)
 
 
 def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, opcode: str) -> Tensor:
-    """Two plain reductions, as Neuron has no variadic reduce. A NaN wins, as in numpy."""
+    """Find argmax or argmin in two reductions, as Neuron has no variadic reduce. A NaN wins, as in numpy."""
     if axis is None:
         return _first_extreme(x.reshape(-1), 0, False, opcode).reshape([1] * x.ndim if keepdims else [])
     axis = axis_of(x, axis)
     size, index = x.shape[axis], shapes.positions(x, axis)
-    place = elementwise.where(x == _extreme(x, axis, True, opcode), index, size - 1)
+    candidates = elementwise.where(x == _extreme(x, axis, True, opcode), index, size - 1)
     if x.dtype not in FLOATS:
-        return min(place, axis, keepdims)
-    return min(elementwise.where(elementwise.isnan(x), index - size, place), axis, keepdims) % size
+        return min(candidates, axis, keepdims)
+    return min(elementwise.where(elementwise.isnan(x), index - size, candidates), axis, keepdims) % size
 
 
 @op
@@ -132,21 +124,21 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 @op
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    """Running sums, in log2(n) shifted additions."""
+    """Compute running sums, in log2(n) shifted additions."""
     x, axis = shapes.along(x, axis)
     collectives.require_whole(x, [axis], "accumulate")
     size, shift = x.shape[axis], 1
-    total = _widened(x)
+    total = x.astype(dtypes.accumulator(x.dtype))
     while shift < size:
         widths = [(shift if other == axis else 0, 0) for other in range(x.ndim)]
-        total = total + shapes.pad(total, widths)[(slice(None),) * axis + (slice(size),)]
+        total = total + shapes.slice_axis(shapes.pad(total, widths), 0, size, axis)
         shift *= 2
     return total.astype(x.dtype) if x.dtype in FLOATS else total
 
 
 @op
 def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
-    """The `k` greatest entries of the last axis and their indices, NaN first. The graph grows with `k`."""
+    """Return the last axis's `k` greatest entries, NaN first, and their indices. The graph grows with `k`."""
     x = tensor(x)
     size = x.shape[axis_of(x, -1)]
     if k not in range(1, size + 1) or isinstance(k, float):

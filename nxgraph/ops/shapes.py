@@ -8,34 +8,27 @@ import numpy as np
 import numpy.typing as npt
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes
-from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph import dtypes, primitives
+from nxgraph.graph.node import Shape
 from nxgraph.graph.sharding import Sharding, reshaped
-from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
-from nxgraph.graph.trace import emit, op
+from nxgraph.graph.tensor import Axes, Operand, Tensor, as_shape, axes_of, axis_of, tensor
+from nxgraph.graph.trace import op
 from nxgraph.ops import collectives, elementwise
+from nxgraph.ops.broadcasting import broadcast_to
 
 
-def _sizes(shape: int | Sequence[int], least: int = 0) -> Shape:
-    sizes = shape if isinstance(shape, Sequence) else [shape]
-    if not all(isinstance(size, int | np.integer) and size >= least for size in sizes):
-        raise Error(f"{shape} is not a shape")
-    return tuple(int(size) for size in sizes)
-
-
-def _moved(opcode: str, x: Tensor, shape: Shape, sharding: Sharding | None, **attrs: Any) -> Tensor:
-    local = sharding.local_shape(shape) if sharding else shape
-    return Tensor(emit(opcode, (x.node,), Spec(local, x.dtype), **attrs), sharding)
+def _reshape(x: Tensor, shape: Shape, sharding: Sharding | None) -> Tensor:
+    return Tensor(primitives.reshape(x.node, sharding.local_shape(shape) if sharding else shape), sharding)
 
 
 def along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
-    """The tensor and the axis to work along. With no axis, numpy flattens."""
+    """Return the tensor and the axis to work along. With no axis it is flattened, as in numpy."""
     x = tensor(x)
     return (reshape(x, -1), 0) if axis is None else (x, axis_of(x, axis))
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
-    """Each entry's index along `axis`, in a shape that broadcasts with `x`."""
+    """Return each entry's index along `axis`, in a shape that broadcasts with `x`."""
     return arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
@@ -78,29 +71,13 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: npt.DTypeL
         raise Error(f"arange takes Python integers and a step other than 0, not {(start, stop, step)}")
     values = range(start) if stop is None else range(start, stop)
     values = range(values.start, values.stop, step)
-    count = Tensor(emit("iota", (), Spec((len(values),), dtypes.int32), dimensions=[0]))
+    count = Tensor(primitives.iota(len(values)))
     return (count if (values.start, step) == (0, 1) else count * step + values.start).astype(dtype)
 
 
 @op
-def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
-    x, shape = tensor(x), _sizes(shape)
-    if x.shape == shape:
-        return x
-    offset = len(shape) - x.ndim
-    if offset < 0 or any(size not in (1, shape[offset + axis]) for axis, size in enumerate(x.shape)):
-        raise Error(f"cannot broadcast {x} to {list(shape)}")
-    if x.sharding and x.sharding.layout.size != shape[offset + x.sharding.axis]:
-        x = collectives.replicate(x)
-    kept = [axis for axis, size in enumerate(x.shape) if size == shape[offset + axis]]
-    sharding = x.sharding and x.sharding.at(offset + x.sharding.axis)
-    x = squeeze(x, [axis for axis in range(x.ndim) if axis not in kept])
-    return _moved("broadcast", x, shape, sharding, dimensions=[offset + axis for axis in kept])
-
-
-@op
 def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
-    x, asked = tensor(x), _sizes(shape, least=-1)
+    x, asked = tensor(x), as_shape(shape, min_size=-1)
     known = math.prod(size for size in asked if size != -1)
     shape = tuple(x.size // max(known, 1) if size == -1 else size for size in asked)
     if math.prod(shape) != x.size or asked.count(-1) > (1 if known else 0):
@@ -112,7 +89,7 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
     sharding = x.sharding and reshaped(x.sharding, x.shape, shape)
     if x.sharding and not sharding:
         raise Error(f"reshaping {x} to {list(shape)} cuts across the split: reshape nx.replicate(x) instead")
-    return _moved("reshape", x, shape, sharding)
+    return _reshape(x, shape, sharding)
 
 
 @op
@@ -120,22 +97,22 @@ def expand_dims(x: Operand, axis: int) -> Tensor:
     x = tensor(x)
     axis = axis_of(x, axis, extra=1)
     sharding = x.sharding and x.sharding.at(x.sharding.axis + (axis <= x.sharding.axis))
-    return _moved("reshape", x, (*x.shape[:axis], 1, *x.shape[axis:]), sharding)
+    return _reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]), sharding)
 
 
 @op
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     x = tensor(x)
-    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(x, axis)
-    if any(x.shape[axis] != 1 for axis in gone):
+    dropped = [axis for axis, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(x, axis)
+    if any(x.shape[axis] != 1 for axis in dropped):
         raise Error(f"cannot squeeze axis {axis} of {x}: its size is not 1")
-    if not gone:
+    if not dropped:
         return x
-    if x.sharding and x.sharding.axis in gone:
+    if x.sharding and x.sharding.axis in dropped:
         x = collectives.replicate(x)
-    kept = [axis for axis in range(x.ndim) if axis not in gone]
+    kept = [axis for axis in range(x.ndim) if axis not in dropped]
     sharding = x.sharding and x.sharding.at(kept.index(x.sharding.axis))
-    return _moved("reshape", x, tuple(x.shape[axis] for axis in kept), sharding)
+    return _reshape(x, tuple(x.shape[axis] for axis in kept), sharding)
 
 
 @op
@@ -147,7 +124,7 @@ def transpose(x: Operand, axes: Axes = None) -> Tensor:
     if order == sorted(order):
         return x
     sharding = x.sharding and x.sharding.at(order.index(x.sharding.axis))
-    return _moved("transpose", x, tuple(x.shape[axis] for axis in order), sharding, dimensions=order)
+    return Tensor(primitives.transpose(x.node, order), sharding)
 
 
 @op
@@ -170,11 +147,11 @@ def flip(x: Operand, axis: Axes = None) -> Tensor:
     x = tensor(x)
     axes = axes_of(x, axis)
     collectives.require_whole(x, axes, "flip")
-    return _moved("reverse", x, x.shape, x.sharding, dimensions=axes) if axes else x
+    return Tensor(primitives.reverse(x.node, axes), x.sharding) if axes else x
 
 
 def sliced(x: Tensor, bounds: Sequence[tuple[int, int, int]]) -> Tensor:
-    """`x[start:stop:step]` on every axis, with bounds in range and positive steps."""
+    """Slice each axis by its (start, stop, step). The bounds must be in range and the steps positive."""
     shape = tuple(len(range(*bound)) for bound in bounds)
     if shape == x.shape:
         return x
@@ -183,7 +160,11 @@ def sliced(x: Tensor, bounds: Sequence[tuple[int, int, int]]) -> Tensor:
         (0, n, 1) if new == old else bound
         for bound, new, old, n in zip(bounds, shape, x.shape, x.node.shape, strict=True)
     ]
-    return _moved("slice", x, shape, x.sharding, bounds=local)
+    return Tensor(primitives.slice(x.node, local), x.sharding)
+
+
+def slice_axis(x: Tensor, start: int, stop: int, axis: int) -> Tensor:
+    return sliced(x, [(start, stop, 1) if n == axis else (0, size, 1) for n, size in enumerate(x.shape)])
 
 
 @op
@@ -197,9 +178,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     for part in parts:
         collectives.require_whole(part, [axis], "concatenate")
     parts, sharding = collectives.aligned(parts)
-    nodes = tuple(part.node for part in parts)
-    shape = (*nodes[0].shape[:axis], sum(node.shape[axis] for node in nodes), *nodes[0].shape[axis + 1 :])
-    return Tensor(emit("concatenate", nodes, Spec(shape, parts[0].dtype), dimensions=[axis]), sharding)
+    return Tensor(primitives.concatenate([part.node for part in parts], axis), sharding)
 
 
 @op
@@ -218,7 +197,7 @@ def chunk(x: Operand, parts: int, axis: int = -1) -> list[Tensor]:
     if not isinstance(parts, int | np.integer) or parts < 1 or x.shape[axis] % parts:
         raise Error(f"axis {axis} of {x} does not divide into {parts} parts")
     size = x.shape[axis] // parts
-    return [x[(slice(None),) * axis + (slice(part * size, (part + 1) * size),)] for part in range(parts)]
+    return [slice_axis(x, part * size, (part + 1) * size, axis) for part in range(parts)]
 
 
 @op
@@ -246,14 +225,13 @@ def pad(x: Operand, pad_width: npt.ArrayLike, *, constant_values: Operand = 0) -
     collectives.require_whole(x, [axis for axis, width in enumerate(widths) if any(width)], "pad")
     if not given.any():
         return x
-    shape = tuple(size + sum(width) for size, width in zip(x.node.shape, widths, strict=True))
-    return Tensor(emit("pad", (x.node, value.node), Spec(shape, x.dtype), widths=widths), x.sharding)
+    return Tensor(primitives.pad(x.node, value.node, widths), x.sharding)
 
 
 def _diagonals(x: Tensor) -> Tensor:
     if x.ndim < 2:
         raise Error(f"{x} has no triangle, as it is not a matrix")
-    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+    return arange(x.shape[-1]) - expand_dims(arange(x.shape[-2]), 1)
 
 
 @op

@@ -24,7 +24,7 @@ def test_every_operation_has_a_case():
     graph = {
         name
         for name in nx.__all__
-        if getattr(getattr(nx, name), "__module__", "").startswith("nxgraph.graph")
+        if getattr(getattr(nx, name), "__module__", "").startswith(("nxgraph.graph", "nxgraph.ops"))
     }
     assert len(graph) > 80
     assert graph - set(CASES) == {"Tensor", "Weights", "heads", "split"}

@@ -47,7 +47,7 @@ def test_one_device_has_no_sharding():
 
 @given(kv_heads=st.integers(1, 12), group=st.integers(1, 9), tp=st.integers(1, 64))
 def test_each_query_head_is_held_once_and_beside_its_kv_head(kv_heads, group, tp):
-    queries, keys = (split.layout(tp).index for split in nx.heads(kv_heads * group, kv_heads))
+    queries, keys = (split.partition(tp).index for split in nx.heads(kv_heads * group, kv_heads))
     assert sorted(queries[queries >= 0]) == list(range(kv_heads * group))
     beside = keys.repeat(queries.shape[1] // keys.shape[1], 1)
     assert (beside == queries // group)[queries >= 0].all()
@@ -63,7 +63,7 @@ def test_each_query_head_is_held_once_and_beside_its_kv_head(kv_heads, group, tp
     ],
 )
 def test_heads_pad_by_group_and_copy_kv_heads(heads, tp, queries, keys):
-    assert [split.layout(tp).index.tolist() for split in nx.heads(*heads)] == [queries, keys]
+    assert [split.partition(tp).index.tolist() for split in nx.heads(*heads)] == [queries, keys]
 
 
 @given(st.data(), st.lists(st.integers(1, 4), min_size=1, max_size=5), st.integers(2, 5))
@@ -75,12 +75,12 @@ def test_a_reshape_that_is_allowed_moves_nothing_between_devices(data, factors, 
     def held(shape, sharding):
         whole = np.arange(np.prod(shape)).reshape(shape)
         padded = np.concatenate([whole, np.full_like(whole.take([0], sharding.axis), -1)], sharding.axis)
-        return [padded.take(index, sharding.axis).ravel().tolist() for index in sharding.layout.index]
+        return [padded.take(index, sharding.axis).ravel().tolist() for index in sharding.partition.index]
 
     old, new = grouped(), grouped()
     axis = data.draw(st.integers(0, len(old) - 1))
     split = data.draw(st.sampled_from([nx.split(old[axis]), nx.heads(3 * old[axis], old[axis])[1]]))
-    before = Sharding(axis, split.layout(tp))
+    before = Sharding(axis, split.partition(tp))
     assert reshaped(before, old, (int(np.prod(old)),))
     if after := reshaped(before, old, new):
         assert held(new, after) == held(old, before)

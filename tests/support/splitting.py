@@ -15,12 +15,12 @@ class Poisoned:
     """`parts` goes into a jitted function as an argument, where `tensor(parts)` makes it the split tensor."""
 
     def __init__(self, array, axis, split, tp):
-        self.sharding = Sharding(axis, split.layout(tp))
+        self.sharding = Sharding(axis, split.partition(tp))
         poison = np.full_like(
             array.take([0], axis), np.nan if array.dtype in FLOATS else limits(array.dtype)[1]
         )
         padded = np.concatenate([array, poison], axis)  # padding's index is -1
-        self.parts = np.stack([padded.take(index, axis) for index in self.sharding.layout.index])
+        self.parts = np.stack([padded.take(index, axis) for index in self.sharding.partition.index])
 
     def tensor(self, parts):
         return Tensor(indexing.gather(parts, rank(), 0).node, self.sharding)
