@@ -13,6 +13,7 @@ from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
 from nxgraph.graph.sharding import heads, split
 from nxgraph.graph.tensor import Tensor, tap
 from nxgraph.graph.weights import Weights
+from nxgraph.ops.broadcasting import broadcast_to
 from nxgraph.ops.collectives import replicate, shard
 from nxgraph.ops.contraction import einsum, matmul, outer
 from nxgraph.ops.elementwise import (
@@ -80,7 +81,6 @@ from nxgraph.ops.reduction import (
 from nxgraph.ops.shapes import (
     arange,
     asarray,
-    broadcast_to,
     chunk,
     concatenate,
     expand_dims,

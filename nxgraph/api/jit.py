@@ -18,7 +18,7 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.node import Node, Spec, transform
 from nxgraph.graph.recipes import Stored
 from nxgraph.graph.tensor import Tensor, escaped, placeholder
-from nxgraph.graph.trace import Trace, mistake, tracing
+from nxgraph.graph.trace import Trace, mistake, set_eager_runner, tracing
 from nxgraph.hlo import Module, lower
 from nxgraph.ops import collectives
 from nxgraph.util import tree
@@ -228,4 +228,4 @@ def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return _eager.program(module, result)(list(inputs.values()))
 
 
-Trace.run_at_once = _run_at_once
+set_eager_runner(_run_at_once)

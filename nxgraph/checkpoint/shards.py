@@ -34,7 +34,7 @@ def _evaluate(source: Source, read: Reader, tp: int) -> list[Array]:
 
 
 def _part(whole: Array, sharding: Sharding, rank: int) -> Array:
-    index, before = sharding.layout.index[rank], (slice(None),) * sharding.axis
+    index, before = sharding.partition.index[rank], (slice(None),) * sharding.axis
     if index[0] >= 0 and (np.diff(index) == 1).all():
         return np.asarray(whole[(*before, slice(index[0], index[-1] + 1))])
     part: Array = whole.take(np.maximum(index, 0), sharding.axis)
@@ -44,4 +44,4 @@ def _part(whole: Array, sharding: Sharding, rank: int) -> Array:
 
 def assemble(parts: Sequence[Array], sharding: Sharding) -> Array:
     """The whole tensor, from each device's part."""
-    return np.concatenate(parts, sharding.axis).take(sharding.layout.owners, sharding.axis)
+    return np.concatenate(parts, sharding.axis).take(sharding.partition.inverse, sharding.axis)

@@ -52,7 +52,7 @@ def sizes_and_sharding(shape: Sequence[Size]) -> tuple[Shape, Sharding | None]:
     if len(splits) > 1 or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise Error(f"a weight's shape is positive integers, at most one of them split, not {list(shape)}")
     tp = current().tp
-    return sizes, Sharding(splits[0][0], splits[0][1].layout(tp)) if splits and tp > 1 else None
+    return sizes, Sharding(splits[0][0], splits[0][1].partition(tp)) if splits and tp > 1 else None
 
 
 def cast(array: Array, dtype: DType) -> Array:

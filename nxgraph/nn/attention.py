@@ -64,7 +64,7 @@ def local_heads(
     splits, sharding = heads(q.shape[1], k.shape[1]), None
     head = arange(q.shape[1])
     if q.sharding or k.sharding or v.sharding:
-        sharding, kv_sharding = (Sharding(1, split.layout(current().tp)) for split in splits)
+        sharding, kv_sharding = (Sharding(1, split.partition(current().tp)) for split in splits)
         if q.sharding not in (None, sharding) or {k.sharding, v.sharding} - {None, kv_sharding}:
             raise Error(
                 f"the sharding is ambiguous, as {q} and {k} do not keep each query head with its key-value "
@@ -75,7 +75,7 @@ def local_heads(
             collectives.resharded(k, kv_sharding),
             collectives.resharded(v, kv_sharding),
         )
-        head = collectives.local_indices(sharding.layout)
+        head = collectives.local_indices(sharding.partition)
     if slopes is not None:
         if tensor(slopes).shape != q.shape[1:2]:
             raise Error(f"{q} needs one ALiBi slope a head, not {tensor(slopes)}")

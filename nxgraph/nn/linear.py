@@ -44,8 +44,10 @@ class Output(NamedTuple):
         """How the rows of the layer's matrix are split."""
         if not self.sharding:
             return None
-        axis, layout = self.sharding
-        return Sharding(0, layout.widened(math.prod(self.shape[:axis]), math.prod(self.shape[axis + 1 :])))
+        axis, partition = self.sharding
+        return Sharding(
+            0, partition.flattened(math.prod(self.shape[:axis]), math.prod(self.shape[axis + 1 :]))
+        )
 
     def unflatten(self, y: Tensor, leading: Shape) -> Tensor:
         """Give each device's `y` these axes, after the `leading` ones."""

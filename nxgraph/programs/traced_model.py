@@ -45,7 +45,7 @@ class TracedModel:
         self.cache_spec, self.logits_sharding = traced.cache_spec, traced.logits_sharding
         (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
         sharding = traced.logits_sharding
-        self.vocab_size = sharding.layout.size if sharding else traced.head.result.shape[1]
+        self.vocab_size = sharding.partition.size if sharding else traced.head.result.shape[1]
         self._resizable, counters = self._compare(traced, tp)
         try:
             self.taps = self._separate(traced, counters)
