@@ -43,7 +43,7 @@ def compare(direction: str, a: Node, b: Node) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else emit("reshape", (x,), Spec(shape, x.dtype))
+    return emit("reshape", (x,), Spec(shape, x.dtype))
 
 
 def broadcast_in_dim(x: Node, shape: Shape, dimensions: list[int]) -> Node:
@@ -56,7 +56,9 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
     if x.shape == shape:
         return x
     kept = [axis for axis, size in enumerate(x.shape, len(shape) - len(x.shape)) if size == shape[axis]]
-    return broadcast_in_dim(reshape(x, tuple(shape[axis] for axis in kept)), shape, kept)
+    if len(kept) < len(x.shape):
+        x = reshape(x, tuple(shape[axis] for axis in kept))
+    return broadcast_in_dim(x, shape, kept)
 
 
 def transpose(x: Node, order: list[int]) -> Node:

@@ -60,7 +60,9 @@ def masked(x: Tensor, fill: Operand) -> Tensor:
     if not x.sharding or x.sharding.partition.is_even:
         return x.local
     axis, partition = x.sharding
-    mask = primitives.reshape(_is_counted(partition), (partition.local_size, *[1] * (x.ndim - axis - 1)))
+    mask = _is_counted(partition)
+    if axis < x.ndim - 1:
+        mask = primitives.reshape(mask, (partition.local_size, *[1] * (x.ndim - axis - 1)))
     operands = (primitives.broadcast_to(n, x.node.shape) for n in (mask, x.node, tensor(fill, x.dtype).node))
     return Tensor(primitives.elementwise("select", *operands))
 
