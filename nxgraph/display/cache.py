@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from nxgraph.display.markup import BLUE, GREEN, GREY, card, counted, legend, svg, tag
 from nxgraph.engine.cache.manager import Usage
+from nxgraph.util.arithmetic import ceil_div
 
 MOST_CELLS, _COLUMNS, _PITCH = 256, 64, 11
 _FREE = GREY + "40"
@@ -16,20 +17,20 @@ def html(pools: Sequence[Usage]) -> str:
 
 
 def _pool(usage: Usage) -> Markup:
-    free, each = usage.capacity - usage.held - usage.idle, max(1, -(-usage.capacity // MOST_CELLS))
-    held, idle, cells = (-(-pages // each) for pages in (usage.held, usage.idle, usage.capacity))
+    free, per_cell = usage.capacity - usage.held - usage.idle, max(1, ceil_div(usage.capacity, MOST_CELLS))
+    held, idle, cells = (ceil_div(pages, per_cell) for pages in (usage.held, usage.idle, usage.capacity))
     colours = ([BLUE] * held + [GREEN] * idle + [_FREE] * cells)[:cells]
     squares = (
         tag("rect", x=n % _COLUMNS * _PITCH, y=n // _COLUMNS * _PITCH, width=9, height=9, rx=2, fill=colour)
         for n, colour in enumerate(colours)
     )
     layers = "Full attention" if usage.window is None else f"Window of {usage.window:,} tokens"
-    scale = f", {each:,} to a square" if each > 1 else ""
+    scale = f", {per_cell:,} per square" if per_cell > 1 else ""
     counts = {BLUE: f"{usage.held:,} held by requests", GREEN: f"{usage.idle:,} idle, kept for reuse"}
     return tag(
         "div",
         tag("div", f"{layers}: {counted(usage.capacity, 'page')}{scale}", style="margin-bottom:4px"),
-        svg(_COLUMNS * _PITCH, -(-cells // _COLUMNS) * _PITCH, "Pages in use", *squares),
+        svg(_COLUMNS * _PITCH, ceil_div(cells, _COLUMNS) * _PITCH, "Pages in use", *squares),
         legend([*counts.items(), (_FREE, f"{free:,} free")]),
         style="margin-bottom:8px",
     )

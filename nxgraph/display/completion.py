@@ -18,7 +18,7 @@ def html(completion: Completion) -> str:
     if not logprobs:
         text = completion.text or " ".join(map(str, tokens))
         return card("Completion", summary, tag("div", shortened(text, _MOST_LETTERS), class_="nx-text"))
-    spans = [_span(completion, group, text) for group, text in _pieces(completion)]
+    spans = [_span(completion, group, text) for group, text in _token_groups(completion)]
     scale = legend((_colour(p), f"{p:.0%}") for p in (1, 0.75, 0.5, 0.25, 0.01))
     rest = len(tokens) - MOST_TOKENS
     return card(
@@ -27,12 +27,12 @@ def html(completion: Completion) -> str:
         tag("div", *spans, class_="nx-text"),
         note(f"{rest:,} more are in ", code(".tokens"), ".") if rest > 0 else "",
         scale,
-        note("The model's probability for each token. Point at one for the figure and its rivals."),
+        note("The model's probability for each token. Point at one to see it and the alternatives."),
     )
 
 
-def _pieces(completion: Completion) -> Iterator[tuple[range, str]]:
-    """Each token's place and text. Tokens that share a character come together."""
+def _token_groups(completion: Completion) -> Iterator[tuple[range, str]]:
+    """Yield each token's positions and text. Tokens that share a character are yielded as one."""
     texts = (completion.token_texts or [f"{token} " for token in completion.tokens])[:MOST_TOKENS]
     start = 0
     for end, text in enumerate(texts, 1):
@@ -44,17 +44,17 @@ def _pieces(completion: Completion) -> Iterator[tuple[range, str]]:
 def _span(completion: Completion, group: range, text: str) -> Markup:
     assert completion.logprobs
     probability = math.exp(sum(completion.logprobs[n] for n in group))
-    rivals = completion.top_logprobs[group.start] if completion.top_logprobs else {}
+    alternatives = completion.top_logprobs[group.start] if completion.top_logprobs else {}
     texts = completion.top_token_texts or {}
     lines = [f"{probability:.1%}  {text!r}"] + [
         f"{math.exp(logprob):.1%}  {texts.get(token, token)!r}"
-        for token, logprob in list(rivals.items())[:_MOST_ALTERNATIVES]
+        for token, logprob in list(alternatives.items())[:_MOST_ALTERNATIVES]
         if token != completion.tokens[group.start]
     ]
     return tag("span", text, title="\n".join(lines), style=f"background:{_colour(probability)}")
 
 
 def _colour(probability: float) -> str:
-    """Blue for sure and orange for surprising, which colour-blind readers can tell apart too."""
+    """Likely tokens are blue and unlikely ones orange, which colour-blind readers can tell apart."""
     strength = min(1.0, abs(2 * probability - 1))
     return f"{BLUE if probability >= 0.5 else ORANGE}{round(20 + 110 * strength):02x}"

@@ -14,7 +14,7 @@ COLLECTIVES = ("all-reduce", "all-gather")
 
 @dataclass
 class Cost:
-    """`flops` counts matrix products, at two a multiply-add. A kernel counts as its definition."""
+    """`flops` counts matrix products, at two per multiply-add. A composite counts as its definition."""
 
     flops: int = 0
     collectives: Counter[str] = field(default_factory=Counter)

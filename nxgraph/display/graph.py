@@ -13,7 +13,7 @@ from nxgraph.graph.recipes import Derived, Shard, Source, Stored
 
 MOST_BOXES = 48
 _HEIGHT, _PITCH, _LETTER = 32, 50, 6.7
-_PASSED_OVER = ("broadcast", "constant", "get-tuple-element", "reshape")
+_HIDDEN_OPS = ("broadcast", "constant", "get-tuple-element", "reshape")
 _KINDS = {GREEN: "input", PURPLE: "weight", BLUE: "layer or matrix product", ORANGE: "collective"}
 
 
@@ -42,12 +42,12 @@ def picture(outputs: Sequence[Node]) -> Markup:
 
 
 def _simplified(outputs: Sequence[Node]) -> dict[Node, list[Node]]:
-    """The nodes worth drawing, operands first, each with its operands among them."""
+    """Map each node to draw, in topological order, to the drawn nodes that feed it."""
     drawn: dict[Node, list[Node]] = {}
     stands_for: dict[Node, list[Node]] = {}
     for node in ordered(outputs):
         operands = [shown for operand in node.operands for shown in stands_for[operand]]
-        if node.op in _PASSED_OVER:
+        if node.op in _HIDDEN_OPS:
             stands_for[node] = operands
         else:
             stands_for[node], drawn[node] = [node], operands

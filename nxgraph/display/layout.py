@@ -10,14 +10,14 @@ _GAP, _SWEEPS = 12, 4
 
 
 class Layout(NamedTuple):
-    rows: list[int]  # of each box
+    rows: list[int]  # the row of each box
     centres: dict[Slot, float]
     links: list[tuple[Slot, Slot]]  # each from one row to the next
     width: float
 
 
 def arrange(operands: Sequence[Sequence[int]], widths: Sequence[float]) -> Layout:
-    """Boxes are numbered operands first."""
+    """Place the boxes, which must be numbered in topological order."""
     rows = _rows(operands)
     links = {
         ((source, row), (user if row + 1 == rows[user] else source, row + 1)): None
@@ -37,15 +37,15 @@ def arrange(operands: Sequence[Sequence[int]], widths: Sequence[float]) -> Layou
     for _ in range(_SWEEPS):
         for neighbours, order in ((above, levels), (below, levels[::-1])):
             for level in order:
-                wishes = {slot: fmean(centres[n] for n in neighbours[slot] or [slot]) for slot in level}
-                centres.update(_spread(wishes, half))
+                targets = {slot: fmean(centres[n] for n in neighbours[slot] or [slot]) for slot in level}
+                centres.update(_without_overlap(targets, half))
     left = min(centres[slot] - half[slot] for slot in slots)
     centres = {slot: x - left for slot, x in centres.items()}
     return Layout(rows, centres, list(links), max(centres[slot] + half[slot] for slot in slots))
 
 
 def _rows(operands: Sequence[Sequence[int]]) -> list[int]:
-    """Each box as low as its users allow, so that a weight sits beside the layer that reads it."""
+    """Put each box as low as its users allow, so that a weight sits beside the layer that reads it."""
     rows: list[int] = []
     for sources in operands:
         rows.append(1 + max((rows[source] for source in sources), default=-1))
@@ -57,17 +57,17 @@ def _rows(operands: Sequence[Sequence[int]]) -> list[int]:
     return rows
 
 
-def _spread(wishes: Mapping[Slot, float], half: Mapping[Slot, float]) -> dict[Slot, float]:
-    """The places in one row that are nearest to those wished for, with no overlap."""
-    order = sorted(wishes, key=wishes.__getitem__)
+def _without_overlap(targets: Mapping[Slot, float], half: Mapping[Slot, float]) -> dict[Slot, float]:
+    """Find the centres in one row that are nearest to `targets` and do not overlap."""
+    order = sorted(targets, key=targets.__getitem__)
     offsets = {order[0]: 0.0}
     for left, right in pairwise(order):
         offsets[right] = offsets[left] + half[left] + half[right]
 
     def start(run: list[Slot]) -> float:
-        return fmean(wishes[slot] - offsets[slot] for slot in run)
+        return fmean(targets[slot] - offsets[slot] for slot in run)
 
-    runs: list[list[Slot]] = []  # of slots that touch, and so move as one
+    runs: list[list[Slot]] = []  # The slots of a run touch, and so move together.
     for slot in order:
         runs.append([slot])
         while len(runs) > 1 and start(runs[-2]) > start(runs[-1]):

@@ -1,11 +1,11 @@
-"""HTML from parts. A plain string is always text: only what `tag` made is markup."""
+"""Helpers that build HTML. Plain strings are always escaped: only results of `tag` are markup."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup, escape
 
-# Translucent, and text keeps the page's own colour, so that light and dark themes both work.
+# Fills are translucent and text keeps the page's colour, so that light and dark themes both work.
 BLUE, GREEN, ORANGE, PURPLE, RED, GREY = "#3b8eea", "#2fa866", "#ee8b22", "#a371f7", "#f0524d", "#8a8a8a"
 
 _STYLE = Markup("""
@@ -30,7 +30,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
-    """An element. Write `class_` for class, and `_` for the dash in an attribute's name."""
+    """Build an element. Write `class_` for class, and `_` for the dash in an attribute's name."""
     values = {
         key: round(value, 2) if isinstance(value, float) else value for key, value in attributes.items()
     }
@@ -87,7 +87,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def amount(number: float, unit: str) -> str:
-    """`number` to three figures, with a decimal prefix."""
+    """Format `number` with three significant figures and an SI prefix."""
     for prefix in ("", "k", "M", "G", "T", "P"):
         if number < 999.5 or prefix == "P":
             break

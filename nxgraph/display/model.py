@@ -11,7 +11,7 @@ from nxgraph.hlo import Module
 from nxgraph.programs.buckets import Bucket
 from nxgraph.programs.programs import Programs
 
-MOST_BUCKETS = 8  # each takes a trace of the whole model
+MOST_BUCKETS = 8  # Each one lowers the whole model.
 
 
 def html(model: Model) -> str:
@@ -41,7 +41,7 @@ def html(model: Model) -> str:
         model.name,
         " · ".join(state + ["closed"] * model.engine.closed),
         table(list(facts), [list(facts.values())]),
-        table(columns, [*rows, _row(head, 1, "", "", name="head, for each token chosen")]),
+        table(columns, [*rows, _row(head, 1, "", "", name="LM head, per sampled token")]),
         note(
             f"{cut}Figures are for one device and a full bucket. ",
             code("model.lower(bucket)"),
@@ -52,14 +52,14 @@ def html(model: Model) -> str:
 
 
 def _chosen(buckets: list[Bucket]) -> list[Bucket]:
-    """All if they are few, and otherwise a spread of sizes at the shortest and the longest length."""
+    """Choose the buckets to show: all, or else evenly spaced sizes at the shortest and longest length."""
     if len(buckets) <= MOST_BUCKETS:
         return buckets
     lengths = sorted({buckets[0].length, buckets[-1].length})
     sizes, count = sorted({(b.num_tokens, b.is_prefill) for b in buckets}), MOST_BUCKETS // len(lengths)
-    spread = dict.fromkeys(sizes[round(n * (len(sizes) - 1) / (count - 1))] for n in range(count))
+    shown = dict.fromkeys(sizes[round(n * (len(sizes) - 1) / (count - 1))] for n in range(count))
     by_size = {(b.num_tokens, b.is_prefill, b.length): b for b in buckets}
-    return [by_size[*size, length] for size in spread for length in lengths]
+    return [by_size[*size, length] for size in shown for length in lengths]
 
 
 def _cache_bytes(programs: Programs, bucket: Bucket) -> int:

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from nxgraph.checks.report import Comparison, Report
 from nxgraph.display.markup import BLUE, GREEN, GREY, RED, card, code, legend, note, shortened, svg, tag
+from nxgraph.util.arithmetic import ceil_div
 
 MOST_POINTS = 200
 _LEFT, _TOP, _WIDTH, _HEIGHT, _LABELS = 44, 8, 560, 130, 4
@@ -24,7 +25,7 @@ def html(report: Report) -> str:
         _HEADLINES[report.verdict],
         *(note(shortened(f"Cannot tell: {text}", 2000)) for text in report.doubts),
         *(_section(title, part, decades) for title, part in report.sections.items()),
-        legend(keys) if any(part[1:] for part in report.sections.values()) else "",
+        legend(keys) if any(len(part) > 1 for part in report.sections.values()) else "",
         *(note(shortened(text, 2000)) for text in report.notes),
     )
 
@@ -35,7 +36,9 @@ def _section(title: str, comparisons: Sequence[Comparison], decades: range) -> M
     mark = tag("b", "✗ " if failed else "✓ ", style=f"color:{RED if failed else GREEN}")
     verdict = [code(shown.name), " departs first, with" if failed else " agree, with"]
     heading = tag("div", mark, tag("b", title), ": ", *verdict, f" {_figures(shown)}")
-    return tag("div", heading, _plot(comparisons, decades) if comparisons[1:] else "", style="margin:6px 0")
+    return tag(
+        "div", heading, _plot(comparisons, decades) if len(comparisons) > 1 else "", style="margin:6px 0"
+    )
 
 
 def _figures(comparison: Comparison) -> str:
@@ -46,15 +49,15 @@ def _exponent(error: float) -> float:
     return math.log10(max(error, _FLOOR) if error < _CEILING else _CEILING)
 
 
-def _thinned(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """Of each stretch, the first that fails or else the last."""
-    size = -(-len(comparisons) // MOST_POINTS)
-    stretches = (comparisons[n : n + size] for n in range(0, len(comparisons), size))
-    return [next((c for c in stretch if not c.ok), stretch[-1]) for stretch in stretches]
+def _downsampled(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Keep one comparison per group of neighbours: the first that fails, or else the last."""
+    size = ceil_div(len(comparisons), MOST_POINTS)
+    groups = (comparisons[n : n + size] for n in range(0, len(comparisons), size))
+    return [next((c for c in group if not c.ok), group[-1]) for group in groups]
 
 
 def _plot(comparisons: Sequence[Comparison], decades: range) -> Markup:
-    points, bottom = _thinned(comparisons), _TOP + _HEIGHT
+    points, bottom = _downsampled(comparisons), _TOP + _HEIGHT
     pitch = _WIDTH / len(points)
 
     def x(n: float) -> float:

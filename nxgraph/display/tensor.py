@@ -24,7 +24,9 @@ def html(x: Tensor) -> str:
     if x.sharding:
         axis, partition = x.sharding
         runs = [_runs(entries) for entries in partition.index[:_MOST_DEVICES]]
-        rows = [(own, _named(own, int((partition.index[n] == PADDING).sum()))) for n, own in enumerate(runs)]
+        rows = [
+            (held, _named(held, int((partition.index[n] == PADDING).sum()))) for n, held in enumerate(runs)
+        ]
         return card(
             title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, partition.size, tp, BLUE)
         )
@@ -39,7 +41,7 @@ def html(x: Tensor) -> str:
 
 
 def _runs(entries: Array) -> list[range]:
-    """The stretches of consecutive indices among one device's entries."""
+    """Find the runs of consecutive indices among one device's entries."""
     real = enumerate(entries[entries != PADDING].tolist())
     groups = ([index for _, index in run] for _, run in itertools.groupby(real, lambda at: at[1] - at[0]))
     return [range(run[0], run[-1] + 1) for run in groups]

@@ -1,4 +1,4 @@
-"""Activations under transformers' names, each computed as itself, and softmax."""
+"""Activations and softmax. Each of transformers' activation names gets its exact formula."""
 
 import math
 from collections.abc import Callable
@@ -40,6 +40,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def floats(x: Operand) -> Tensor:
+    """Convert `x` to float32, unless it already has a floating-point type."""
     x = tensor(x)
     return x if x.dtype in FLOATS else x.astype(float32)
 
@@ -51,7 +52,7 @@ def _activation(x: Tensor, name: str) -> Tensor:
 
 @op
 def activation(name: str, x: Operand) -> Tensor:
-    """The activation that a transformers config calls `name`."""
+    """Apply the activation that a transformers config calls `name`."""
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
     x = floats(x)
@@ -59,7 +60,7 @@ def activation(name: str, x: Operand) -> Tensor:
 
 
 def gelu(x: Operand) -> Tensor:
-    """The exact GELU. `activation` has the approximations."""
+    """Apply the exact GELU. `activation` has the approximations."""
     return activation("gelu", x)
 
 
@@ -79,14 +80,14 @@ def checked_cap(cap: float) -> float:
 
 @op
 def soft_cap(x: Operand, cap: float | None) -> Tensor:
-    """`x` squeezed smoothly into (-cap, cap). No cap leaves it as it is."""
+    """Compute `cap * tanh(x / cap)`. If `cap` is None, return `x` unchanged."""
     if cap is None:
         return tensor(x)
     x, cap = floats(x), checked_cap(cap)
     return (cap * tanh(x.astype(float32) / cap)).astype(x.dtype)
 
 
-def _below_peak(x: Tensor, axis: int) -> Tensor:
+def _minus_max(x: Tensor, axis: int) -> Tensor:
     wide = x.astype(float32)
     return wide - wide.max(axis, keepdims=True)
 
@@ -94,12 +95,12 @@ def _below_peak(x: Tensor, axis: int) -> Tensor:
 @op
 def softmax(x: Operand, axis: int = -1) -> Tensor:
     x = floats(x)
-    mass = exp(_below_peak(x, axis))
-    return (mass / mass.sum(axis, keepdims=True)).astype(x.dtype)
+    exponentials = exp(_minus_max(x, axis))
+    return (exponentials / exponentials.sum(axis, keepdims=True)).astype(x.dtype)
 
 
 @op
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     x = floats(x)
-    shifted = _below_peak(x, axis)
+    shifted = _minus_max(x, axis)
     return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(x.dtype)

@@ -26,7 +26,7 @@ def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
 _local_rms_norm, _local_layer_norm = composite(_rms_norm), composite(_layer_norm)
 
 
-def _spans_devices(x: Tensor) -> bool:
+def _last_axis_is_split(x: Tensor) -> bool:
     return x.sharding is not None and x.sharding.axis == x.ndim - 1
 
 
@@ -34,26 +34,26 @@ def _parameter(w: Parameters | None, name: str, x: Tensor, init: Init) -> Tensor
     size = x.shape[axis_of(x, -1)]
     if w is None:
         return None
-    if _spans_devices(x):
+    if _last_axis_is_split(x):
         return parameter(w, name, (size,), x.sharding, float32, init)
     return collectives.replicate(parameter(w, name, (size,), None, float32, init))
 
 
 @op
 def rms_norm(w: Parameters | None, x: Operand, eps: float = 1e-6, *, offset: float = 0) -> Tensor:
-    """RMSNorm with the gain `offset + w["weight"]`, or with none if `w` is None."""
+    """Apply RMSNorm with the scale `offset + w["weight"]`, or with no scale if `w` is None."""
     x = floats(x)
     weight = _parameter(w, "weight", x, "zeros" if offset else "ones")
-    if _spans_devices(x):
+    if _last_axis_is_split(x):
         return _rms_norm(x, weight, eps, offset)
     return Tensor(_local_rms_norm(x.local, weight, eps, offset).node, x.sharding)
 
 
 @op
 def layer_norm(w: Parameters | None, x: Operand, eps: float = 1e-5, *, bias: bool = True) -> Tensor:
-    """LayerNorm with `w["weight"]` and `w["bias"]`, or with neither if `w` is None."""
+    """Apply LayerNorm with `w["weight"]` and `w["bias"]`, or with neither if `w` is None."""
     x = floats(x)
     weight, shift = _parameter(w, "weight", x, "ones"), _parameter(w if bias else None, "bias", x, "zeros")
-    if _spans_devices(x):
+    if _last_axis_is_split(x):
         return _layer_norm(x, weight, shift, eps)
     return Tensor(_local_layer_norm(x.local, weight, shift, eps).node, x.sharding)

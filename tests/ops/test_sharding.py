@@ -174,12 +174,12 @@ def test_an_ambiguous_sharding_names_the_reshard_to_write(function, message):
     assert "nx.replicate(x)" in str(caught.value) and "(test_sharding.py:" in str(caught.value)
 
 
-def test_the_named_reshard_mends_it():
-    def mended(x):
+def test_the_suggested_reshard_resolves_the_ambiguity():
+    def resolved(x):
         rows, columns = nx.shard(x, 0), nx.shard(x, 1)
         return rows + nx.replicate(columns), rows + nx.shard(columns, 0)
 
-    assert_array_equal(nx.jit(mended, tp=3)(X), [2 * X, 2 * X])
+    assert_array_equal(nx.jit(resolved, tp=3)(X), [2 * X, 2 * X])
 
 
 @pytest.mark.parametrize(

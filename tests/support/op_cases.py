@@ -29,7 +29,7 @@ class Call(NamedTuple):
         return [leaf for leaf in tree.leaves(self) if isinstance(leaf, np.ndarray)]
 
     def on(self, function, arrays):
-        """Call `function` with `arrays` in the places of this call's own."""
+        """Call `function` with `arrays` in place of the drawn arrays."""
         rest = iter(arrays)
         args, kwargs = tree.map_leaves(lambda x: next(rest) if isinstance(x, np.ndarray) else x, self)
         return function(*args, **kwargs)
@@ -54,7 +54,7 @@ def examples(strategy, count):
 
 
 class Draw:
-    """Choices spread evenly from one drawn seed: in so few examples, hypothesis's own are trivial."""
+    """Makes uniform choices from one drawn seed, because hypothesis's first few examples are trivial."""
 
     def __init__(self, draw, name):
         self.draw = draw
@@ -71,7 +71,7 @@ class Draw:
         return tuple(self.of(*sizes) for _ in range(max(least, self.of(0, 1, 1, 2, 2, 2, 3, 3))))
 
     def array(self, dtypes=ANY, shape=None, *, least=0, empty=False, finite=False):
-        """Quarters, which every type holds exactly and which tie often; at times infinities and NaN."""
+        """Draw multiples of 1/4, which are exact and often tie, and sometimes infinities and NaN."""
         dtype, shape = self.of(*dtypes), self.shape(least, empty) if shape is None else shape
         values = self.random.integers(-9 * (dtype.kind != "u"), 10, shape)
         if dtype in FLOATS:
