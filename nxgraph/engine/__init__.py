@@ -1,1 +1,1 @@
-"""The only mutable state: the KV cache, the weights on the devices, and the requests under way."""
+"""Continuous batching: requests, the scheduler, the KV-cache manager and speculation."""

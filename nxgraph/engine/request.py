@@ -1,4 +1,4 @@
-"""One sequence's work, from its prompt to its result."""
+"""A request: one sequence, from its prompt to its result."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.programs.sampler import block_size, log_softmax
 from nxgraph.programs.taps import Tap
 
-_DRAWN_AT_ONCE = 16  # positions, as starting a generator costs more than running it
-# From the tokens so far and the next token's logits to new logits.
+_DRAWN_AT_ONCE = 16  # Noise is drawn for this many positions, as starting a generator is slow.
+# A logits processor takes the tokens so far and the next token's logits, and returns new logits.
 Processor: TypeAlias = Callable[[Array, Array], Array]
 
 
@@ -31,7 +31,7 @@ class SamplingParams:
     top_p: float = 1
     min_p: float = 0
     repetition_penalty: float = 1
-    key: int = 0  # 64 bits that, with a token's position, decide its random draws
+    key: int = 0  # These 64 bits and a token's position decide its noise.
     logprobs: int | None = None
     eos: tuple[int, ...] = ()
     banned: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class SamplingParams:
 
 @dataclass(eq=False)
 class Request:
-    """Generates tokens; or, with `reads`, collects one result for each position from `read_from` on.
+    """A request generates tokens. With `reads`, it collects a result for each position from `read_from` on.
 
     With `keep`, a finished request stays in the cache until it is cancelled or its pages are needed, and
     a request that names it as `parent` starts from the tokens they have in common.
@@ -55,7 +55,7 @@ class Request:
     taps: dict[str, tuple[Tap, list[Array]]] | None = None
     parent: Request | None = None
     keep: bool = False
-    # Sees each new token on the engine's thread, and returns True to stop.
+    # This is called with each new token on the engine's thread, and returns True to stop.
     watch: Callable[[int], bool] | None = None
     on_end: Callable[[], None] | None = None
 
@@ -87,16 +87,17 @@ class Request:
 
     @property
     def budget(self) -> int:
+        """The number of tokens that the request may still generate."""
         return self.prompt_length + self.params.max_new_tokens - len(self.tokens)
 
     @property
-    def pending(self) -> int:
-        """Tokens that are not in the cache yet."""
+    def num_uncomputed(self) -> int:
+        """The number of tokens that are not in the cache yet."""
         return len(self.tokens) - (self.sequence.num_computed if self.sequence else 0)
 
     @property
-    def skippable(self) -> int:
-        """The leading tokens that need not be computed if the cache has them."""
+    def num_reusable(self) -> int:
+        """The number of leading tokens that need not be computed if the cache has them."""
         return (self.read_from if self.reads else len(self.tokens) - 1) if self.may_reuse_prefix else 0
 
     def noise(self, position: int, vocab_size: int) -> Array:

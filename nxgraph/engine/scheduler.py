@@ -21,7 +21,7 @@ _DRAFTING_TOKENS = 32  # A step this large is bound by arithmetic, so wrong draf
 
 class Drafter(Protocol):
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
-        """Guess up to `room[request]` next tokens of each request."""
+        """Propose up to `room[request]` next tokens of each request."""
 
     def forget(self, request: Request) -> None: ...
 
@@ -195,7 +195,7 @@ class Scheduler:
 
     def _schedule_decoding(self) -> list[ScheduledSequence]:
         scheduled: list[ScheduledSequence] = []
-        for request in [request for request in self.running if request.pending == 1]:
+        for request in [request for request in self.running if request.num_uncomputed == 1]:
             if request.sequence and self._reserve(request, request.sequence, 1, scheduled):
                 scheduled.append(ScheduledSequence(request, request.sequence, 1, []))
         room = min(self._buckets.step_sizes[-1], _DRAFTING_TOKENS) - len(scheduled)
@@ -220,12 +220,12 @@ class Scheduler:
     ) -> list[ScheduledSequence]:
         """Add up to `most` requests' prompts to `scheduled`, until it has `size` tokens."""
         used, decoding = sum(each.num_tokens + len(each.drafts) for each in scheduled), len(scheduled)
-        unfinished = [request for request in self.running if request.pending > 1]
+        unfinished = [request for request in self.running if request.num_uncomputed > 1]
         while used < size and len(scheduled) < most:
             request = unfinished.pop(0) if unfinished else self._admit(size)
             if not request or not request.sequence:
                 break
-            count = min(request.pending, size - used)
+            count = min(request.num_uncomputed, size - used)
             if not self._reserve(request, request.sequence, count, scheduled):
                 break
             scheduled.append(ScheduledSequence(request, request.sequence, count, []))
@@ -266,7 +266,7 @@ class Scheduler:
         if self._still_blocked(request):
             return False
         parent = request.parent.sequence if request.parent else None
-        sequence = self.cache.open(request.tokens, request.rope_length, request.skippable, parent)
+        sequence = self.cache.open(request.tokens, request.rope_length, request.num_reusable, parent)
         while (lacking := self.cache.shortfall(sequence, chunk)) and self.kept:
             self._evict(next(iter(self.kept)))
         if lacking and self.running:

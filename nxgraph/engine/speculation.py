@@ -1,4 +1,4 @@
-"""Guessing next tokens. A guess is kept only if the model chooses it too, so results never change."""
+"""Speculative decoding. A draft token is kept only if the model chooses it too, so results never change."""
 
 import warnings
 from dataclasses import replace
@@ -12,7 +12,7 @@ _MODEL_DRAFTS = 4
 
 
 class _Ngrams:
-    """Where each n-gram of a growing sequence last ended."""
+    """An index of where each n-gram of a growing sequence last ended."""
 
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}
@@ -25,12 +25,12 @@ class _Ngrams:
         end, matched = self._ends.get(tuple(tokens[-_NGRAM:]), 0), 0
         while matched < end and matched <= most and tokens[end - 1 - matched] == tokens[-1 - matched]:
             matched += 1
-        # The longer the match, the likelier it goes on. One that reaches the end repeats itself.
+        # A longer match gets more draft tokens. A continuation that reaches the end repeats itself.
         return [tokens[end + n % (len(tokens) - end)] for n in range(min(matched - 1, most))]
 
 
 class Lookup:
-    """Guesses that the text goes on as it did the last time it ended like this."""
+    """Prompt lookup: proposes the tokens that followed the sequence's last n-gram when it came before."""
 
     def __init__(self) -> None:
         self._ngrams: dict[Request, _Ngrams] = {}
@@ -49,9 +49,9 @@ class Lookup:
 
 
 class DraftModel:
-    """Asks a smaller model. It gets the same random draws, so it tends to agree when sampling too.
+    """Proposes the tokens of a smaller model. That gets the same noise, so it tends to agree when sampling.
 
-    If it fails once, it is closed and guesses no more.
+    If it fails once, it is closed and proposes nothing more.
     """
 
     def __init__(self, core: EngineCore, vocab_size: int) -> None:
@@ -64,40 +64,40 @@ class DraftModel:
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
         if self._closed:
             return {}
-        guesses = {}
+        drafts = {}
         for request, most in room.items():
             count = min(most, _MODEL_DRAFTS, self.core.max_length - len(request.tokens))
             if count > 0:
-                settings = replace(request.params, max_new_tokens=count, min_new_tokens=0, logprobs=None)
-                guesses[request] = Request(
-                    self._readable(request.tokens), settings, parent=self._latest.get(request), keep=True
+                params = replace(request.params, max_new_tokens=count, min_new_tokens=0, logprobs=None)
+                drafts[request] = Request(
+                    self._readable(request.tokens), params, parent=self._latest.get(request), keep=True
                 )
-                self.core.scheduler.add(guesses[request])
+                self.core.scheduler.add(drafts[request])
         while self.core.scheduler.busy:
             self.core.step()
-        for guess in guesses.values():
-            if error := guess.done.exception():
+        for draft in drafts.values():
+            if error := draft.done.exception():
                 self.close()
                 warnings.warn(
                     f"the draft model failed, so nxgraph goes on without it: {error!r}", stacklevel=1
                 )
                 return {}
-        for request, guess in guesses.items():
+        for request, draft in drafts.items():
             self.forget(request)
-            self._latest[request] = guess
+            self._latest[request] = draft
         return {
-            request: list(takewhile(lambda token: token < self._vocab_size, guess.new_tokens))
-            for request, guess in guesses.items()
+            request: list(takewhile(lambda token: token < self._vocab_size, draft.new_tokens))
+            for request, draft in drafts.items()
         }
 
     def _readable(self, tokens: list[int]) -> list[int]:
-        """The tokens, with 0 for each that the draft lacks. That can only make its guesses worse."""
+        """The tokens, with 0 for each that the draft lacks. That can only make its proposals worse."""
         size = self._own_vocab_size
         return tokens if size >= self._vocab_size else [token if token < size else 0 for token in tokens]
 
     def forget(self, request: Request) -> None:
-        if guess := self._latest.pop(request, None):
-            self.core.scheduler.cancel(guess)
+        if draft := self._latest.pop(request, None):
+            self.core.scheduler.cancel(draft)
 
     def close(self) -> None:
         self._closed = True

@@ -1,4 +1,4 @@
-"""Attention's arithmetic. From the dot onward, scores are float32."""
+"""The arithmetic of attention. Scores are float32, whatever the type of the queries and keys."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from nxgraph.ops.contraction import einsum
 from nxgraph.ops.elementwise import maximum, promoted, where
 from nxgraph.ops.shapes import arange
 
-# Finite, as Neuron turns infinities into NaN; and this low, as pythia-70m's scores pass a million.
+# A masked score is finite because Neuron turns infinities into NaN. It is this low because pythia-70m's
+# scores pass a million.
 MASKED = -3e38
 
 Score: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -31,7 +32,7 @@ def alibi_slopes(count: int) -> Array:
     return slopes
 
 
-class Heads(NamedTuple):
+class LocalHeads(NamedTuple):
     """One device's share of an attention layer."""
 
     q: Tensor
@@ -40,7 +41,7 @@ class Heads(NamedTuple):
     slopes: Tensor | None
     sharding: Sharding | None
     options: dict[str, Any]
-    custom: Callable[[Tensor, Tensor, Tensor], Tensor] | None
+    score_function: Callable[[Tensor, Tensor, Tensor], Tensor] | None
 
 
 def local_heads(
@@ -53,7 +54,8 @@ def local_heads(
     softcap: float | None = None,
     slopes: Operand | None = None,
     score: Score | None = None,
-) -> Heads:
+) -> LocalHeads:
+    """Check attention's arguments, and take the heads that each device computes."""
     q, k, v = promoted(floats(q), k, v)
     if not (q.ndim == k.ndim == v.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2]):
         raise Error(f"attention takes q, k and v as [tokens, heads, width], not {q}, {k} and {v}")
@@ -78,12 +80,12 @@ def local_heads(
         head = collectives.local_indices(sharding.layout)
     if slopes is not None:
         if tensor(slopes).shape != q.shape[1:2]:
-            raise Error(f"{q} needs one ALiBi slope a head, not {tensor(slopes)}")
+            raise Error(f"{q} needs one ALiBi slope per head, not {tensor(slopes)}")
         slopes = indexing.gather(collectives.replicate(slopes).astype(float32), head, 0)
 
-    def custom(scores: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
+    def score_function(scores: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         assert score
-        # Both differ from device to device, and only their types can tell the DSL so.
+        # The scores and the head numbers differ between devices, so the score function sees them as split.
         scores, index = Tensor(scores.node, sharding), Tensor(head.node, sharding and sharding.at(0))
         changed = tensor(call_back(score, scores, index[:, None, None], q_pos, k_pos))
         if changed.shape != scores.shape:
@@ -91,12 +93,12 @@ def local_heads(
         changed = (
             collectives.resharded(changed, sharding).local if sharding else collectives.replicate(changed)
         )
-        return maximum(changed.astype(float32), MASKED / 2)  # no visible key may sink below a hidden one
+        return maximum(changed.astype(float32), MASKED / 2)  # A visible key must outscore a masked one.
 
     scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)
     softcap = None if softcap is None else checked_cap(softcap)
     options = {"scale": scale, "window": window, "softcap": softcap}
-    return Heads(q.local, k.local, v.local, slopes, sharding, options, custom if score else None)
+    return LocalHeads(q.local, k.local, v.local, slopes, sharding, options, score_function if score else None)
 
 
 def attention_scores(
@@ -106,10 +108,12 @@ def attention_scores(
 
     `q` is [tokens, heads, width] and `k` is [sequences, keys, heads, width]. Sequences share tokens evenly.
     """
-    (rows, keys, kv_heads, _), (tokens, q_heads, width) = k.shape, q.shape
-    queries, group = tokens // rows, q_heads // kv_heads
-    scores = einsum("rqhgd,rkhd->rhgqk", q.reshape(rows, queries, kv_heads, group, width), k, dtype=float32)
-    scores = soft_cap(scores.reshape(rows, q_heads, queries, keys) * scale, softcap)
+    (sequences, keys, kv_heads, _), (tokens, q_heads, width) = k.shape, q.shape
+    queries, group = tokens // sequences, q_heads // kv_heads
+    scores = einsum(
+        "rqhgd,rkhd->rhgqk", q.reshape(sequences, queries, kv_heads, group, width), k, dtype=float32
+    )
+    scores = soft_cap(scores.reshape(sequences, q_heads, queries, keys) * scale, softcap)
     return scores if slopes is None else scores - slopes[:, None, None] * distances
 
 
@@ -119,12 +123,16 @@ def visible_keys(distances: Tensor, window: int | None) -> Tensor:
 
 def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
     """The softmax of the visible scores, applied to `v`, which is [sequences, keys, heads, width]."""
-    (rows, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
+    (sequences, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
     if visible is not None:
         scores = where(visible, scores, MASKED)
-        v = where(visible.any((1, 2))[..., None, None], v, 0)  # a stale NaN would survive its zero share
-    shares = softmax(scores).astype(v.dtype).reshape(rows, kv_heads, q_heads // kv_heads, queries, keys)
-    return einsum("rhgqk,rkhd->rqhgd", shares, v).reshape(rows * queries, q_heads, -1)
+        v = where(
+            visible.any((1, 2))[..., None, None], v, 0
+        )  # a stale NaN would survive its zero probability
+    probabilities = (
+        softmax(scores).astype(v.dtype).reshape(sequences, kv_heads, q_heads // kv_heads, queries, keys)
+    )
+    return einsum("rhgqk,rkhd->rqhgd", probabilities, v).reshape(sequences * queries, q_heads, -1)
 
 
 @op
@@ -155,8 +163,8 @@ def attention(
     scores = attention_scores(
         local.q, local.k[None], distances, local.slopes, options["scale"], options["softcap"]
     )
-    if local.custom:
-        scores = local.custom(scores, q_pos, k_pos)
+    if local.score_function:
+        scores = local.score_function(scores, q_pos, k_pos)
     out = weighted_values(
         scores, local.v[None], visible_keys(distances, window) if causal or window else None
     )

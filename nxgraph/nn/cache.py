@@ -58,13 +58,16 @@ class Cache:
         written = self._write(StateSpec(policy, shape, None, fused_attention=not score), local.k, local.v)
         operands = (written, *(x.node for x in (local.q, local.slopes) if x is not None))
         spec = Spec((*local.q.shape[:2], local.v.shape[2]), local.q.dtype)
-        if local.custom:
+        if local.score_function:
             self.spec.has_score_function = True
             scores = emit(
                 SCORES, operands, Spec((*spec.shape[:2], 1, self.num_keys), float32), **local.options
             )
             out = emit(
-                VALUES, (written, self._trace_score(scores, local.custom, window)), spec, window=window
+                VALUES,
+                (written, self._trace_score(scores, local.score_function, window)),
+                spec,
+                window=window,
             )
         else:
             out = emit(ATTEND, operands, spec, **local.options)
@@ -115,12 +118,12 @@ class Cache:
         operands = tuple(x.node for x in (self.positions, *parts))
         return emit(WRITE, operands, self.positions.node.spec, pool=len(self.reads))
 
-    def _trace_score(self, scores: Node, custom: Callable[..., Tensor], window: int | None) -> Node:
+    def _trace_score(self, scores: Node, score_function: Callable[..., Tensor], window: int | None) -> Node:
         """Trace a score function, which sees [tokens, heads, 1, keys] in every bucket."""
         q_pos = self.positions[:, None, None, None]
         k_pos = Tensor(emit(KEY_POSITIONS, (), Spec((self.num_keys,), int32), window=window))
         taps, earlier = current().taps, len(current().taps)
-        changed = custom(Tensor(scores), q_pos, k_pos)
+        changed = score_function(Tensor(scores), q_pos, k_pos)
         for name, x in list(taps.items())[earlier:]:
             if self.num_keys in x.shape:  # A hidden key is whatever its page held before.
                 taps[name] = where(visible_keys(q_pos - k_pos, window), x, False)

@@ -42,18 +42,18 @@ class Table:
         index, size = fold(self._nodes, leaves), self._lookup.size
         return bool(-size <= index.min() and index.max() < size)
 
-    def require_ids(self, vocabulary: int) -> None:
+    def require_ids(self, vocab_size: int) -> None:
         start = np.zeros(1, np.int32)
-        if self._by_id and not all(self._holds(ids, start) for ids in self._blocks(vocabulary)):
+        if self._by_id and not all(self._holds(ids, start) for ids in self._blocks(vocab_size)):
             raise error_at(
                 self._lookup.location,
-                f"this table has {self._lookup.size} rows, which is too few for the model's {vocabulary} "
+                f"this table has {self._lookup.size} rows, which is too few for the model's {vocab_size} "
                 "token ids",
             )
 
-    def longest(self, length: int, vocabulary: int) -> int:
+    def longest(self, length: int, vocab_size: int) -> int:
         """The most tokens, up to `length`, that a sequence can have before it passes the table's end."""
-        ids = np.array([[0], [vocabulary - 1]] if self._by_id else [[0]], np.int32)
+        ids = np.array([[0], [vocab_size - 1]] if self._by_id else [[0]], np.int32)
 
         def fails(length: int) -> bool:
             blocks = [np.array([length - 1], np.int32)] if self._keys else self._blocks(length)

@@ -90,7 +90,7 @@ class Machine(RuleBasedStateMachine):
             for policy, pool in cache.pools.items():
                 for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
                     page = chunk.block_tables[policy][position // cache.page_size]
-                    assert pool.holders[page] == 1, "a shared page is written"
+                    assert pool.ref_counts[page] == 1, "a shared page is written"
                     assert page not in pool._prefix, "a page on offer is written"
 
     def add(self, tokens, new, seed, **options):
@@ -151,10 +151,10 @@ class Machine(RuleBasedStateMachine):
     def every_page_is_accounted_for(self):
         sequences = [request.sequence for request in self.requests if request.sequence]
         for policy, pool in self.scheduler.cache.pools.items():
-            assert pool.holders == Counter(
+            assert pool.ref_counts == Counter(
                 page for sequence in sequences for page in sequence.block_tables[policy] if page != SCRATCH
             )
-            assert sorted([*pool.holders, *pool.idle, *pool._free]) == list(range(1, pool._untouched))
+            assert sorted([*pool.ref_counts, *pool.idle, *pool._free]) == list(range(1, pool._untouched))
             assert pool._untouched <= pool.limit
 
     def teardown(self):

@@ -408,7 +408,7 @@ X = np.ones((2, 4, 8), np.float32)
         (lambda: nn.attention(X, X[:1], X[:1]), "a key for each query"),
         (lambda: nn.attention(X, X, X, window=0), "window is a positive number"),
         (lambda: nn.attention(X, X, X, softcap=0), "soft cap is a positive number"),
-        (lambda: nn.attention(X, X, X, slopes=[1.0]), "one ALiBi slope a head"),
+        (lambda: nn.attention(X, X, X, slopes=[1.0]), "one ALiBi slope per head"),
         (lambda: nn.attention(X, X, X, score=lambda s, *_: s[0]), "must return the type it was given"),
         (lambda: nn.linear({"weight": X[0]}, X, 5), r"float32\[4, 8\].*\[5, 8\]"),
         (lambda: nn.layer_norm({"weight": X[0, 0]}, X), "'bias'"),

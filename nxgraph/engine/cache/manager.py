@@ -70,7 +70,7 @@ class KVCacheManager:
 
     def usage(self) -> list[Usage]:
         return [
-            Usage(policy.window, self.page_size, len(pool.holders), len(pool.idle), pool.limit - 1)
+            Usage(policy.window, self.page_size, len(pool.ref_counts), len(pool.idle), pool.limit - 1)
             for policy, pool in self.pools.items()
         ]
 
@@ -129,7 +129,7 @@ class KVCacheManager:
 
     def _shares_last_page(self, sequence: CachedSequence, policy: Policy) -> bool:
         table, last = sequence.block_tables[policy], sequence.num_computed // self.page_size
-        return last < len(table) and self.pools[policy].holders[table[last]] > 1
+        return last < len(table) and self.pools[policy].ref_counts[table[last]] > 1
 
     def _new_pages(self, sequence: CachedSequence, policy: Policy, end: int) -> int:
         missing = ceil_div(end, self.page_size) - len(sequence.block_tables[policy])

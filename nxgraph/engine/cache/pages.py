@@ -1,12 +1,12 @@
-"""Who holds each page of one pool."""
+"""The allocator of one pool's pages, with reference counts and a cache of prefixes."""
 
 from collections import OrderedDict
 
-SCRATCH = 0  # takes the writes of padding, and stands in tables for pages that are not there
+SCRATCH = 0  # Padding writes to this page, and a block table names it where a page is absent.
 
 
 class PagePool:
-    """A page is free, held by sequences, or idle: held by none, but kept for a prompt that starts alike.
+    """A page is free, held by sequences, or idle. An idle page is kept for a prompt with the same prefix.
 
     Pages from `size` up to `limit` are used only once held pages leave no other room, so that idle pages
     do not take memory that nobody asked for.
@@ -14,7 +14,7 @@ class PagePool:
 
     def __init__(self, size: int, limit: int) -> None:
         self.size, self.limit = min(size, limit), limit
-        self.holders: dict[int, int] = {}
+        self.ref_counts: dict[int, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._free: list[int] = []
         self._untouched = SCRATCH + 1
@@ -23,7 +23,7 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return self.limit - 1 - len(self.holders)
+        return self.limit - 1 - len(self.ref_counts)
 
     def take(self) -> int:
         if self._free:
@@ -36,20 +36,20 @@ class PagePool:
             if self._untouched == self.size:
                 self.size = min(4 * self.size, self.limit)
             page, self._untouched = self._untouched, self._untouched + 1
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def hold(self, page: int) -> None:
         if page != SCRATCH:
-            self.holders[page] = self.holders.get(page, 0) + 1
+            self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
             self.idle.pop(page, None)
 
     def drop(self, page: int) -> None:
         if page == SCRATCH:
             return
-        self.holders[page] -= 1
-        if not self.holders[page]:
-            del self.holders[page]
+        self.ref_counts[page] -= 1
+        if not self.ref_counts[page]:
+            del self.ref_counts[page]
             if page in self._prefix:
                 self.idle[page] = None
             else:
