@@ -13,6 +13,11 @@ Shape: TypeAlias = tuple[int, ...]
 Location: TypeAlias = tuple[str, int]
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """Return `shape` with the size of one axis replaced."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 class Spec(NamedTuple):
     """The type of an array on one device."""
 
@@ -93,7 +98,7 @@ class Node:
         return Node(self.op, operands, self.type, self.attrs, self.location, self.body)
 
     def results(self) -> list[Node]:
-        """One node for each result."""
+        """Return one node per result."""
         if isinstance(self.type, Spec):
             return [self]
         return [
@@ -106,8 +111,8 @@ class Node:
 
 
 def ordered(outputs: Iterable[Node], skip: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node that the outputs need, operands first. The operands of a node to `skip` are left out."""
-    # Not recursive, because a deep model would overflow Python's stack.
+    """Sort the graph topologically, operands first. The walk does not go past a node that `skip` accepts."""
+    # This is not recursive, because a deep model would overflow Python's stack.
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(outputs))]
