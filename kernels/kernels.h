@@ -86,7 +86,7 @@ struct Attention {
   float softcap;  // 0 for none
 };
 
-// As in nxgraph/programs/sampler.py.
+// As in nxgraph/nn/sampler.py.
 struct Sampling {
   const uint8_t* mask;
   const float *logits, *penalties;

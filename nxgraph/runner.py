@@ -14,6 +14,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
 from nxgraph.hlo import Module
+from nxgraph.nn.sampler import log_softmax
 from nxgraph.programs.batch import (
     Batch,
     HeadLayout,
@@ -25,7 +26,6 @@ from nxgraph.programs.batch import (
 )
 from nxgraph.programs.buckets import HeadBucket
 from nxgraph.programs.programs import Programs
-from nxgraph.programs.sampler import log_softmax
 
 
 class _Program(NamedTuple):

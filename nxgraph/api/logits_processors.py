@@ -12,7 +12,7 @@ import numpy as np
 
 from nxgraph.engine.request import Processor, SamplingParams
 from nxgraph.graph.dtypes import Array
-from nxgraph.programs.sampler import log_softmax
+from nxgraph.nn.sampler import log_softmax
 
 Ids: TypeAlias = Sequence[int] | Array
 _TOP_H_CANDIDATES = 100

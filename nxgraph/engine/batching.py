@@ -8,8 +8,8 @@ import numpy as np
 from nxgraph.engine import host_sampling
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.engine.request import Request
+from nxgraph.nn.sampler import NOT_FINITE
 from nxgraph.programs.batch import Chunk, RowOutput, Sampling, SamplingRow, StepOutput
-from nxgraph.programs.sampler import NOT_FINITE
 
 
 class NotFinite(Exception):

@@ -5,7 +5,7 @@ import numpy as np
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.programs.sampler import block_size
+from nxgraph.nn.sampler import block_size
 
 
 def choose(request: Request, logits: Array) -> int:

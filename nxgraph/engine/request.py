@@ -12,7 +12,7 @@ import numpy as np
 
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.graph.dtypes import Array
-from nxgraph.programs.sampler import block_size, log_softmax
+from nxgraph.nn.sampler import block_size, log_softmax
 from nxgraph.programs.taps import Tap
 
 _DRAWN_AT_ONCE = 16  # Noise is drawn for this many positions, as starting a generator is slow.

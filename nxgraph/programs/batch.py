@@ -13,9 +13,9 @@ from nxgraph.graph.dtypes import Array, float32, int32, uint8
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.paged import StepInputs
+from nxgraph.nn.sampler import BANNED, SEEN, block_size
 from nxgraph.nn.state import Policy
 from nxgraph.programs.buckets import Bucket, HeadBucket
-from nxgraph.programs.sampler import BANNED, SEEN, block_size
 from nxgraph.util.arithmetic import ceil_div
 
 PoolSizes: TypeAlias = Mapping[Policy, int]  # in pages, the scratch page included

@@ -10,11 +10,11 @@ from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.hlo import Module, lower
+from nxgraph.nn import sampler
 from nxgraph.nn.paged import PagedState, Pool
 from nxgraph.nn.state import Policy
 from nxgraph.ops import indexing
 from nxgraph.ops.shapes import pad
-from nxgraph.programs import sampler
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
 from nxgraph.programs.limits import Limits

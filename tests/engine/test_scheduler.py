@@ -9,11 +9,11 @@ from nxgraph.backends.protocol import Bucketing
 from nxgraph.engine.cache.manager import KVCacheManager
 from nxgraph.engine.request import Request, SamplingParams
 from nxgraph.engine.scheduler import Scheduler
+from nxgraph.nn.sampler import NOT_FINITE
 from nxgraph.nn.state import Full, RopeThresholds, Windowed
 from nxgraph.programs.batch import RowOutput, StepLayout, StepOutput
 from nxgraph.programs.buckets import Buckets
 from nxgraph.programs.limits import Limits
-from nxgraph.programs.sampler import NOT_FINITE
 
 PAGE, FULL = 4, Full()
 

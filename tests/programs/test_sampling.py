@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nxgraph as nx
-from nxgraph.programs import sampler
+from nxgraph.nn import sampler
 
 VOCABULARY = 299
 

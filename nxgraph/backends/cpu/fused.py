@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from nxgraph.graph import primitives
 from nxgraph.graph.composite import Composite, composite
 from nxgraph.graph.node import Node
 from nxgraph.graph.tensor import Tensor
-from nxgraph.graph.trace import emit
 from nxgraph.nn.activations import activation_op
 from nxgraph.nn.paged import paged_attention
 from nxgraph.nn.rotary import rotate_op
@@ -64,4 +64,4 @@ def rotary_attention(
 @composite
 def spinning_all_reduce(x: Tensor) -> Tensor:
     """An all-reduce in which the replicas may spin while they wait for each other."""
-    return Tensor(emit("all-reduce", (x.node,), x.node.spec))
+    return Tensor(primitives.all_reduce(x.node))

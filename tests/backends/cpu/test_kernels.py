@@ -22,11 +22,10 @@ from nxgraph.graph.tensor import placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest
 from nxgraph.hlo import lower
-from nxgraph.nn import paged
+from nxgraph.nn import paged, sampler
 from nxgraph.nn.attention import local_heads
 from nxgraph.nn.state import PageLayout
 from nxgraph.ops.collectives import replicate
-from nxgraph.programs import sampler
 
 STORAGE = ["float32", "bfloat16", "float16", "int8"]
 PAGE = 16
