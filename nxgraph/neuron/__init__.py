@@ -1,4 +1,4 @@
-"""Preparing for Neuron on any machine, from a config alone. docs/neuron.md is the guide.
+"""Plan, export and compile for Neuron on any machine, from a config alone. docs/neuron.md is the guide.
 
 `source` is a Hub id, a folder or a config. `target` is inf2, trn1, trn1n or trn2, or an instance type such
 as inf2.xlarge. The options are `nx.load`'s: tp, dtype, quantize, max_length, max_batch, buckets, kv_tokens
@@ -15,11 +15,12 @@ from nxgraph.api.options import check_options
 from nxgraph.backends.neuron import bundle, hardware, lowering
 from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.neuron.compiler import Compiler
-from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
+from nxgraph.backends.neuron.memory import Footprint
 from nxgraph.backends.neuron.nrt import NeuronError
 from nxgraph.errors import Error
 from nxgraph.neuron import planner
 from nxgraph.neuron.planner import Estimate
+from nxgraph.programs.neuron_fit import ProgramsWith, advising
 from nxgraph.programs.programs import Programs
 from nxgraph.util.validation import folder_path, whole_number
 
@@ -27,10 +28,9 @@ __all__ = ["Estimate", "NeuronError", "compile", "export", "plan"]
 
 
 def plan(source: Any, target: str, **options: Any) -> Estimate:
-    """Each core's memory, the room left for the KV cache, and the bandwidth bound on decoding."""
+    """Estimate the memory per core, the room left for the KV cache, and the top speed of decoding."""
     instance = _instance(target)
-    replan = _replanner(source, instance, **options)
-    return planner.estimate(replan(), instance, replan)
+    return planner.estimate(_programs_with(source, instance, **options), instance)
 
 
 def export(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
@@ -50,18 +50,18 @@ def _instance(target: str) -> hardware.Instance:
     return hardware.named(target)
 
 
-def _replanner(
+def _programs_with(
     source: Any,
     instance: hardware.Instance,
     *,
     tp: int | None = None,
     revision: str | None = None,
     **options: Any,
-) -> planner.Replan:
+) -> ProgramsWith:
     if unknown := sorted(options.keys() - bundle.OPTIONS):
         raise Error(f"there is no option {unknown[0]!r}: choose from {', '.join(bundle.OPTIONS)}, revision")
     check_options(options)
-    instance.require(tp := whole_number("tp", 1 if tp is None else tp, 1))
+    instance.require_tp(tp := whole_number("tp", 1 if tp is None else tp, 1))
     return functools.partial(_programs, loading.read_config(source, revision), tp=tp, **options)
 
 
@@ -76,24 +76,24 @@ def _write(
     compiler: Compiler | None,
     options: dict[str, Any],
 ) -> list[Path]:
-    replan, folder, chip = _replanner(source, instance, **options), folder_path("out", out), instance.chip
-    programs = replan()
+    programs_with = _programs_with(source, instance, **options)
+    folder, chip = folder_path("out", out), instance.chip
+    programs = programs_with()
     modules = list(programs.for_generation().values())
-    with planner.advising(replan):
-        if (footprint := Footprint.of(modules)).total > chip.memory:
-            raise DoesNotFit(footprint, instance, chip.memory)
+    with advising(programs_with):
+        Footprint.of(modules).require_fit(instance)
     for module in modules:
         audit(module)
-    definition, limits = programs.model, programs.limits
+    model, limits = programs.model, programs.limits
     about = {
-        "model_type": definition.config.model_type,
+        "model_type": model.config.model_type,
         "target": chip.target,
         "core_size": chip.core_size,
         "compiler": compiler and {"version": compiler.version, "flags": compiler.flags},
         "options": {
-            "tp": definition.tp,
-            "dtype": definition.manifest.dtype.name,
-            "quantize": definition.manifest.quantize,
+            "tp": model.tp,
+            "dtype": model.manifest.dtype.name,
+            "quantize": model.manifest.quantize,
             "max_length": limits.max_length,
             "max_batch": limits.max_batch,
             "buckets": programs.buckets.lengths,

@@ -58,7 +58,7 @@ def test_export_needs_only_a_config_and_writes_at_most_8_programs(tmp_path, caps
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     paths = [tmp_path / "out" / f"{name}.hlo.pb" for name in manifest["programs"]]
     assert capsys.readouterr().out.split() == list(map(str, paths)) and len(paths) == 8
-    assert (manifest["version"], manifest["target"], manifest["options"]["dtype"]) == (1, "inf2", "bfloat16")
+    assert (manifest["version"], manifest["target"], manifest["options"]["dtype"]) == (2, "inf2", "bfloat16")
     text = hlo_text(paths[0].read_bytes())
     for part in ("input_output_alias", "all-reduce", "AwsNeuronRmsNorm", "AwsNeuronSilu", "neff_input_names"):
         assert part in text
@@ -127,7 +127,8 @@ def test_a_damaged_folder_is_named(checkpoint, compiled):
         (neff.unlink, r"cannot read .*\.neff"),
         (lambda: nx.neuron.export(checkpoint[0], "inf2", compiled, **OPTIONS), "exported but not compiled"),
         (lambda: edit_manifest(compiled, options={}), "manifest.json is damaged"),
-        (lambda: edit_manifest(compiled, version=2), "format version 2"),
+        (lambda: edit_manifest(compiled, version=3), "format version 3, .* up to 2: upgrade nxgraph"),
+        (lambda: edit_manifest(compiled, version="2"), "manifest.json is damaged"),
         (lambda: manifest.write_text("[]"), "was not written by nxgraph"),
         (manifest.unlink, "is not a folder from `nxgraph compile`"),
     ]:
@@ -161,6 +162,18 @@ def test_the_plan_agrees_with_arithmetic_on_the_config():
     assert estimate.fits
     assert nx.neuron.plan(WIDE, "inf2.xlarge", tp=2, kv_tokens=estimate.room_tokens).fits
     assert not nx.neuron.plan(WIDE, "inf2.xlarge", tp=2, kv_tokens=estimate.room_tokens + 1).fits
+
+
+def test_the_room_counts_only_the_pages_that_a_windowed_layer_keeps():
+    config = WIDE | dict(model_type="qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1)
+    room = nx.neuron.plan(config, "inf2.xlarge").room_tokens
+    assert nx.neuron.plan(config, "inf2.xlarge", kv_tokens=room).fits
+    assert not nx.neuron.plan(config, "inf2.xlarge", kv_tokens=room + 1).fits
+
+
+def test_a_source_that_is_broken_json_is_named(capsys):
+    assert cli.run(["plan", '{"model_type": ', "--target", "inf2"]) == 2
+    assert "is not a JSON object" in capsys.readouterr().err
 
 
 def test_the_plan_agrees_with_what_loading_takes(stand_ins, checkpoint):

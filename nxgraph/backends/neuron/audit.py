@@ -1,4 +1,4 @@
-"""Finds in a moment what neuronx-cc would take minutes to refuse, or would compute wrongly."""
+"""A quick check for instructions that neuronx-cc would take minutes to refuse, or would compute wrongly."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +7,13 @@ from nxgraph.errors import Error
 from nxgraph.graph.dtypes import FLOATS
 from nxgraph.hlo import Module
 
-# Those that AWS's own libraries emit.
+# These are the opcodes that AWS's own libraries emit.
 _OPCODES = """parameter constant iota tuple get-tuple-element copy convert broadcast reshape transpose slice
     concatenate pad reverse add subtract multiply divide remainder negate abs sign floor ceil maximum minimum
     clamp power exponential log sqrt rsqrt tanh logistic sine cosine compare select and or xor not dot reduce
     gather scatter all-reduce all-gather custom-call"""
 _CALLS = "AwsNeuronErf AwsNeuronGelu AwsNeuronGeluApprxTanh AwsNeuronSilu AwsNeuronRmsNorm"
-_EXACT = 2**24  # the integers that float32 holds
+_MAX_INDEX = 2**24  # float32 holds every integer up to this exactly.
 
 
 def audit(module: Module) -> None:
@@ -39,13 +39,11 @@ def _fault(instruction: Any, by_id: Mapping[int, Any], opcodes: set[str], floats
         return "it would round these integers to float32; convert them with .astype"
     if opcode == "reduce" and len(instruction.operand_ids) != 2:
         return "it reduces one tensor at a time"
-    if any(0 in part.dimensions for part in (shape, *shape.tuple_shapes)) and opcode in (
-        "parameter",
-        "tuple",
-    ):
+    is_empty = any(0 in part.dimensions for part in (shape, *shape.tuple_shapes))
+    if is_empty and opcode in ("parameter", "tuple"):
         return "an input or an output is empty"
     if opcode in ("gather", "scatter"):
         axis = instruction.gather_dimension_numbers.start_index_map[0] if opcode == "gather" else 0
-        if (size := by_id[instruction.operand_ids[0]].shape.dimensions[axis]) > _EXACT:
-            return f"indices may pass through float32, which cannot count to {size}; the most is {_EXACT}"
+        if (size := by_id[instruction.operand_ids[0]].shape.dimensions[axis]) > _MAX_INDEX:
+            return f"indices may pass through float32, which is exact up to {_MAX_INDEX}, not {size}"
     return None

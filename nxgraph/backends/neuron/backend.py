@@ -1,4 +1,4 @@
-"""The backend that the engine sees."""
+"""The `Backend` protocol, implemented with libnrt."""
 
 import weakref
 from collections.abc import Sequence
@@ -25,18 +25,16 @@ class NeuronBackend:
         weakref.finalize(self, cores.abandon)
         try:
             self.instance = instance = cores.runtime.instance
-            instance.require(tp)
-            if bundle:
-                bundle.require_chip(instance.chip)
-            self._builder = bundle or Compiler(instance.chip)
+            instance.require_tp(tp)
+            self._builder = bundle.builder(instance.chip) if bundle else Compiler(instance.chip)
         except BaseException:
             cores.close()
             raise
 
     def compile(self, modules: Sequence[Module], *, keep: bool = True) -> list[Executable]:
-        """The first call has all of a model's programs, so it shows whether the model fits.
+        """Build and load each module. The first call has all of a model's programs, so it checks the fit.
 
-        A compile takes so long that its result is always kept.
+        Compiling is so slow that the result always goes to the disk cache, whatever `keep` says.
         """
         with self._cores.held():
             self._cores.reserve(Footprint.of(modules))
@@ -55,7 +53,7 @@ class NeuronBackend:
             return Buffer(tensors)
 
     def allocate(self, spec: Spec) -> Buffer:
-        """Zeroed: Neuron may move data by multiplying matrices, which would spread a stray NaN."""
+        """The buffer is zeroed: Neuron may move data by multiplying matrices, which would spread a NaN."""
         with self._cores.held():
             tensors, fill = self._tensors(spec), self._cores.nrt.nrt_tensor_memset
             self._cores.each(f"{spec}", lambda rank: fill(tensors.handles[rank], 0, 0, tensors.size))
@@ -68,10 +66,8 @@ class NeuronBackend:
     def copy_row(self, buffers: Sequence[Buffer], source: int, destination: int) -> None:
         def copy(rank: int) -> None:
             for buffer in buffers:
-                handle, row = (
-                    buffer.tensors.handles[rank],
-                    buffer.tensors.size // buffer.tensors.spec.shape[0],
-                )
+                handle = buffer.tensors.handles[rank]
+                row = buffer.tensors.size // buffer.tensors.spec.shape[0]  # in bytes
                 self._cores.nrt.nrt_tensor_copy(handle, source * row, handle, destination * row, row)
 
         with self._cores.held():

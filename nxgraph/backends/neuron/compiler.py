@@ -1,4 +1,4 @@
-"""neuronx-cc, as child processes that never outlive the call."""
+"""Runs neuronx-cc in child processes, which never outlive the call."""
 
 import contextlib
 import os
@@ -21,34 +21,50 @@ from nxgraph.programs import memory
 from nxgraph.util.progress import progress_bar
 from nxgraph.util.validation import from_environment
 
-_JOB_BYTES = 8 * GIB  # an allowance: AWS gives no figure
+_JOB_BYTES = 8 * GIB  # This is an estimate, as AWS gives no figure.
 _QUOTED_LINES = 20
-# Runs its arguments, and kills their process group once stdin closes, as it does however Python ends.
-_TETHER = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
+_INSTALL = "install neuronx-cc 2 from AWS's Neuron package index (the one on PyPI is empty)"
+# Before SDK 2.27 the default was to multiply float32 in bfloat16.
+_DEFAULT_FLAGS = ["--framework", "XLA", "--model-type", "transformer", "--auto-cast", "none"]
+# This script runs its arguments and kills their process group when stdin closes, even if Python is killed.
+_WATCHDOG = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
+
+
+class CompilerMissing(Error):
+    """There is no working neuronx-cc. The arguments are the problem and then the details."""
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 def _executable() -> str:
     name = os.environ.get("NXGRAPH_NEURONX_CC") or "neuronx-cc"
     found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]))
     if not found:
-        raise Error(
-            f"the Neuron compiler, {name}, was not found: install neuronx-cc 2 from AWS's Neuron package "
-            "index (the one on PyPI is empty), name it in NXGRAPH_NEURONX_CC, or pass compiled= a folder "
-            "from `nxgraph compile`"
+        raise CompilerMissing(
+            f"the Neuron compiler, {name}, was not found",
+            f"{_INSTALL}, name it in NXGRAPH_NEURONX_CC, or pass compiled= a folder from `nxgraph compile`",
         )
     return os.path.abspath(found)
 
 
-def _flags(chip: Chip) -> list[str]:
+def _flags_from_environment() -> list[str]:
     try:
-        users = shlex.split(os.environ.get("NEURON_CC_FLAGS", ""))
+        return shlex.split(os.environ.get("NEURON_CC_FLAGS", ""))
     except ValueError as error:
         raise Error(f"NEURON_CC_FLAGS cannot be split into arguments: {error}") from None
-    # Before SDK 2.27 the default was to multiply float32 in bfloat16.
-    defaults = ["--framework", "XLA", "--model-type", "transformer", "--auto-cast", "none"]
-    # The last of a flag counts, and a NEFF must be for the chip that it is said to be for.
+
+
+def _flags(chip: Chip, user_flags: Sequence[str]) -> list[str]:
+    """The last value of a flag wins, so the user can override the defaults but not the chip."""
     core_size = ["--logical-nc-config", str(chip.core_size)] if chip.core_size else []
-    return [*defaults, *users, "--target", chip.target, *core_size]
+    return [*_DEFAULT_FLAGS, *user_flags, "--target", chip.target, *core_size]
+
+
+def user_flags_in(flags: Sequence[str]) -> list[str]:
+    """The part of a compile's `flags` that came from NEURON_CC_FLAGS. This is the inverse of `_flags`."""
+    end = max((n for n, flag in enumerate(flags) if flag == "--target"), default=0)
+    return list(flags[len(_DEFAULT_FLAGS) : end])
 
 
 def jobs() -> int:
@@ -67,7 +83,7 @@ class _Job:
         (self.folder / "module.hlo.pb").write_bytes(module.proto)
         with (self.folder / "output.log").open("wb") as log:
             self.process = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", *command],
+                ["/bin/sh", "-c", _WATCHDOG, "sh", *command],
                 cwd=self.folder,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -96,25 +112,27 @@ class _Job:
 
 
 class Compiler:
-    def __init__(self, chip: Chip) -> None:
-        self._path, self.flags = _executable(), _flags(chip)
+    def __init__(self, chip: Chip, user_flags: Sequence[str] | None = None) -> None:
+        """`user_flags` defaults to the flags in NEURON_CC_FLAGS."""
+        self._path = _executable()
+        self.flags = _flags(chip, _flags_from_environment() if user_flags is None else user_flags)
         try:
             asked = subprocess.run(
                 [self._path, "--version"], capture_output=True, text=True, errors="replace"
             )
         except OSError as error:
-            raise Error(f"{self._path} cannot be run: {error}") from None
+            raise CompilerMissing(f"{self._path} cannot be run", str(error)) from None
         banner = (asked.stderr + asked.stdout).strip()
         versions = [line.strip() for line in banner.splitlines() if "compiler version" in line.lower()]
         if asked.returncode or not versions:
-            raise Error(
-                f"{self._path} is not a working Neuron compiler: install neuronx-cc 2 from AWS's Neuron "
-                f"package index (the one on PyPI is empty). Asked for its version, it said: {banner[-500:]}"
+            raise CompilerMissing(
+                f"{self._path} is not a working Neuron compiler",
+                f"{_INSTALL}. Asked for its version, it said: {banner[-500:]}",
             )
         self.version = versions[0]
 
     def build(self, modules: Sequence[Module]) -> list[bytes]:
-        """Each module's NEFF. Each is cached as it is finished, so an interruption loses only the others."""
+        """Return each module's NEFF. Each is cached once it is built, so an interruption does not lose it."""
         keys = [disk_cache.key(module.fingerprint, self.version, *self.flags) for module in modules]
         neffs = {key: neff for key in keys if (neff := disk_cache.load(key))}
         waiting = {key: module for key, module in zip(keys, modules, strict=True) if key not in neffs}
@@ -126,11 +144,11 @@ class Compiler:
 
     def _compile(self, waiting: dict[str, Module], neffs: dict[str, bytes]) -> None:
         command = [self._path, "compile", "module.hlo.pb", *self.flags, "--output", "module.neff"]
-        most, running = jobs(), dict[str, _Job]()
+        max_jobs, running = jobs(), dict[str, _Job]()
         try:
             with progress_bar("Compiling for Neuron", len(waiting), "program") as bar:
                 while waiting or running:
-                    for key in list(waiting)[: most - len(running)]:
+                    for key in list(waiting)[: max_jobs - len(running)]:
                         running[key] = _Job(command, waiting.pop(key))
                     bar.set_postfix_str(", ".join(job.name for job in running.values()))
                     for key in _finished(running):
@@ -144,7 +162,7 @@ class Compiler:
 
 
 def _finished(running: dict[str, _Job]) -> list[str]:
-    """Those that have ended, successes first; or none after a second, so that the bar's clock moves."""
+    """The jobs that have ended, successes first. It waits a second at most, for the progress bar."""
     for _ in range(100):
         if ended := [key for key, job in running.items() if job.process.poll() is not None]:
             return sorted(ended, key=lambda key: bool(running[key].process.returncode))

@@ -14,18 +14,41 @@ from nxgraph.backends.neuron.nrt import NeuronError
 from nxgraph.backends.neuron.runtime import Runtime, guard
 from nxgraph.errors import Error
 
+# The function is in a list so that the thread can drop it, and the buffers it holds, before the caller wakes.
 _Task: TypeAlias = tuple[list[Callable[[int], object]], Future[None]]
 
 
-def _serve(rank: int, tasks: SimpleQueue[_Task | None]) -> None:
-    """A task is taken out of its list, so that the thread holds no buffer once the caller goes on."""
-    while task := tasks.get():
-        try:
-            task[0].pop()(rank)
-            task[1].set_result(None)
-        except BaseException as error:
-            task[1].set_exception(error)
-        del task
+class _RankThread:
+    """The thread that makes one rank's calls into libnrt.
+
+    It is not a `ThreadPoolExecutor`, which refuses work as soon as the main thread ends. A model must go on
+    working in the user's other threads and in `atexit` handlers.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._tasks = rank, SimpleQueue[_Task | None]()
+        self._thread = threading.Thread(target=self._serve, name=f"neuron-{rank}", daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[[int], object]) -> Future[None]:
+        future = Future[None]()
+        self._tasks.put(([function], future))
+        return future
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            functions, future = task
+            try:
+                functions.pop()(self._rank)
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+            del task, future
+
+    def stop(self) -> None:
+        self._tasks.put(None)
+        if self._thread is not threading.current_thread():  # The garbage collector may call from any thread.
+            self._thread.join()
 
 
 class Cores:
@@ -36,8 +59,8 @@ class Cores:
         self.nrt, self.ids = self.runtime.nrt, range(0)
         self._lock, self._closed = threading.Lock(), False
         self._owned: dict[Callable[[], None], None] = {}  # how to free each thing, oldest first
-        self._due: deque[Callable[[], None]] = deque()
-        self._ranks: list[tuple[threading.Thread, SimpleQueue[_Task | None]]] = []
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._threads: list[_RankThread] = []
 
     def reserve(self, footprint: Footprint) -> None:
         """Choose the cores, unless that has been done."""
@@ -45,10 +68,7 @@ class Cores:
             return
         self.ids = self.runtime.reserve(self, self.tp, footprint)
         for rank in range(self.tp if self.tp > 1 else 0):
-            tasks = SimpleQueue[_Task | None]()
-            thread = threading.Thread(target=_serve, args=(rank, tasks), name=f"neuron-{rank}", daemon=True)
-            thread.start()
-            self._ranks.append((thread, tasks))
+            self._threads.append(_RankThread(rank))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -59,12 +79,12 @@ class Cores:
                     raise Error("the model is closed")
                 yield
         finally:
-            self._settle()
+            self._run_deferred()
 
     def each(self, what: str, task: Callable[[int], object]) -> None:
         """Run `task(rank)` on every rank at once. When all have ended, raise the cause of any failure."""
 
-        def located(rank: int) -> None:
+        def run_rank(rank: int) -> None:
             try:
                 task(rank)
             except NeuronError as error:
@@ -73,44 +93,44 @@ class Cores:
                     self.runtime.failure = self.runtime.failure or str(error)
                 raise
 
-        if not self._ranks:
-            return located(0)
+        if not self._threads:
+            return run_rank(0)
         futures: list[Future[None]] = []
         try:
-            for _, tasks in self._ranks:
-                tasks.put(([located], future := Future[None]()))
-                futures.append(future)
+            for thread in self._threads:
+                futures.append(thread.submit(run_rank))
             wait(futures)
         finally:
-            wait(futures)  # even after Ctrl-C, nothing may be freed under a running rank
+            wait(futures)  # Even after Ctrl-C, nothing may be freed while a rank is running.
         if errors := [error for future in futures if (error := future.exception())]:
-            raise min(errors, key=lambda error: isinstance(error, NeuronError) and error.waited)
+            raise min(errors, key=lambda error: isinstance(error, NeuronError) and error.timed_out)
 
     def own(self, holder: object, free: Callable[[], None]) -> None:
-        """Call `free` once: when `holder` is collected, or on closing."""
+        """Call `free` once: when `holder` is garbage-collected, or on closing."""
         self._owned[free] = None
-        weakref.finalize(holder, self._soon, lambda: self._free(free)).atexit = False
+        weakref.finalize(holder, self._defer, lambda: self._free(free)).atexit = False
 
     def _free(self, free: Callable[[], None]) -> None:
         if free in self._owned:
             del self._owned[free]
             free()
 
-    def _soon(self, action: Callable[[], None]) -> None:
-        """The collector may call from any thread, even in the middle of a step, so this never waits."""
-        self._due.append(action)
-        self._settle()
+    def _defer(self, action: Callable[[], None]) -> None:
+        """Run `action` once the lock is free. It never blocks, as finalizers may call it during a step."""
+        self._deferred.append(action)
+        self._run_deferred()
 
-    def _settle(self) -> None:
-        while self._due and not guard.forked and self._lock.acquire(blocking=False):
+    def _run_deferred(self) -> None:
+        while self._deferred and not guard.forked and self._lock.acquire(blocking=False):
             try:
-                while self._due:
-                    self._due.popleft()()
+                while self._deferred:
+                    self._deferred.popleft()()
             finally:
                 self._lock.release()
 
     def abandon(self) -> None:
-        self._soon(self._close)
+        """Close without blocking. This is for finalizers."""
+        self._defer(self._close)
 
     def close(self) -> None:
         if not guard.forked:
@@ -123,8 +143,6 @@ class Cores:
         self._closed = True
         for free in reversed(list(self._owned)):
             self._free(free)
-        for thread, tasks in self._ranks:
-            tasks.put(None)
-            if thread is not threading.current_thread():
-                thread.join()
+        for thread in self._threads:
+            thread.stop()
         self.runtime.leave(self)

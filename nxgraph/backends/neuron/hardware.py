@@ -13,8 +13,8 @@ DEVICES = "/dev/neuron[0-9]*"
 class Chip(NamedTuple):
     target: str
     memory: int
-    bandwidth: float  # bytes a second
-    degrees: tuple[int, ...]  # the sizes of group that its interconnect allows
+    bandwidth: float  # bytes per second
+    allowed_tps: tuple[int, ...]  # the tensor-parallel sizes that its interconnect allows
     core_size: int | None = None  # physical cores in a logical one, where there is a choice
 
 
@@ -24,12 +24,12 @@ class Instance(NamedTuple):
     cores: int
 
     @property
-    def degrees(self) -> list[int]:
-        return [tp for tp in self.chip.degrees if tp <= self.cores]
+    def allowed_tps(self) -> list[int]:
+        return [tp for tp in self.chip.allowed_tps if tp <= self.cores]
 
-    def require(self, tp: int) -> None:
-        if tp not in self.degrees:
-            allowed = ", ".join(map(str, self.degrees))
+    def require_tp(self, tp: int) -> None:
+        if tp not in self.allowed_tps:
+            allowed = ", ".join(map(str, self.allowed_tps))
             raise Error(f"{self.name} does not allow tp={tp}: choose tp from {allowed}")
 
 
@@ -68,11 +68,11 @@ def _chip(target: str) -> Chip:
 
 
 def named(name: str) -> Instance:
-    """An instance type, or a target, which stands for its largest instance."""
+    """Look up an instance type. A target such as "inf2" stands for its largest instance."""
     if name not in (*_CHIPS, *_CORES):
         raise Error(f"unknown Neuron target {name!r}: choose from {', '.join([*_CHIPS, *_CORES])}")
     chip = _chip(name.partition(".")[0])
-    cores = _CORES.get(name, chip.degrees[-1])
+    cores = _CORES.get(name, chip.allowed_tps[-1])
     return Instance(name, chip, 2 * cores if chip.core_size == 1 else cores)
 
 

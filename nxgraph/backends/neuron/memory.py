@@ -1,4 +1,4 @@
-"""What a model's programs take of each core's memory."""
+"""How much of each core's memory a model takes, and whether it fits."""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +19,14 @@ def readable(count: float) -> str:
 
 
 class Footprint(NamedTuple):
+    """The bytes that a model takes per core."""
+
     weights: int
     cache: int
 
     @staticmethod
     def of(modules: Sequence[Module]) -> "Footprint":
-        """Programs share their weights, and their aliased inputs are the one KV cache."""
+        """The programs of a model share their weights, and also their aliased inputs: the KV cache."""
         weights = {source: spec for module in modules for source, spec in module.weights.items()}
         caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
         return Footprint(total_bytes(weights.values()), max(caches, default=0))
@@ -33,9 +35,22 @@ class Footprint(NamedTuple):
     def total(self) -> int:
         return self.weights + self.cache + WORKING_BYTES
 
+    def cache_room(self, free: int) -> int:
+        """How many of `free` bytes are left for the KV cache. This is negative if the weights do not fit."""
+        return free - self.weights - WORKING_BYTES
+
+    def fits(self, free: int) -> bool:
+        return self.total <= free
+
+    def require_fit(self, instance: Instance, used: int = 0) -> None:
+        """Raise unless this fits beside other models that take `used` bytes per core."""
+        free = instance.chip.memory - used
+        if not self.fits(free):
+            raise DoesNotFit(self, instance, free)
+
 
 class DoesNotFit(Error):
-    """Only a caller that has the model's config can tell what would fit, so this carries the room."""
+    """The model is too large. A caller that has its config uses `instance` and `free` to add advice."""
 
     def __init__(self, footprint: Footprint, instance: Instance, free: int) -> None:
         others = " that other models leave free" if free < instance.chip.memory else ""

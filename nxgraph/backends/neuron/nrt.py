@@ -1,4 +1,4 @@
-"""libnrt through ctypes, as nrt.h, nrt_experimental.h and nrt_status.h declare it."""
+"""ctypes bindings for libnrt, which follow nrt.h, nrt_experimental.h and nrt_status.h."""
 
 import ctypes
 import os
@@ -58,13 +58,13 @@ class NeuronError(Error):
         return f"{self.function}{self.where} returned {name} ({self.status}): {meaning}"
 
     @property
-    def waited(self) -> bool:
-        """This is how the other ranks end when one fails."""
+    def timed_out(self) -> bool:
+        """Whether the rank gave up waiting, as the other ranks do when one fails."""
         return self.status in (5, 1200)
 
     @property
     def fatal(self) -> bool:
-        """Nothing that the runtime computes afterwards can be trusted."""
+        """Whether the runtime must restart before its results can be trusted again."""
         return self.status in (5, 6, 101, 1100) or self.status >= 1200
 
 
@@ -116,7 +116,7 @@ def _checked(status: Any, function: Any, arguments: Any) -> Any:
 
 
 def library() -> ctypes.CDLL:
-    """A CDLL releases the GIL in each call, which lets the ranks meet in a collective."""
+    """Load libnrt. A CDLL releases the GIL in each call, so the ranks can run a collective together."""
     given, reasons = os.environ.get("NXGRAPH_LIBNRT"), []
     for name in [given] if given else _NAMES:
         try:

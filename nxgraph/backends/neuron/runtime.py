@@ -7,12 +7,12 @@ from ctypes import c_uint32, sizeof
 from typing import ClassVar
 
 from nxgraph.backends.neuron import hardware, nrt
-from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
+from nxgraph.backends.neuron.memory import Footprint
 from nxgraph.errors import Error
 from nxgraph.util.forking import ForkGuard
 
 guard = ForkGuard("the Neuron runtime")
-_lock = threading.RLock()  # reentrant, as collecting a model leaves the runtime from anywhere
+_lock = threading.RLock()  # It is reentrant, as the garbage collector may call `leave` at any point.
 
 
 def _free_address() -> str:
@@ -27,20 +27,21 @@ class Runtime:
     @staticmethod
     def join(user: object) -> "Runtime":
         guard.check()
-        nothing = (range(0), 0)  # made first, as an allocation may collect the runtime's last user
+        # Built before taking the lock, as an allocation may garbage-collect the runtime's last user.
+        no_cores = (range(0), 0)
         with _lock:
             runtime = Runtime._current or Runtime()
-            runtime._users[user] = nothing
+            runtime._users[user] = no_cores
             Runtime._current = runtime
             return runtime
 
     def __init__(self) -> None:
         self.nrt = nrt.library()
         # Ranks that took two models' steps in different orders would wait for each other for ever.
-        self.collective = threading.Lock()
+        self.collective_lock = threading.Lock()
         self.failure: str | None = None
-        self._users: dict[object, tuple[range, int]] = {}  # their cores, and the bytes they take on each
-        self._world = 1
+        self._users: dict[object, tuple[range, int]] = {}  # each user's cores, and its bytes per core
+        self._world_size = 1
         # The timeout is what frees the other ranks when one fails, and AWS's pages disagree on its default.
         defaults = {"NEURON_RT_ROOT_COMM_ID": _free_address(), "NEURON_RT_EXEC_TIMEOUT": "60"}
         self._defaults = {name: value for name, value in defaults.items() if name not in os.environ}
@@ -70,7 +71,7 @@ class Runtime:
             if not self._users:
                 self._stop()
 
-    def require_sound(self) -> None:
+    def require_healthy(self) -> None:
         if self.failure:
             raise Error(
                 f"the Neuron runtime must restart after an earlier fault ({self.failure}): "
@@ -78,19 +79,19 @@ class Runtime:
             )
 
     def reserve(self, user: object, tp: int, footprint: Footprint) -> range:
-        """The first `tp` cores, which have the one communicator; or for one rank, the emptiest core."""
+        """Choose the cores: the emptiest for tp=1, or else the first `tp`, which share a communicator."""
         with _lock:
-            self.require_sound()
-            if tp > 1 and self._world not in (1, tp):
+            self.require_healthy()
+            if tp > 1 and self._world_size not in (1, tp):
                 raise Error(
-                    f"this process's cores are joined for tp={self._world}, so tp={tp} cannot run beside "
-                    f"them: use tp={self._world} or tp=1, or close every model first"
+                    f"this process's cores are joined for tp={self._world_size}, so tp={tp} cannot run "
+                    f"beside them: use tp={self._world_size} or tp=1, or close every model first"
                 )
             taken, count = list(self._users.values()), self.instance.cores
             used = [sum(size for cores, size in taken if core in cores) for core in range(count)]
             first = 0 if tp > 1 else min(reversed(range(count)), key=used.__getitem__)
-            free = self.instance.chip.memory - max(used[first : first + tp])
-            if footprint.total > free:
-                raise DoesNotFit(footprint, self.instance, free)
-            self._users[user], self._world = (range(first, first + tp), footprint.total), max(self._world, tp)
-            return self._users[user][0]
+            footprint.require_fit(self.instance, max(used[first : first + tp]))
+            chosen = range(first, first + tp)
+            self._users[user] = (chosen, footprint.total)
+            self._world_size = max(self._world_size, tp)
+            return chosen

@@ -1,4 +1,4 @@
-"""Memory on the cores, and the sets that name it for a program."""
+"""Tensors on the cores, and the tensor sets that bind them to a program's inputs and outputs."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from nxgraph.graph.node import Spec
 
 
 class Tensors:
-    """A tensor of one type on each rank's core."""
+    """One tensor per rank, all with the same shape and dtype."""
 
     def __init__(self, cores: Cores, spec: Spec) -> None:
         self.cores, self.spec, self.size = cores, spec, spec.nbytes
@@ -47,18 +47,18 @@ class Tensors:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A claim on tensors. A program writes to its output tensors again only once their buffer is gone."""
+    """A handle to tensors. A program reuses its output tensors only after their buffer has been dropped."""
 
     tensors: Tensors
 
 
 class TensorSets:
-    """A set on each rank. It is kept from step to step, and only the entries that change are replaced."""
+    """One tensor set per rank. They last from step to step, and only entries that change are replaced."""
 
     def __init__(self, cores: Cores) -> None:
         self._cores, self.handles = cores, list[c_void_p]()
         self._entries: dict[bytes, weakref.ref[Tensors]] = {}
-        self._ever: weakref.WeakSet[Tensors] = weakref.WeakSet()
+        self._ever_bound: weakref.WeakSet[Tensors] = weakref.WeakSet()
 
     def bind(self, entries: Mapping[bytes, Tensors]) -> Sequence[c_void_p]:
         library = self._cores.nrt
@@ -69,7 +69,7 @@ class TensorSets:
             if (bound := self._entries.get(name)) and bound() is tensors:
                 continue
             self._entries.pop(name, None)
-            self._ever.add(tensors)
+            self._ever_bound.add(tensors)
             tensors.sets.add(self)
             for handle, tensor in zip(self.handles, tensors.handles, strict=True):
                 library.nrt_add_tensor_to_tensor_set(handle, name, tensor)
@@ -79,7 +79,7 @@ class TensorSets:
     def destroy(self) -> None:
         while self.handles:
             self._cores.nrt.nrt_destroy_tensor_set(self.handles.pop())
-        for tensors in self._ever:
+        for tensors in self._ever_bound:
             tensors.sets.discard(self)
         self._entries.clear()
-        self._ever.clear()
+        self._ever_bound.clear()

@@ -93,6 +93,20 @@ def test_a_prefix_is_reused(llama):
         assert batches[0].chunks[0].start == 32
 
 
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_convolution_state_survives_prefix_reuse_and_drafts(tmp_path, draft):
+    reference = tiny.save(tmp_path, "lfm2", **CONFIGS["lfm2"] | dict(vocab_size=3))  # so that phrases recur
+    first, second = (tiny.prompt(32, vocabulary=3) + tiny.prompt(n, vocabulary=3) for n in (1, 4))
+    with nx.load(tmp_path, backend="neuron", tp=2, draft=draft, **SMALL) as model:
+        model.generate(first, **GREEDY)
+        batches = harness.record_batches(model)
+        found = model.generate(second, **GREEDY)
+    assert batches[0].chunks[0].start == 32
+    assert any(len(batch.chunks[0].token_ids) > 1 for batch in batches[1:]) == bool(draft)
+    assert found.tokens == tiny.greedy(reference, second, 6)
+    assert_same([found], on_cpu(tmp_path, [second]))
+
+
 def test_lookup_drafts_keep_the_tokens(tmp_path):
     reference = tiny.save(tmp_path, **CONFIGS["llama"] | dict(vocab_size=3))  # so that phrases recur
     prompt = tiny.prompt(24, vocabulary=3)

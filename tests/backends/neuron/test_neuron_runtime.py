@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -274,6 +276,23 @@ def test_jitted_functions_outlive_each_other(stand_ins):
     assert first(np.float32(1)) == second(np.float32(1)) == 2
     del first
     assert second(np.float32(2)) == 3
+
+
+def test_the_ranks_still_work_while_python_exits(tmp_path):
+    script = """if True:
+        import atexit, pathlib, sys
+        import numpy as np, pytest
+        from neuron_stand_ins import StandIns
+        import nxgraph as nx
+
+        StandIns(pathlib.Path(sys.argv[1])).install(pytest.MonkeyPatch())
+        add_up = nx.jit(lambda x: nx.shard(x, 0).sum(), backend="neuron", tp=2)
+        add_up(np.zeros(8, "f4"))
+        atexit.register(lambda: print(add_up(np.ones(8, "f4"))))
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ran = subprocess.run([sys.executable, "-c", script, tmp_path], env=environment, capture_output=True)
+    assert (ran.returncode, ran.stdout) == (0, b"8.0\n"), ran.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
