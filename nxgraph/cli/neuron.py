@@ -1,14 +1,22 @@
 """`nxgraph export`, `compile` and `plan`."""
 
+import os
 from typing import Any
 
 import click
 
 from nxgraph import neuron
 from nxgraph.backends.neuron.bundle import OPTIONS
-from nxgraph.cli.options import some_load_options
+from nxgraph.cli.options import JsonObject, some_load_options
 
-_source = click.argument("source")
+
+def _parse_source(context: click.Context, argument: click.Parameter, source: str) -> Any:
+    """Besides a Hub id or a path, SOURCE may be a config written as a JSON object."""
+    is_json = source.startswith("{") and not os.path.exists(source)
+    return JsonObject().convert(source, argument, context) if is_json else source
+
+
+_source = click.argument("source", callback=_parse_source)
 _target = click.option(
     "--target",
     "--instance",
