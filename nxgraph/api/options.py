@@ -1,34 +1,94 @@
-"""Checking the types of `nx.load`'s options. `Limits` checks their ranges."""
+"""The options of `nx.load`, each with its type, help text, check and default."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
+
+import numpy as np
 
 from nxgraph import backends
 from nxgraph.errors import Error
-from nxgraph.util.validation import boolean, folder_path, one_of, whole_number
+from nxgraph.programs.limits import LimitOptions
+from nxgraph.util import keywords
+from nxgraph.util.keywords import Keyword
+from nxgraph.util.validation import boolean, count_up_to, folder_path, one_of
+
+Source: TypeAlias = str | os.PathLike[str]
+BackendName: TypeAlias = Literal["auto", "cpu", "gpu", "neuron", "torch-xla"]
+DtypeName: TypeAlias = Literal["float32", "bfloat16", "float16"]
+FormatName: TypeAlias = Literal["int8"]
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    for name, value in options.items():
-        match name:
-            case "backend":
-                one_of(name, value, backends.NAMES)
-            case "kernels" | "prefix_reuse":
-                boolean(name, value)
-            case _ if value is None:
-                pass
-            case "tp":
-                whole_number(name, value, 1, backends.MAX_TP)
-            case "max_length" | "max_batch" | "kv_tokens":
-                whole_number(name, value, 1)
-            case "compiled":
-                folder_path(name, value)
-            case "buckets" if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-                raise Error(f"buckets is a list of sequence lengths, not {value!r:.80}")
-            case "dtype" if str(value) not in ("float32", "bfloat16", "float16"):
-                raise Error(f'dtype is "float32", "bfloat16" or "float16", not {value!r:.80}')
-            case "quantize" if not isinstance(value, str) or value != "int8":
-                raise Error(f'quantize is "int8" or None, not {value!r:.80}')
-            case "draft" if not isinstance(value, str | os.PathLike) or value == "":
-                raise Error(f'draft is "lookup", a folder, a Hub id or None, not {value!r:.80}')
+def _either(names: Any) -> str:
+    """A Literal's values in words, such as `"a", "b" or "c"`."""
+    *others, last = (f'"{name}"' for name in get_args(names))
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _dtype(name: str, value: Any) -> str:
+    if str(value) not in get_args(DtypeName):
+        raise Error(f"{name} is {_either(DtypeName)}, not {value!r:.80}")
+    return str(value)
+
+
+def _format(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in get_args(FormatName):
+        raise Error(f"{name} is {_either(FormatName)} or None, not {value!r:.80}")
+    return value
+
+
+def _draft(name: str, value: Any) -> Source:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise Error(f'{name} is "lookup", a folder, a Hub id or None, not {value!r:.80}')
+    return value
+
+
+class DeviceOptions(TypedDict, total=False):
+    """The options that choose where a program runs. `nx.jit` has them too."""
+
+    backend: Annotated[
+        BackendName,
+        Keyword(
+            f'Where to run: {_either(BackendName)}. "auto" is Neuron if present, or else the CPU.',
+            functools.partial(one_of, choices=backends.NAMES),
+            default="auto",
+        ),
+    ]
+    tp: Annotated[
+        int | None, Keyword("The number of devices for tensor parallelism.", count_up_to(backends.MAX_TP))
+    ]
+    kernels: Annotated[
+        bool, Keyword("Whether the CPU uses its kernels. The portable path is slower.", boolean, default=True)
+    ]
+
+
+class ProgramOptions(LimitOptions, total=False):
+    """The options that decide a model's programs on a given platform."""
+
+    dtype: Annotated[
+        DtypeName | np.dtype[Any] | None, Keyword(f"The compute type: {_either(DtypeName)}.", _dtype)
+    ]
+    quantize: Annotated[
+        FormatName | None, Keyword(f"Quantise the weights as they load, to {_either(FormatName)}.", _format)
+    ]
+
+
+class LoadOptions(DeviceOptions, ProgramOptions, total=False):
+    """Every option of `nx.load` and `nx.from_config`."""
+
+    draft: Annotated[
+        Literal["lookup"] | Source | None,
+        Keyword('Speculate with "lookup" (n-grams of the text so far) or with a smaller model.', _draft),
+    ]
+    compiled: Annotated[Source | None, Keyword("A folder of programs from `nxgraph compile`.", folder_path)]
+    revision: Annotated[str | None, Keyword("A branch, tag or commit on the Hub.")]
+    prefix_reuse: Annotated[
+        bool, Keyword("Whether prompts share the KV cache of a common prefix.", boolean, default=True)
+    ]
+
+
+def check_options(options: Mapping[str, Any]) -> LoadOptions:
+    """Every option, with its checked value or its default."""
+    keywords.require_known(LoadOptions, options, "unknown option")
+    return keywords.checked(LoadOptions, options)

@@ -1,27 +1,54 @@
-"""How much a loaded model takes on at once. Defaults never depend on free memory, as they shape programs."""
+"""How much work a loaded model takes on at once.
 
-from __future__ import annotations
+The limits decide the shapes of programs, so their defaults never depend on free memory.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict, Unpack
 
 from nxgraph.backends.protocol import Bucketing
 from nxgraph.errors import Error
-from nxgraph.util.validation import whole_number
+from nxgraph.util import keywords
+from nxgraph.util.keywords import Keyword
+from nxgraph.util.validation import count_up_to, whole_number
 
 MAX_LENGTH = 2**22
 MAX_BATCH = 1024
 MAX_KV_TOKENS = 2**26
-_POOL_BYTES = 4 * 2**30  # on each device, unless one sequence needs more
-_MODEST_LENGTH = 4096
+_DEFAULT_CACHE_BYTES = 4 * 2**30  # per device, unless one sequence needs more
+_DEFAULT_LENGTH = 4096
+
+
+def _bucket_lengths(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes) or not value:
+        raise Error(f"{name} is a list of sequence lengths, not {value!r:.80}")
+    return tuple(whole_number("a bucket", length, 1, MAX_LENGTH) for length in value)
+
+
+class LimitOptions(TypedDict, total=False):
+    """The limits that a user may ask for."""
+
+    max_length: Annotated[
+        int | None, Keyword("The most tokens per sequence, prompt included.", count_up_to(MAX_LENGTH))
+    ]
+    max_batch: Annotated[int | None, Keyword("The most requests that run at once.", count_up_to(MAX_BATCH))]
+    buckets: Annotated[
+        Sequence[int] | None, Keyword("The sequence lengths that programs are compiled for.", _bucket_lengths)
+    ]
+    kv_tokens: Annotated[
+        int | None, Keyword("The KV cache's capacity, shared by all requests.", count_up_to(MAX_KV_TOKENS))
+    ]
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits in force, with the defaults filled in."""
+
     max_length: int
     max_batch: int
     kv_tokens: int
-    buckets: tuple[int, ...] | None
+    buckets: Sequence[int] | None
 
     @staticmethod
     def resolve(
@@ -30,32 +57,24 @@ class Limits:
         *,
         token_bytes: int,
         bucketing: Bucketing,
-        max_length: int | None = None,
-        max_batch: int | None = None,
-        buckets: Sequence[int] | None = None,
-        kv_tokens: int | None = None,
-    ) -> Limits:
-        """`context` is the model's own limit, if it has one. `max_length` may reach `optional_context`.
+        **options: Unpack[LimitOptions],
+    ) -> "Limits":
+        """`context` is the model's own limit, if it has one. A user may ask for up to `optional_context`.
 
-        `token_bytes` is the size of one token in the KV cache.
+        `token_bytes` is the size of the KV cache per token.
         """
+        keywords.require_known(LimitOptions, options, "unknown limit")
+        asked = keywords.checked(LimitOptions, options)
+        max_length, kv_tokens, buckets = asked["max_length"], asked["kv_tokens"], asked["buckets"]
         ahead_of_time = bucketing is Bucketing.AHEAD_OF_TIME
-        if buckets is not None:
-            if not isinstance(buckets, Sequence) or not buckets:
-                raise Error(f"buckets is a list of sequence lengths, not {buckets!r}")
-            buckets = tuple(whole_number("a bucket", length, 1, MAX_LENGTH) for length in buckets)
-        if kv_tokens is not None:
-            kv_tokens = whole_number("kv_tokens", kv_tokens, 1, MAX_KV_TOKENS)
         if max_length is None:
-            max_length = min(context or _MODEST_LENGTH, kv_tokens or MAX_LENGTH, MAX_LENGTH)
-            if ahead_of_time:  # every step pays for its bucket's whole length
-                max_length = min(max_length, max(buckets or [_MODEST_LENGTH]))
-        max_length = whole_number("max_length", max_length, 1, MAX_LENGTH)
+            max_length = min(context or _DEFAULT_LENGTH, kv_tokens or MAX_LENGTH, MAX_LENGTH)
+            if ahead_of_time:  # Every step pays for its bucket's whole length.
+                max_length = min(max_length, max(buckets or [_DEFAULT_LENGTH]))
         if context and max_length > (context := max(context, optional_context)):
             raise Error(f"max_length={max_length} is more than the model's limit of {context} tokens")
         if kv_tokens and kv_tokens < max_length:
             raise Error(f"kv_tokens={kv_tokens} cannot hold one sequence of max_length={max_length}")
-        max_batch = (8 if ahead_of_time else 32) if max_batch is None else max_batch
-        max_batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
-        affordable = min(max_batch * max_length, _POOL_BYTES // max(token_bytes, 1), MAX_KV_TOKENS)
+        max_batch = asked["max_batch"] or (8 if ahead_of_time else 32)
+        affordable = min(max_batch * max_length, _DEFAULT_CACHE_BYTES // max(token_bytes, 1), MAX_KV_TOKENS)
         return Limits(max_length, max_batch, kv_tokens or max(max_length, affordable), buckets)

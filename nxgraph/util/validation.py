@@ -1,9 +1,10 @@
 """Checks on the values that users pass."""
 
+import functools
 import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,11 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise Error(f"{name} must be a whole number {_span(least, most)}, not {value!r}")
     return int(value)
+
+
+def count_up_to(most: int) -> Callable[[str, Any], int]:
+    """A check for a whole number from 1 to `most`."""
+    return functools.partial(whole_number, least=1, most=most)
 
 
 def boolean(name: str, value: Any) -> bool:
@@ -41,7 +47,7 @@ def folder_path(name: str, value: Any) -> Path:
 
 
 def from_environment(name: str, least: int, most: float = math.inf) -> int | None:
-    """The whole number in a variable, if it is set."""
+    """The whole number in an environment variable, or None if it is not set."""
     given = os.environ.get(name)
     return whole_number(name, int(given) if given.isdecimal() else given, least, most) if given else None
 
