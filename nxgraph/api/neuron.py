@@ -7,17 +7,18 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nxgraph import registry
+from nxgraph.api import neuron_fit
+from nxgraph.api.options import LoadOptions
 from nxgraph.backends.neuron.backend import NeuronBackend
 from nxgraph.backends.neuron.bundle import VERSION, Bundle, NeedsCompiler
 from nxgraph.backends.neuron.memory import Footprint
 from nxgraph.backends.protocol import Backend
 from nxgraph.errors import Error
-from nxgraph.programs import memory, neuron_fit
+from nxgraph.programs import memory
 from nxgraph.programs.programs import Programs
-from nxgraph.util.validation import folder_path
 
 
 @contextlib.contextmanager
@@ -38,22 +39,22 @@ def checking_fit(
 
 
 @contextlib.contextmanager
-def compiled_options(source: Any, config: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the options that the folder `options["compiled"]` sets, or none if there is no such option.
+def compiled_options(source: Any, config: Any, options: LoadOptions) -> Iterator[LoadOptions]:
+    """Yield `options`, completed from the manifest of the `compiled` folder if there is one.
 
     If the block fails because the folder is outdated and there is no compiler, the error gives the command
     that writes a new folder. `source` is what the user passed to `nx.load` or `nx.from_config`.
     """
-    if options.get("compiled") is None:
-        yield {}
+    if options["compiled"] is None:
+        yield options
         return
-    bundle = Bundle(folder_path("compiled", options["compiled"]))
-    fixed = bundle.options(config.model_type, options)
+    bundle = Bundle(Path(options["compiled"]))
+    recorded = bundle.options(config.model_type, options)
     try:
-        yield fixed | {"compiled": bundle.folder}
+        yield options | cast(LoadOptions, recorded)
     except NeedsCompiler as error:
         out = _unused_folder(bundle.folder)
-        flags = {"revision": options.get("revision"), "target": bundle.target, **fixed, "out": out}
+        flags = {"revision": options["revision"], "target": bundle.target, **recorded, "out": out}
         command = _compile_command(bundle.environment, _source_argument(source, config), flags)
         imports = (
             "" if _is_built_in(config.model_type) else " (adding --import FILE.py for your architecture)"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nxgraph.api import loading
+from nxgraph.api.neuron_fit import ProgramsWith, advising
 from nxgraph.api.options import check_options
 from nxgraph.backends.neuron import bundle, hardware, lowering
 from nxgraph.backends.neuron.audit import audit
@@ -20,7 +21,6 @@ from nxgraph.backends.neuron.nrt import NeuronError
 from nxgraph.errors import Error
 from nxgraph.neuron import planner
 from nxgraph.neuron.planner import Estimate
-from nxgraph.programs.neuron_fit import ProgramsWith, advising
 from nxgraph.programs.programs import Programs
 from nxgraph.util.validation import folder_path, whole_number
 

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from nxgraph.api.neuron_fit import ProgramsWith, advice, max_kv_tokens
 from nxgraph.backends.neuron.hardware import Instance
 from nxgraph.backends.neuron.memory import WORKING_BYTES, Footprint, readable
 from nxgraph.hlo import Module
-from nxgraph.programs.neuron_fit import ProgramsWith, advice, max_kv_tokens
 
 
 @dataclass(frozen=True, repr=False)
