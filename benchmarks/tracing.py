@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import common, results
 from benchmarks.tables import table, verdict
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.neuron.lowering import platform
 
 _CONFIG = {
@@ -24,7 +24,7 @@ _TP, _MOST_SECONDS = 32, 1.5  # about a second
 
 
 def measure() -> results.Figures:
-    programs, samples = loading.plan(loading.read_config(_CONFIG), platform(_TP)), []
+    programs, samples = building.build_programs(loading.read_config(_CONFIG), platform(_TP)), []
     for bucket in programs.buckets.all():
         start = time.perf_counter()
         assert programs.step(bucket).proto

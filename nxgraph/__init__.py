@@ -104,6 +104,8 @@ from nxgraph.ops.shapes import (
 )
 from nxgraph.registry import Config, Forward, architecture
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BatchError",
     "Completion",

@@ -59,7 +59,9 @@ def build_runner(
     tp, program_options = options["tp"] or 1, keywords.select(ProgramOptions, options)
     device = backends.create(options["backend"], tp, kernels=options["kernels"], compiled=compiled)
 
-    def programs_with(tp: int = tp, index: Index | None = None, **changes: Unpack[ProgramOptions]) -> Programs:
+    def programs_with(
+        tp: int = tp, index: Index | None = None, **changes: Unpack[ProgramOptions]
+    ) -> Programs:
         platform = replace(device.platform, target=replace(device.platform.target, tp=tp))
         return build_programs(config, platform, index=index, **program_options | changes)
 
@@ -81,7 +83,9 @@ def build_runner(
             program_options["max_length"] = min(length_cap, programs_with(1).context or length_cap)
         with planner.advising(programs_with, memory.open_models):
             if isinstance(weights, int):
-                return _load_weights(checked_programs(None), device, functools.partial(random_tensor, weights))
+                return _load_weights(
+                    checked_programs(None), device, functools.partial(random_tensor, weights)
+                )
             if weights.to_download(weights.weight_files()):
                 checked_programs(None, lower_bound=True)  # A model that cannot run costs no download.
             checkpoint = Checkpoint(weights)

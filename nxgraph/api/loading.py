@@ -63,7 +63,9 @@ def read_config(source: Any, revision: str | None = None) -> Any:
     return parse_config(source)
 
 
-def _start_engine(config: Any, weights: building.WeightSource, tokenizer: Any, options: LoadOptions) -> Engine:
+def _start_engine(
+    config: Any, weights: building.WeightSource, tokenizer: Any, options: LoadOptions
+) -> Engine:
     draft = drafts.find(options["draft"], tokenizer)
     if options["compiled"] is not None:
         if isinstance(draft, drafts.DraftCheckpoint):

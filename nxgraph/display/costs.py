@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from nxgraph.display.markup import amount
 from nxgraph.graph.node import Body, Node, ordered
+from nxgraph.util.units import format_bytes
 
 COLLECTIVES = ("all-reduce", "all-gather")
 
@@ -23,7 +23,7 @@ class Cost:
     @property
     def traffic(self) -> str:
         kinds = " + ".join(f"{count} {kind}" for kind, count in self.collectives.items())
-        return f"{kinds}, {amount(self.collective_bytes, 'B')}" if kinds else "none"
+        return f"{kinds}, {format_bytes(self.collective_bytes)}" if kinds else "none"
 
 
 def cost(outputs: Sequence[Node]) -> Cost:

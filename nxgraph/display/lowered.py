@@ -9,9 +9,10 @@ from markupsafe import Markup
 from nxgraph.backends.pjrt import hlo_text
 from nxgraph.display import graph, source
 from nxgraph.display.costs import cost
-from nxgraph.display.markup import BLUE, amount, card, code, counted, folded, note, shortened, table, tag
+from nxgraph.display.markup import BLUE, card, code, counted, folded, note, shortened, table, tag
 from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.hlo import Module
+from nxgraph.util.units import format_amount, format_bytes
 
 MOST_INSTRUCTIONS = 300
 _ID = re.compile(r"\.(\d+) = ")
@@ -22,7 +23,7 @@ def html(module: Module) -> str:
     total = cost(module.graph)
     signature = f"({_listed(module.inputs)}) → {_listed(module.outputs)}"
     sizes = [total_bytes(specs) for specs in (module.inputs, module.weights.values(), module.outputs)]
-    figures = [amount(total.flops, "FLOP"), *(amount(n, "B") for n in sizes), total.traffic]
+    figures = [format_amount(total.flops, "FLOP"), *(format_bytes(n) for n in sizes), total.traffic]
     return card(
         code(module.name),
         f"on each of {module.tp} devices" if module.tp > 1 else "on one device",

@@ -5,11 +5,12 @@ import math
 from nxgraph.api.model import Model
 from nxgraph.backends.protocol import Bucketing
 from nxgraph.display.costs import cost
-from nxgraph.display.markup import amount, card, code, counted, folded, note, table
+from nxgraph.display.markup import card, code, counted, folded, note, table
 from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
 from nxgraph.programs.buckets import Bucket
 from nxgraph.programs.programs import Programs
+from nxgraph.util.units import format_amount, format_bytes
 
 MOST_BUCKETS = 8  # each takes a trace of the whole model
 
@@ -21,17 +22,17 @@ def html(model: Model) -> str:
     weights = head.weights | next(iter(steps.values())).weights
     parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
     facts = {
-        "Parameters": amount(parameters, ""),
+        "Parameters": format_amount(parameters, ""),
         "Layers": len(programs.pools.states),
         "Width": f"{definition.hidden_size:,}",
         "Vocabulary": f"{model.vocab_size:,}",
-        "Weights": amount(total_bytes(weights.values()), "B"),
-        "KV cache per token": amount(programs.pools.token_bytes, "B"),
+        "Weights": format_bytes(total_bytes(weights.values())),
+        "KV cache per token": format_bytes(programs.pools.token_bytes),
         "Max length": f"{model.max_length:,}",
         "Max batch": model.max_batch,
     }
     rows = [
-        _row(module, bucket.num_tokens, f"{bucket.length:,}", amount(_cache_bytes(programs, bucket), "B"))
+        _row(module, bucket.num_tokens, f"{bucket.length:,}", format_bytes(_cache_bytes(programs, bucket)))
         for bucket, module in steps.items()
     ]
     columns = ["Bucket", "New tokens", "Length", "Matrix products", "Weights", "Cache read", "Collectives"]
@@ -72,12 +73,12 @@ def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:
-    total, weights = cost(module.graph), amount(total_bytes(module.weights.values()), "B")
+    total, weights = cost(module.graph), format_bytes(total_bytes(module.weights.values()))
     return [
         name or code(module.name),
         tokens,
         length,
-        amount(total.flops, "FLOP"),
+        format_amount(total.flops, "FLOP"),
         weights,
         cache,
         total.traffic,

@@ -4,11 +4,12 @@ import itertools
 
 from markupsafe import Markup
 
-from nxgraph.display.markup import BLUE, GREY, ORANGE, amount, card, code, note, svg, tag
+from nxgraph.display.markup import BLUE, GREY, ORANGE, card, code, note, svg, tag
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.sharding import PADDING
 from nxgraph.graph.tensor import Tensor
+from nxgraph.util.units import format_bytes
 
 _WIDTH, _ROW, _MARGIN = 320, 20, 66
 _MOST_DEVICES, _MOST_RUNS, _NAMED_RUNS = 16, 48, 4
@@ -19,8 +20,8 @@ def html(x: Tensor) -> str:
     local = Spec(x.sharding.local_shape(x.shape) if x.sharding else x.shape, x.dtype)
     tp, title = x.trace.tp, code(Spec(x.shape, x.dtype))
     if tp == 1:
-        return card(title, f"a traced tensor of {amount(local.nbytes, 'B')}")
-    each = f"each holds {local}, {amount(local.nbytes, 'B')}"
+        return card(title, f"a traced tensor of {format_bytes(local.nbytes)}")
+    each = f"each holds {local}, {format_bytes(local.nbytes)}"
     if x.sharding:
         axis, layout = x.sharding
         runs = [_runs(entries) for entries in layout.index[:_MOST_DEVICES]]

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.api.options import check_options
 from nxgraph.backends.neuron import bundle, hardware, lowering
 from nxgraph.backends.neuron.audit import audit
@@ -66,7 +66,7 @@ def _replanner(
 
 
 def _programs(config: Any, *, tp: int, **options: Any) -> Programs:
-    return loading.plan(config, lowering.platform(tp), **options)
+    return building.build_programs(config, lowering.platform(tp), **options)
 
 
 def _write(

@@ -20,22 +20,26 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+# Each function once, under the canonical name that the composite carries and that backends match.
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _gelu_erf,
-    "gelu_python": _gelu_erf,
     "gelu_10": lambda x: clip(_gelu_erf(x), -10, 10),
     "gelu_new": _gelu_tanh,
-    "gelu_accurate": _gelu_tanh,
-    "gelu_pytorch_tanh": _gelu_tanh,
-    "gelu_python_tanh": _gelu_tanh,
     "gelu_fast": lambda x: 0.5 * x * (1 + tanh(0.7978845608 * x * (1 + 0.044715 * x * x))),
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "relu": lambda x: maximum(x, 0),
     "relu2": lambda x: maximum(x, 0) ** 2,
     "silu": lambda x: x * sigmoid(x),
-    "swish": lambda x: x * sigmoid(x),
     "sigmoid": sigmoid,
     "tanh": tanh,
+}
+# The canonical name for each name that a config may use.
+ACTIVATIONS = {name: name for name in FUNCTIONS} | {
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_new",
+    "gelu_pytorch_tanh": "gelu_new",
+    "gelu_python_tanh": "gelu_new",
+    "swish": "silu",
 }
 
 
@@ -46,7 +50,7 @@ def floats(x: Operand) -> Tensor:
 
 @composite
 def _activation(x: Tensor, name: str) -> Tensor:
-    return ACTIVATIONS[name](x.astype(float32)).astype(x.dtype)
+    return FUNCTIONS[name](x.astype(float32)).astype(x.dtype)
 
 
 @op
@@ -55,7 +59,7 @@ def activation(name: str, x: Operand) -> Tensor:
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
     x = floats(x)
-    return Tensor(_activation(x.local, name).node, x.sharding)
+    return Tensor(_activation(x.local, ACTIVATIONS[name]).node, x.sharding)
 
 
 def gelu(x: Operand) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Protocol
 from nxgraph.errors import Error
 from nxgraph.graph.recipes import Stored
 from nxgraph.graph.weights import Manifest, Weights
-from nxgraph.util import control_groups
+from nxgraph.util import host
+from nxgraph.util.units import format_bytes
 
 _CACHE_SHARE = 0.9  # of what the weights leave; steps and the rest of the process need some too
 
@@ -28,13 +29,6 @@ def open_models() -> str:
     return f". Models still open: {', '.join(names)}. Calling model.close() frees a model's memory"
 
 
-def available() -> int:
-    """The bytes that this process can still take: the machine's, or fewer under a control group's limit."""
-    import psutil
-
-    return min([int(psutil.virtual_memory().available), *control_groups.free_bytes()])
-
-
 def weight_bytes(manifest: Manifest, *, narrowest: bool = False) -> int:
     """The least that the weights take on all devices. `narrowest` is for a checkpoint not yet seen."""
 
@@ -48,10 +42,10 @@ def weight_bytes(manifest: Manifest, *, narrowest: bool = False) -> int:
 
 def require(weights: int, cache: int, option: str) -> None:
     """Sizes are in bytes. `option` is the one that asks for this cache, such as "kv_tokens=100"."""
-    if weights > (room := available()):
+    if weights > (room := host.available_memory()):
         raise Error(
-            f"the model's weights need {_gb(weights)} of memory, and {_gb(room)} is available: "
-            f'try quantize="int8" or a smaller model{open_models()}'
+            f"the model's weights need {format_bytes(weights)} of memory, and {format_bytes(room)} is "
+            f'available: try quantize="int8" or a smaller model{open_models()}'
         )
     require_cache(cache, cache_room(room - weights), option)
 
@@ -63,16 +57,15 @@ def cache_room(free: int) -> int:
 def require_cache(cache: int, room: int, option: str) -> None:
     if cache > room:
         raise Error(
-            f"{option} needs {_gb(cache)} of memory for the KV cache, and beside the weights there is room "
-            f"for {_gb(room)}: lower it, or leave it out{open_models()}"
+            f"{option} needs {format_bytes(cache)} of memory for the KV cache, and beside the weights "
+            f"there is room for {format_bytes(room)}: lower it, or leave it out{open_models()}"
         )
 
 
 def require_results(sizes: list[int]) -> None:
     """Each result is joined from its parts, so the largest is there twice for a moment."""
-    if (size := sum(sizes) + max(sizes)) > (room := available()):
-        raise Error(f"the results need {_gb(size)} of memory, and {_gb(room)} is available{open_models()}")
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.2f} GB"
+    if (size := sum(sizes) + max(sizes)) > (room := host.available_memory()):
+        raise Error(
+            f"the results need {format_bytes(size)} of memory, and {format_bytes(room)} is available"
+            f"{open_models()}"
+        )

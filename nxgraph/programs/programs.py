@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
 from nxgraph.backends.protocol import Bucketing, Platform
 from nxgraph.graph.dtypes import int32
@@ -17,18 +17,18 @@ from nxgraph.ops.shapes import pad
 from nxgraph.programs import sampler
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
-from nxgraph.programs.limits import Limits
+from nxgraph.programs.limits import LimitOptions, Limits
 from nxgraph.programs.pools import Pools
 from nxgraph.programs.traced_model import TracedModel
 from nxgraph.programs.tracing import Sizes
 
 
 class Programs:
-    def __init__(self, model: TracedModel, platform: Platform, **limits: Any) -> None:
+    def __init__(self, model: TracedModel, platform: Platform, **limits: Unpack[LimitOptions]) -> None:
         self.model, self.platform, spec = model, platform, model.cache_spec
         self.pools = Pools(spec, platform, model.manifest.dtype)
         # The most tokens that the model handles in a sequence, or 0 if it states no limit.
-        self.context = max(getattr(model.config, "max_position_embeddings", None) or 0, spec.context)
+        self.context = model.context
         resolve = functools.partial(
             Limits.resolve, token_bytes=self.pools.token_bytes, bucketing=platform.bucketing, **limits
         )

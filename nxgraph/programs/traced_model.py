@@ -43,6 +43,8 @@ class TracedModel:
             traced = self._trace(tp, _SYMBOLS[1])
         self._traced, self._specialized = traced, dict[Sizes, Traced]()
         self.cache_spec, self.logits_sharding = traced.cache_spec, traced.logits_sharding
+        # The most tokens per sequence that the config or the function states, or 0 if neither does.
+        self.context = max(getattr(config, "max_position_embeddings", None) or 0, self.cache_spec.context)
         (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
         sharding = traced.logits_sharding
         self.vocab_size = sharding.layout.size if sharding else traced.head.result.shape[1]

@@ -121,7 +121,7 @@ def test_a_step_does_not_copy_the_pool(saved, kernels, rows):
 
 
 def test_the_cache_keeps_within_the_machines_memory(saved, monkeypatch):
-    monkeypatch.setattr("nxgraph.programs.memory.available", lambda: 2**30)
+    monkeypatch.setattr("nxgraph.util.host.available_memory", lambda: 2**30)
     config = tiny.LLAMA | {"model_type": "llama", "max_position_embeddings": 2**22}
     with nx.from_config(config) as model:
         assert 0.85 * 2**30 < model.max_length * model.programs.pools.token_bytes <= 0.9 * 2**30

@@ -12,8 +12,7 @@ from folders import CONFIG, weights, write
 import nxgraph as nx
 from nxgraph.api.loading import read_config
 from nxgraph.backends.cpu.library import thread_count
-from nxgraph.programs import memory
-from nxgraph.util import control_groups
+from nxgraph.util import control_groups, host
 
 
 @pytest.mark.parametrize(
@@ -68,13 +67,13 @@ def groups(tmp_path, monkeypatch):
 def test_the_tightest_group_above_ours_counts(groups):
     groups({"own": "0::/jobs/one", "jobs/one/memory.max": "max", "jobs/memory.max": 9000})
     groups({"jobs/memory.stat": "anon_thp 7\nanon 2000\nfile 6000"})
-    assert memory.available() == 7000
+    assert host.available_memory() == 7000
 
 
 def test_a_version_1_container_sees_its_group_as_the_root(groups):
     groups({"own": "4:memory:/docker/abc\n1:cpu:/", "memory/memory.limit_in_bytes": 9000})
     groups({"memory/memory.stat": "rss 1\ntotal_rss 3000"})
-    assert memory.available() == 6000
+    assert host.available_memory() == 6000
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,7 @@ def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):
 
 
 def test_an_explicit_max_length_is_never_lowered(monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda: 2**26)
+    monkeypatch.setattr(host, "available_memory", lambda: 2**26)
     config = CONFIG | dict(max_position_embeddings=2**20)
     with nx.from_config(config) as model:
         most = model.max_length

@@ -19,7 +19,7 @@ from folders import CONFIG, IDS, weights, without, write, write_json, write_shar
 from safetensors.numpy import load_file, save_file
 
 import nxgraph as nx
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.protocol import Platform
 from nxgraph.checkpoint.audit import audit
 from nxgraph.checkpoint.tensors import Checkpoint
@@ -71,7 +71,9 @@ def test_key_prefixes(tmp_path, clean, rename):
 def test_every_familys_base_model_has_the_same_tensors(tmp_path, family):
     def declared(folder):
         checkpoint, config = Checkpoint(folder), loading.read_config(tmp_path / "whole")
-        manifest = loading.plan(config, Platform(Target("cpu", 1)), index=checkpoint).model.manifest
+        manifest = building.build_programs(
+            config, Platform(Target("cpu", 1)), index=checkpoint
+        ).model.manifest
         audit(manifest, checkpoint)
         return [checkpoint.read(stored) for stored in manifest.declared.values()]
 

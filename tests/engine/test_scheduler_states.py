@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 
 import nxgraph as nx
 from nxgraph import backends
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.neuron import lowering
 from nxgraph.checkpoint.random import random_tensor
 from nxgraph.engine.cache.pages import SCRATCH
@@ -181,7 +181,7 @@ def neurons_buckets(config, **limits):
     """A runner on the portable CPU path with the buckets and pages of Neuron, and short prefill chunks."""
     backend = backends.create("cpu", kernels=False)
     platform = dataclasses.replace(lowering.platform(1), target=backend.platform.target)
-    programs = loading.plan(loading.read_config(config), platform, **limits)
+    programs = building.build_programs(loading.read_config(config), platform, **limits)
     programs.buckets = dataclasses.replace(programs.buckets, prefill_sizes=(24,))
     return Runner(programs, backend, functools.partial(random_tensor, 0))
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nxgraph as nx
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.protocol import Bucketing, Platform
 from nxgraph.hlo import Target
 
@@ -84,7 +84,9 @@ def test_a_graph_may_be_deeper_than_pythons_stack():
 def test_a_70b_llama_at_tp_32_is_written_from_its_config_alone():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     config = {"model_type": "llama", "num_attention_heads": 64, "num_key_value_heads": 8, **sizes}
-    programs = loading.plan(loading.read_config(config), Platform(Target(tp=32), Bucketing.AHEAD_OF_TIME))
+    programs = building.build_programs(
+        loading.read_config(config), Platform(Target(tp=32), Bucketing.AHEAD_OF_TIME)
+    )
     module = programs.step(next(iter(programs.buckets.all())))
     opcodes = [instruction.opcode for instruction in module.parsed().computations[-1].instructions]
     assert (opcodes.count("all-reduce"), opcodes.count("all-gather")) == (2 * 80 + 1, 0)

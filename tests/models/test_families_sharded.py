@@ -11,7 +11,7 @@ import torch
 
 import nxgraph as nx
 from nxgraph import backends, registry
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.protocol import Platform
 from nxgraph.hlo import Target
 from nxgraph.programs.buckets import HeadBucket
@@ -22,7 +22,7 @@ PARALLEL_BLOCKS = ("gpt_neox", "gptj")
 
 def plan(config, tp, kernels=False, **options):
     platform = backends.create("cpu", tp).platform if kernels else Platform(Target(tp=tp))
-    return loading.plan(loading.read_config(config), platform, max_length=64, **options)
+    return building.build_programs(loading.read_config(config), platform, max_length=64, **options)
 
 
 def decode_step(programs):

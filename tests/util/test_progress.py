@@ -43,7 +43,7 @@ def test_a_bar_leaves_the_terminals_line_as_it_was(monkeypatch, total, text):
 
 def test_a_slow_load_counts_its_tensors(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("nxgraph.api.loading._QUIET_SECONDS", 0)
+    monkeypatch.setattr("nxgraph.api.building._PROGRESS_DELAY", 0)
     with contextlib.redirect_stderr(Terminal()) as stream:
         nx.from_config(CONFIG).close()
     assert re.search(f"Loading weights +0/{len(weights())} ", stream.getvalue())

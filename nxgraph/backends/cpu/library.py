@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from nxgraph.util import control_groups
+from nxgraph.util import host
 from nxgraph.util.validation import from_environment
 
 _NAME = "libnxgraph_kernels.so"
@@ -24,8 +24,7 @@ def thread_count() -> int:
     """Threads spin while they wait, so those beyond a container's quota would only use it up."""
     if given := from_environment("NXGRAPH_THREADS", 1, 1024):
         return given
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *control_groups.cores()])
+    return host.core_count()
 
 
 @functools.cache

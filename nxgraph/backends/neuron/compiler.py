@@ -17,7 +17,7 @@ from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.neuron.hardware import GIB, Chip
 from nxgraph.errors import Error
 from nxgraph.hlo import Module
-from nxgraph.programs import memory
+from nxgraph.util import host
 from nxgraph.util.progress import progress_bar
 from nxgraph.util.validation import from_environment
 
@@ -55,7 +55,7 @@ def jobs() -> int:
     """How many compiles may run side by side."""
     if given := from_environment("NXGRAPH_COMPILE_JOBS", 1):
         return given
-    return max(1, min(memory.available() // _JOB_BYTES, len(os.sched_getaffinity(0))))
+    return max(1, min(host.available_memory() // _JOB_BYTES, host.core_count()))
 
 
 class _Job:

@@ -51,7 +51,7 @@ def test_every_family_generates_the_cpus_tokens(family, tp):
         assert model.backend == "neuron"
         assert_same(model.generate(PROMPTS, **GREEDY), expected)
         if tp == 2:  # `nxgraph compile` has only the config, and must write the same programs
-            blind = nx.api.loading.plan(model.config, model.programs.platform, **SMALL)
+            blind = nx.api.building.build_programs(model.config, model.programs.platform, **SMALL)
             for write in (
                 lambda p: p.step(Bucket(4, 4, 64)),
                 lambda p: p.head(HeadBucket(64, 4, False)),

@@ -149,8 +149,8 @@ def test_bad_settings_are_named(monkeypatch, name, value, message):
 
 @pytest.mark.parametrize(("gib", "cpus", "jobs"), [(4, 8, 1), (30, 8, 3), (300, 8, 8)])
 def test_compiles_keep_within_the_hosts_memory(monkeypatch, gib, cpus, jobs):
-    monkeypatch.setattr(compiler.memory, "available", lambda: gib * 2**30)
-    monkeypatch.setattr(compiler.os, "sched_getaffinity", lambda _: range(cpus))
+    monkeypatch.setattr(compiler.host, "available_memory", lambda: gib * 2**30)
+    monkeypatch.setattr(compiler.host, "core_count", lambda: cpus)
     assert compiler.jobs() == jobs
 
 
