@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 from nxgraph import backends, registry
+from nxgraph.api import neuron
 from nxgraph.api.options import LoadOptions, ProgramOptions
-from nxgraph.backends.neuron.backend import NeuronBackend
 from nxgraph.backends.protocol import Backend, Platform
 from nxgraph.checkpoint.audit import audit
 from nxgraph.checkpoint.folder import Folder
@@ -20,7 +20,6 @@ from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.recipes import Stored
 from nxgraph.graph.weights import Index, Manifest
-from nxgraph.neuron import planner
 from nxgraph.programs import memory
 from nxgraph.programs.limits import LimitOptions
 from nxgraph.programs.programs import Programs
@@ -74,20 +73,19 @@ def build_runner(
             audit(programs.model.manifest, checkpoint, config)
         if device.platform.on_host:
             _require_host_memory(programs, options, lower_bound)
-        if lower_bound and isinstance(device, NeuronBackend):  # The backend checks only before compiling.
-            planner.require_fit(programs, device.instance)
         return programs
 
     try:
         if length_cap:
             program_options["max_length"] = min(length_cap, programs_with(1).context or length_cap)
-        with planner.advising(programs_with, memory.open_models):
+        with neuron.checking_fit(device, programs_with) as require_fit:
             if isinstance(weights, int):
                 return _load_weights(
                     checked_programs(None), device, functools.partial(random_tensor, weights)
                 )
             if weights.to_download(weights.weight_files()):
-                checked_programs(None, lower_bound=True)  # A model that cannot run costs no download.
+                # A model that cannot run costs no download.
+                require_fit(checked_programs(None, lower_bound=True))
             checkpoint = Checkpoint(weights)
             runner = _load_weights(checked_programs(checkpoint), device, checkpoint.read)
         checkpoint.finish_reading()

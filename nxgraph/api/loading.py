@@ -4,12 +4,11 @@ import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
-from nxgraph.api import building, drafts
+from nxgraph.api import building, drafts, neuron
 from nxgraph.api.model import Model
 from nxgraph.api.options import LoadOptions, Source, check_options
-from nxgraph.backends.neuron.bundle import Bundle
 from nxgraph.checkpoint.config import parse_config
 from nxgraph.checkpoint.folder import Folder, read_json
 from nxgraph.checkpoint.generation_config import from_model_config, load_generation_config
@@ -29,7 +28,7 @@ def load(source: Source, **options: Unpack[LoadOptions]) -> Model:
     config = parse_config(folder.config())
     tokenizer = load_tokenizer(folder, config)
     generation_config = load_generation_config(folder, config, tokenizer)
-    engine = _start_engine(config, folder, tokenizer, options)
+    engine = _start_engine(source, config, folder, tokenizer, options)
     memory.loaded[engine] = str(source)
     return Model(str(source), engine, tokenizer, generation_config)
 
@@ -43,8 +42,9 @@ def from_config(config: Any, *, seed: int = 0, **options: Unpack[LoadOptions]) -
     advice = "settings of the model itself belong in its config"
     keywords.require_known(LoadOptions, options, "from_config has no option", advice)
     options = check_options(options)
-    config = read_config(config, options["revision"])
-    engine = _start_engine(config, whole_number("seed", seed, 0), None, options)
+    source = config
+    config = read_config(source, options["revision"])
+    engine = _start_engine(source, config, whole_number("seed", seed, 0), None, options)
     memory.loaded[engine] = name = f"random {config.model_type}"
     return Model(name, engine, None, from_model_config(config))
 
@@ -64,14 +64,12 @@ def read_config(source: Any, revision: str | None = None) -> Any:
 
 
 def _start_engine(
-    config: Any, weights: building.WeightSource, tokenizer: Any, options: LoadOptions
+    source: Any, config: Any, weights: building.WeightSource, tokenizer: Any, options: LoadOptions
 ) -> Engine:
     draft = drafts.find(options["draft"], tokenizer)
-    if options["compiled"] is not None:
-        if isinstance(draft, drafts.DraftCheckpoint):
-            raise Error('a draft model would need compiling: with compiled=, use draft="lookup"')
-        options |= cast(LoadOptions, Bundle(Path(options["compiled"])).options(config.model_type, options))
-    with contextlib.ExitStack() as on_failure:
+    if options["compiled"] is not None and isinstance(draft, drafts.DraftCheckpoint):
+        raise Error('a draft model would need compiling: with compiled=, use draft="lookup"')
+    with neuron.compiled_options(source, config, options) as options, contextlib.ExitStack() as on_failure:
         runner = building.build_runner(config, weights, options)
         on_failure.callback(runner.close)
         if drafter := drafts.build_drafter(draft, runner.programs, options):
