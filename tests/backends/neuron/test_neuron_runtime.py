@@ -92,7 +92,7 @@ def test_a_model_that_does_not_fit_is_refused_before_compiling(stand_ins):
 def test_a_model_that_does_not_fit_is_refused_before_downloading(stand_ins, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TOO_BIG))
     (tmp_path / "model.safetensors").touch()  # opening it would be another error
-    monkeypatch.setattr(Folder, "to_download", lambda self, names: list(names))
+    monkeypatch.setattr(Folder, "to_download", lambda self, names: sorted({"model.safetensors"} & {*names}))
     with pytest.raises(nx.Error, match=r"does not fit .* It would fit with tp=2"):
         nx.load(tmp_path, backend="neuron", max_length=128)
 
