@@ -21,7 +21,7 @@ A = TypeVar("A", bound=Architecture)
 ENTRY_POINTS = "nxgraph.architectures"
 _BUILT_IN = "nxgraph.models"
 _built_in: dict[str, Architecture] = {}
-_users: dict[str, Architecture] = {}  # apart, so that a built-in file imported later replaces none of these
+_users: dict[str, Architecture] = {}  # These are separate, so that a later built-in import replaces none.
 
 
 def architecture(*model_types: str) -> Callable[[A], A]:
@@ -29,11 +29,11 @@ def architecture(*model_types: str) -> Callable[[A], A]:
     if not model_types or not all(isinstance(name, str) for name in model_types):
         raise Error('name the model type: write @nx.architecture("name")')
     # The caller decides, as a user may register a built-in function for another model type.
-    ships = str(sys._getframe(1).f_globals.get("__name__")).startswith(f"{_BUILT_IN}.")
+    is_built_in = str(sys._getframe(1).f_globals.get("__name__")).startswith(f"{_BUILT_IN}.")
 
     def register(function: A) -> A:
         for name in model_types:
-            (_built_in if ships else _users)[name] = function
+            (_built_in if is_built_in else _users)[name] = function
         return function
 
     return register
@@ -62,7 +62,7 @@ def _load(entry_point: importlib.metadata.EntryPoint) -> None:
     except Exception as error:
         raise Error(f"{name} cannot be imported: {error!r}") from error
     finally:
-        _users.update(earlier)  # an import that we caused replaces nothing that the user registered
+        _users.update(earlier)  # Our import must not replace what the user has registered.
     if callable(loaded):
         _users[entry_point.name] = loaded
     elif entry_point.name not in _users:

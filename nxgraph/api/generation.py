@@ -1,4 +1,4 @@
-"""A request that is under way."""
+"""`Generation`: the caller's handle on a running request."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from nxgraph.util.forking import ForkGuard
 
 
 class Generation(Coroutine[Any, Any, Completion]):
-    """A request under way. Call `result()` or `await` it; or iterate, also with `async for`, for its text.
+    """A running request. Call `result()` or `await` it; or iterate, also with `async for`, for its text.
 
     Leaving a loop over it early, interrupting a wait, or dropping the last reference to it cancels it.
     While an iterator over it is kept but not read, and nobody waits for its result, it pauses.
     """
 
     def __init__(
-        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool
+        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, streaming: bool
     ) -> None:
         self.request, self._engine = request, engine
-        self._output = Output(engine, request, tokenizer, stops, live=live)
+        self._output = Output(engine, request, tokenizer, stops, streaming=streaming)
         self._guard = ForkGuard("a request")
         self._guard.check()
 
@@ -50,7 +50,7 @@ class Generation(Coroutine[Any, Any, Completion]):
 
     def done(self) -> bool:
         self._guard.check()
-        if self.request.unread:  # polling counts as reading
+        if self.request.unread:  # Polling counts as reading.
             with self._output.reading():
                 pass
         return self.request.ended
@@ -85,7 +85,7 @@ class Generation(Coroutine[Any, Any, Completion]):
 
     async def __aiter__(self) -> AsyncIterator[str]:
         def deliver(piece: str | None) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         try:
@@ -118,7 +118,7 @@ class Generation(Coroutine[Any, Any, Completion]):
     # not hear that the task was cancelled before its first step.
 
     def send(self, value: None) -> Any:
-        """The future for the task to wait on, until the result is there."""
+        """Return a future for the task to wait on, or raise `StopIteration` with the result."""
         if self.done():
             raise StopIteration(self.result())
         self._output.add_waiter()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from nxgraph import backends
-from nxgraph.api.options import check_options
+from nxgraph.api.options import BackendName, DeviceOptions
 from nxgraph.backends.protocol import Backend, Bucketing, Executable
 from nxgraph.checkpoint.shards import shards
 from nxgraph.errors import Error
@@ -21,7 +21,7 @@ from nxgraph.graph.tensor import Tensor, escaped, placeholder
 from nxgraph.graph.trace import Trace, mistake, tracing
 from nxgraph.hlo import Module, lower
 from nxgraph.ops import collectives
-from nxgraph.util import tree
+from nxgraph.util import keywords, tree
 from nxgraph.util.forking import ForkGuard
 from nxgraph.util.validation import whole_number
 
@@ -31,11 +31,14 @@ _Options: TypeAlias = tuple[str, int, bool]  # backend, tp, kernels
 _PROGRAMS_KEPT = 128
 
 
-class _Recent(Generic[T]):
-    """The values that were used last. Threads that miss at once each build their own."""
+class _LruCache(Generic[T]):
+    """`functools.lru_cache` for values that are built from more than their key, such as a call's arrays.
+
+    Threads that miss at the same time each build their own value.
+    """
 
     def __init__(self) -> None:
-        # This needs no lock, which a forked child could find held.
+        # There is no lock, because a forked child could find it held.
         self._slot: Callable[[Hashable], list[T]] = functools.lru_cache(_PROGRAMS_KEPT)(lambda _: [])
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -45,7 +48,7 @@ class _Recent(Generic[T]):
         return slot[0]
 
 
-_executables: _Recent[Executable] = _Recent()
+_executables: _LruCache[Executable] = _LruCache()
 
 
 @dataclass(frozen=True)
@@ -107,17 +110,17 @@ def _no_checkpoint(stored: Stored) -> dtypes.Array:
     raise Error(f"{stored.name} belongs to a model, and a jitted function has no checkpoint")
 
 
-def _set_outputs_aside(result: Any) -> tuple[list[Node], Any]:
-    """The tensors in a traced function's result, and the result with their numbers in their places."""
+def _extract_outputs(result: Any) -> tuple[list[Node], Any]:
+    """The tensors in a traced function's result, and the result with an `_Output` in place of each."""
     outputs = []
 
-    def set_aside(leaf: Any) -> Any:
+    def extract(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor | np.ndarray):
             return leaf
         outputs.append(collectives.replicate(leaf).node)
         return _Output(len(outputs) - 1)
 
-    return outputs, tree.map_leaves(set_aside, result)
+    return outputs, tree.map_leaves(extract, result)
 
 
 class _Compiler:
@@ -138,9 +141,8 @@ class _Compiler:
     def program(self, module: Module, result: Any) -> Callable[[list[dtypes.Array]], Any]:
         """A function from the module's inputs to `result`, filled in."""
         backend, guard = self.backend, self._guard
-        if (
-            backend.platform.bucketing is Bucketing.AHEAD_OF_TIME
-        ):  # its programs hold its cores, so they must not outlive it
+        if backend.platform.bucketing is Bucketing.AHEAD_OF_TIME:
+            # These executables hold the backend's cores, so they must not outlive it in the shared cache.
             (executable,) = backend.compile([module])
         else:
             key = (self._options, module.fingerprint)
@@ -162,12 +164,12 @@ _eager = _Compiler("cpu", 1, False)
 
 
 class Jitted:
-    """Arrays among the arguments are traced. Other values are fixed, and a new one compiles a new program."""
+    """A compiled function. Array arguments are traced. Others are static: a new value compiles again."""
 
     def __init__(self, function: Callable[..., Any], backend: str, tp: int, kernels: bool) -> None:
         functools.update_wrapper(self, function)
         self._function, self._compiler = function, _Compiler(backend, tp, kernels)
-        self._programs: _Recent[Callable[[list[dtypes.Array]], Any]] = _Recent()
+        self._programs: _LruCache[Callable[[list[dtypes.Array]], Any]] = _LruCache()
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         return Lowered(self._trace(tree.map_leaves(_to_numpy, (args, kwargs)))[0])
@@ -194,15 +196,30 @@ class Jitted:
         with Trace(target.tp):
             args, kwargs = traced = tree.map_leaves(_traced, arguments)
             inputs = [leaf.node for leaf in tree.leaves(traced) if isinstance(leaf, Tensor)]
-            outputs, result = _set_outputs_aside(self._function(*args, **kwargs))
+            outputs, result = _extract_outputs(self._function(*args, **kwargs))
         return lower("main", inputs, outputs, target), result
 
 
+@overload
 def jit(
-    function: Callable[..., Any] | None = None, *, backend: str = "cpu", tp: int = 1, kernels: bool = True
-) -> Any:
-    """Compile a pure function of arrays, which may be nested in tuples, lists and dicts. It returns numpy."""
-    check_options({"backend": backend, "kernels": kernels})
+    function: Callable[..., Any], *, backend: BackendName = "cpu", tp: int = 1, kernels: bool = True
+) -> Jitted: ...
+@overload
+def jit(
+    *, backend: BackendName = "cpu", tp: int = 1, kernels: bool = True
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    backend: BackendName = "cpu",
+    tp: int = 1,
+    kernels: bool = True,
+) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
+    """Compile a pure function of arrays, which may be nested in tuples, lists and dicts. It returns numpy.
+
+    Use it as `@nx.jit`, or with options as `@nx.jit(tp=2)`. They mean the same as in `nx.load`.
+    """
+    keywords.checked(DeviceOptions, {"backend": backend, "kernels": kernels})
     whole_number("tp", tp, 1, backends.MAX_TP)
     if function is None:
         return functools.partial(jit, backend=backend, tp=tp, kernels=kernels)
@@ -214,7 +231,7 @@ def jit(
 def _run_at_once(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Trace on constants, so that indices are checked; then make them inputs, to reuse the program."""
     with Trace():
-        outputs, result = _set_outputs_aside(operation(*args, **kwargs))
+        outputs, result = _extract_outputs(operation(*args, **kwargs))
     inputs: dict[Node, dtypes.Array] = {}
 
     def lift(node: Node) -> Node | None:

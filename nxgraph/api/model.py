@@ -1,35 +1,34 @@
 """A loaded model: what `nx.load` returns."""
 
+# A string is also a sequence of strings, so the overloads overlap. Those for one prompt come first and win.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Literal, TypeVar, Unpack
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Literal, Unpack, overload
 
-import numpy as np
-
-from nxgraph.api import settings
+from nxgraph.api import readouts
+from nxgraph.api.completion import Completion
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import Lowered
-from nxgraph.api.settings import Options
+from nxgraph.api.running import require_success, run_all
+from nxgraph.api.settings import Settings, for_prompts, stop_strings
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
-from nxgraph.api.text.prompts import PromptEncoder, split_batch
+from nxgraph.api.text.prompts import ArrayLike, Prompt, PromptEncoder, Prompts, split_batch
 from nxgraph.checkpoint import save
 from nxgraph.engine.cache.manager import CacheUsage
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
-from nxgraph.errors import BatchError, Error
+from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
-from nxgraph.programs import memory
-from nxgraph.util.progress import progress_bar
+from nxgraph.util import keywords
 from nxgraph.util.validation import boolean
-
-R = TypeVar("R")
 
 
 class Model:
-    """Safe to call from several threads, whose requests then share batches.
+    """A loaded model. Several threads may call it at once, and their requests then share batches.
 
     A prompt is a string, a list of token ids or a list of chat messages. Where a method takes `prompts`,
     a list of prompts gives a list of results in the same order. If a chat's last message is the
@@ -66,61 +65,101 @@ class Model:
 
         return html(self)
 
-    def generate(self, prompts: Any, *, return_errors: bool = False, **options: Unpack[Options]) -> Any:
-        """A `Completion` for each prompt.
+    # An array's type does not say whether it holds one prompt or a batch, so its result is `Any`.
 
-        With `return_errors`, a prompt that fails has its `nx.Error` in its place, and the others go on.
+    @overload
+    def generate(
+        self, prompts: Prompt, *, return_errors: Literal[False] = False, **settings: Unpack[Settings]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompts: Prompt, *, return_errors: bool, **settings: Unpack[Settings]
+    ) -> Completion | Error: ...
+    @overload
+    def generate(
+        self, prompts: Prompts, *, return_errors: Literal[False] = False, **settings: Unpack[Settings]
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompts: Prompts, *, return_errors: bool, **settings: Unpack[Settings]
+    ) -> list[Completion | Error]: ...
+    @overload
+    def generate(
+        self, prompts: ArrayLike, *, return_errors: bool = False, **settings: Unpack[Settings]
+    ) -> Any: ...
+    @keywords.documented(Settings)
+    def generate(
+        self,
+        prompts: Prompt | Prompts | ArrayLike,
+        *,
+        return_errors: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Any:
+        """Return a `Completion` for a prompt, or a list of them for a list of prompts.
+
+        With `return_errors`, a prompt that fails has its `nx.Error` in its place, and nothing is raised.
+
+        A setting that is left out or None follows the checkpoint's generation config. Each but `stop` may be
+        a list with one value per prompt. docs/generation.md has the details.
         """
         boolean("return_errors", return_errors)
         batch, is_batch = split_batch(prompts)
-        generations = self._prepare(batch, options, live=False, return_errors=return_errors)
-        sound = [generation for generation in generations if isinstance(generation, Generation)]
-        outcomes = iter(self._run([g.request for g in sound], lambda n: sound[n].result(), return_errors))
-        results = [
-            next(outcomes) if isinstance(generation, Generation) else generation for generation in generations
-        ]
-        return results if is_batch else results[0]
+        prepared = self._prepare(batch, settings, streaming=False, return_errors=return_errors)
+        valid = [item for item in prepared if isinstance(item, Generation)]
+        finished = iter(run_all(self.engine, [g.request for g in valid], lambda n: valid[n].result()))
+        outcomes = [item if isinstance(item, Error) else next(finished) for item in prepared]
+        if not return_errors:
+            require_success(outcomes)
+        return outcomes if is_batch else outcomes[0]
 
-    def submit(self, prompt: Any, **options: Unpack[Options]) -> Generation:
-        """Start generating, and return at once."""
-        generation = self._prepare_one(prompt, options)
+    @keywords.documented(Settings)
+    def submit(self, prompt: Prompt | ArrayLike, **settings: Unpack[Settings]) -> Generation:
+        """Start generating for one prompt, and return at once. The settings are those of `generate`."""
+        generation = self._prepare_one(prompt, settings)
         generation.start()
         return generation
 
-    def stream(self, prompt: Any, **options: Unpack[Options]) -> Generator[str, None, None]:
-        """Pieces of text that join to the completion's."""
+    @keywords.documented(Settings)
+    def stream(self, prompt: Prompt | ArrayLike, **settings: Unpack[Settings]) -> Generator[str, None, None]:
+        """Yield the completion's text in pieces, as it is generated. The settings are those of `generate`."""
         require_tokenizer(self.tokenizer, "it has no text to stream")
-        return self._prepare_one(prompt, options).stream()
+        return self._prepare_one(prompt, settings).stream()
 
-    def logits(self, prompts: Any) -> Any:
-        """float32 `[tokens, vocabulary]`."""
+    @overload
+    def logits(self, prompts: Prompt) -> Array: ...
+    @overload
+    def logits(self, prompts: Prompts) -> list[Array]: ...
+    @overload
+    def logits(self, prompts: ArrayLike) -> Any: ...
+    def logits(self, prompts: Prompt | Prompts | ArrayLike) -> Any:
+        """The logits at each token of a prompt, as float32 `[tokens, vocabulary]`."""
         return self._read(prompts, "logits")
 
-    def hidden_states(self, prompts: Any) -> Any:
-        """float32 `[tokens, hidden]`, after the last norm."""
+    @overload
+    def hidden_states(self, prompts: Prompt) -> Array: ...
+    @overload
+    def hidden_states(self, prompts: Prompts) -> list[Array]: ...
+    @overload
+    def hidden_states(self, prompts: ArrayLike) -> Any: ...
+    def hidden_states(self, prompts: Prompt | Prompts | ArrayLike) -> Any:
+        """The hidden states after the last norm, as float32 `[tokens, hidden]`."""
         return self._read(prompts, "hidden")
 
-    def score(self, prompts: Any) -> Any:
-        """float32 `[tokens - 1]`: the log-probability of each token after the first."""
+    @overload
+    def score(self, prompts: Prompt) -> Array: ...
+    @overload
+    def score(self, prompts: Prompts) -> list[Array]: ...
+    @overload
+    def score(self, prompts: ArrayLike) -> Any: ...
+    def score(self, prompts: Prompt | Prompts | ArrayLike) -> Any:
+        """The log-probability of each token after the first, as float32 `[tokens - 1]`."""
         return self._read(prompts, "score")
 
-    def taps(self, prompt: Any, names: str | Sequence[str] | None = None) -> dict[str, Array]:
+    def taps(self, prompt: Prompt | ArrayLike, names: str | Sequence[str] | None = None) -> dict[str, Array]:
         """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt."""
-        known = self.programs.model.taps
-        names = list(known) if names is None else [names] if isinstance(names, str) else names
-        if unknown := [name for name in names if name not in (*known, "logits")]:
-            raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(known) or 'none'}")
-        tokens, parts = self.encode(prompt), {name: list[Array]() for name in names if name != "logits"}
-        sizes = [4 * math.prod(known[name].shape_for(len(tokens))) for name in parts]
-        memory.require_results([*sizes, 4 * self.vocab_size * len(tokens)])
-        request = Request(
-            tokens, reads="logits", taps={name: (known[name], own) for name, own in parts.items()}
-        )
-        self._run([request], lambda _: request.join())
-        tapped = {name: known[name].joined(parts.pop(name), len(tokens)) for name in list(parts)}
-        return tapped | {"logits": np.concatenate(request.results)}
+        return readouts.read_taps(self.engine, self.encode(prompt), names)
 
-    def encode(self, prompt: Any, *, continue_final_message: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt | ArrayLike, *, continue_final_message: bool = False) -> list[int]:
         """The token ids that the model sees for a prompt.
 
         A chat that ends with the assistant is encoded as written, as for `logits` and `score`. With
@@ -135,11 +174,11 @@ class Model:
         return tokens
 
     def cache_usage(self) -> CacheUsage:
-        """The state of the KV cache: one entry for each window size."""
+        """How many pages of the KV cache are in use, with one entry per window size."""
         return self.engine.cache_usage()
 
     def lower(self, bucket: str | None = None) -> Lowered:
-        """The program of a bucket, such as "step_1x4096". By default, that of the smallest decode step."""
+        """The program of a bucket such as "step_1x4096". The default is the smallest decode step."""
         buckets = {each.name: each for each in self.programs.buckets.all()}
         name = self.programs.buckets.step(1, 1).name if bucket is None else str(bucket)
         if name not in buckets:
@@ -171,74 +210,51 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode_all(self, batch: Sequence[Any], return_errors: bool = False, **options: Any) -> list[Any]:
+    def _encode_all(
+        self, batch: Sequence[Any], *, continue_final_message: bool = False, return_errors: bool = False
+    ) -> list[list[int] | Error]:
         encoded: list[list[int] | Error] = []
         for n, prompt in enumerate(batch):
             try:
-                encoded.append(self.encode(prompt, **options))
+                encoded.append(self.encode(prompt, continue_final_message=continue_final_message))
             except Error as error:
                 if not return_errors:
-                    raise Error(f"prompt {n}: {error}" if batch[1:] else str(error)) from None
+                    raise Error(f"prompt {n}: {error}" if len(batch) > 1 else str(error)) from None
                 encoded.append(error)
         return encoded
 
     def _prepare(
-        self, batch: Sequence[Any], options: Mapping[str, Any], *, live: bool, return_errors: bool = False
-    ) -> list[Any]:
-        encoded = self._encode_all(batch, return_errors, continue_final_message=True)
-        stops = settings.stop_strings(options.get("stop"), self.generation_config, self.tokenizer)
+        self,
+        batch: Sequence[Any],
+        settings: Mapping[str, Any],
+        *,
+        streaming: bool,
+        return_errors: bool = False,
+    ) -> list[Generation | Error]:
+        """A generation for each prompt, not yet submitted."""
+        encoded = self._encode_all(batch, continue_final_message=True, return_errors=return_errors)
+        stops = stop_strings(settings.get("stop"), self.generation_config, self.tokenizer)
         if stops:
             require_tokenizer(self.tokenizer, "it cannot stop at a string")
         rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
+        all_params = for_prompts(settings, self.generation_config, rooms, self.max_length)
+        tokenizer = self._encoder.tokenizer
         return [
             tokens
             if isinstance(tokens, Error)
-            else Generation(self.engine, Request(tokens, own), self._encoder.tokenizer, stops, live=live)
-            for tokens, own in zip(
-                encoded,
-                settings.for_prompts(options, self.generation_config, rooms, self.max_length),
-                strict=True,
-            )
+            else Generation(self.engine, Request(tokens, params), tokenizer, stops, streaming=streaming)
+            for tokens, params in zip(encoded, all_params, strict=True)
         ]
 
-    def _prepare_one(self, prompt: Any, options: Mapping[str, Any]) -> Generation:
+    def _prepare_one(self, prompt: Any, settings: Mapping[str, Any]) -> Generation:
         batch, is_batch = split_batch(prompt)
         if is_batch:
             raise Error(
                 "submit and stream take one prompt: call submit for each, or pass the list to generate"
             )
-        generation: Generation = self._prepare(batch, options, live=True)[0]
-        return generation
+        return require_success(self._prepare(batch, settings, streaming=True))[0]
 
-    def _read(self, prompts: Any, what: Literal["hidden", "logits", "score"]) -> Any:
+    def _read(self, prompts: Any, what: readouts.Readout) -> Array | list[Array]:
         batch, is_batch = split_batch(prompts)
-        requests = [Request(tokens, reads=what) for tokens in self._encode_all(batch)]
-        width = {"logits": self.vocab_size, "hidden": self.programs.model.hidden_size, "score": 1}[what]
-        memory.require_results([4 * width * len(request.tokens) for request in requests])
-
-        def joined(n: int) -> Array:
-            requests[n].join()
-            parts, requests[n].results = requests[n].results, []
-            return np.concatenate(parts)
-
-        results = self._run(requests, joined)
+        results = readouts.read(self.engine, require_success(self._encode_all(batch)), what)
         return results if is_batch else results[0]
-
-    def _run(
-        self, requests: Sequence[Request], result: Callable[[int], R], return_errors: bool = False
-    ) -> list[R | Error]:
-        results: list[R | Error] = []
-        with (
-            self.engine.running(requests),
-            progress_bar("Generating", len(requests), "prompt", delay=2, show=len(requests) > 1) as bar,
-        ):
-            for n in range(len(requests)):
-                try:
-                    results.append(result(n))
-                except Error as error:
-                    results.append(error)
-                bar.update()
-        for n, outcome in enumerate(results):
-            if isinstance(outcome, Error) and not return_errors:
-                raise BatchError(f"prompt {n}: {outcome}", results) if requests[1:] else outcome
-        return results

@@ -12,24 +12,28 @@ from nxgraph.api.text.frozen_tokenizer import require_tokenizer
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 
-_UNREAD_TOKENS = 64  # how far a stream runs after it was last read
+_UNREAD_TOKENS = 64  # A stream pauses this many tokens after it was last read.
 
 
 class Output:
-    """The engine holds this and not the `Generation`, which can then be collected while its request runs."""
+    """Detokenises a request's tokens and hands the text to listeners.
+
+    The engine holds this and not the `Generation`, so that dropping the latter can cancel the request.
+    """
 
     def __init__(
-        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, live: bool
+        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, streaming: bool
     ) -> None:
         self._request, self._engine, self._tokenizer = request, engine, tokenizer
         self._detokenizer = Detokenizer(tokenizer, request.tokens, stops)
         self._pieces: list[str] = []
         self._listeners: list[Callable[[str | None], object]] = []
-        self._lock = threading.RLock()  # reentrant, as collecting an abandoned reader takes it from anywhere
-        self._fed, self._ended = 0, False
+        # The lock is reentrant because garbage collection of an abandoned reader may take it at any point.
+        self._lock = threading.RLock()
+        self._num_decoded, self._ended = 0, False
         self._waiters, self._pause_at = 0, math.inf
         self._error: Exception | None = None
-        if live or stops:
+        if streaming or stops:
             request.watch, request.on_end = self._on_token, self._end
 
     def _publish(self, piece: str) -> None:
@@ -40,17 +44,19 @@ class Output:
 
     def _on_token(self, token: int) -> bool:
         with self._lock:
-            self._fed += 1
+            self._num_decoded += 1
             self._publish(self._detokenizer.feed([token]))
-            self._request.unread = self._fed >= self._pause_at and not self._waiters
+            self._request.unread = self._num_decoded >= self._pause_at and not self._waiters
         return self._detokenizer.stopped
 
     def _end(self) -> None:
         with self._lock:
             if not self._ended and not self._request.done.exception():
                 try:
-                    self._publish(self._detokenizer.feed(self._request.new_tokens[self._fed :], final=True))
-                except Exception as error:  # raised on the engine's thread, it would fail every request
+                    self._publish(
+                        self._detokenizer.feed(self._request.new_tokens[self._num_decoded :], final=True)
+                    )
+                except Exception as error:  # On the engine's thread, it would fail every request.
                     self._error = error
             self._ended = True
             while self._listeners:
@@ -82,7 +88,7 @@ class Output:
             with self._lock:
                 self._waiters -= 1
                 if self._listeners:
-                    self._pause_at = self._fed + _UNREAD_TOKENS
+                    self._pause_at = self._num_decoded + _UNREAD_TOKENS
 
     def completion(self) -> Completion:
         """The result of a request that has finished."""
@@ -94,10 +100,7 @@ class Output:
         scored = request.params.logprobs is not None
         logprobs, top = (request.logprobs, request.top_logprobs) if scored else (None, None)
         reason = "stop" if self._detokenizer.stopped else request.finish_reason
-        tokens, tokenizer, prompt = (
-            request.new_tokens,
-            self._tokenizer,
-            request.tokens[: request.prompt_length],
-        )
+        tokens, tokenizer = request.new_tokens, self._tokenizer
+        prompt = request.tokens[: request.prompt_length]
         texts = token_texts(tokenizer, prompt, tokens, top or ()) if scored and tokenizer else (None, None)
         return Completion(tokens, "".join(self._pieces), reason, logprobs, top, *texts)

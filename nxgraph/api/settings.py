@@ -1,35 +1,47 @@
-"""From the keywords of `generate` and a checkpoint's generation config to each prompt's settings."""
+"""From the keywords of `generate` and a checkpoint's generation config to each prompt's `SamplingParams`."""
 
 import dataclasses
-import difflib
 import functools
 import hashlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypeAlias, TypedDict
 
 from nxgraph.api import logits_processors
+from nxgraph.api.text.prompts import ArrayLike, to_python
 from nxgraph.checkpoint import generation_config
 from nxgraph.engine.request import SamplingParams
 from nxgraph.errors import Error
+from nxgraph.util import keywords
+from nxgraph.util.keywords import Keyword
 from nxgraph.util.validation import real_number, whole_number
 
 DEFAULT_NEW_TOKENS = 256
 
+# One value for all prompts, or one per prompt.
+Ints: TypeAlias = int | Sequence[int | None] | ArrayLike | None
+Floats: TypeAlias = float | Sequence[float | None] | ArrayLike | None
 
-class Options(TypedDict, total=False):
-    """All but `stop` may be a list, with one value for each prompt. None is the same as leaving one out."""
 
-    max_new_tokens: int | Sequence[int | None] | None
-    min_new_tokens: int | Sequence[int | None] | None
-    temperature: float | Sequence[float | None] | None
-    top_k: int | Sequence[int | None] | None
-    top_p: float | Sequence[float | None] | None
-    min_p: float | Sequence[float | None] | None
-    repetition_penalty: float | Sequence[float | None] | None
-    seed: int | Sequence[int | None] | None
-    logprobs: int | Sequence[int | None] | None
-    stop: str | Sequence[str] | None
+class Settings(TypedDict, total=False):
+    """The keywords of `generate`, `submit` and `stream`. None is the same as leaving one out."""
+
+    max_new_tokens: Annotated[Ints, Keyword("The most tokens to generate.")]
+    min_new_tokens: Annotated[Ints, Keyword("The number of tokens before an EOS may come.")]
+    temperature: Annotated[Floats, Keyword("0 is greedy. Above 0, tokens are sampled.")]
+    top_k: Annotated[Ints, Keyword("Sample among the k likeliest tokens. 0 turns this off.")]
+    top_p: Annotated[Floats, Keyword("Sample among the likeliest tokens that have this total probability.")]
+    min_p: Annotated[Floats, Keyword("Drop tokens below this fraction of the highest probability.")]
+    repetition_penalty: Annotated[Floats, Keyword("Above 1, tokens that have appeared become less likely.")]
+    seed: Annotated[Ints, Keyword("The seed that makes sampling repeatable.")]
+    logprobs: Annotated[Ints, Keyword("Record each token's log-probability, and this many alternatives.")]
+    stop: Annotated[str | Sequence[str] | None, Keyword("Strings that end the text and are left out of it.")]
+
+
+def check(settings: Mapping[str, Any]) -> None:
+    """Raise for whatever is wrong with one prompt's settings on any model."""
+    for_prompts(settings, {}, [0])
+    stop_strings(settings.get("stop"), {}, None)
 
 
 def stop_strings(stop: Any, defaults: Mapping[str, Any], tokenizer: Any) -> tuple[str, ...]:
@@ -43,37 +55,32 @@ def stop_strings(stop: Any, defaults: Mapping[str, Any], tokenizer: Any) -> tupl
 
 
 def nth_seed(seed: int, index: int) -> int:
-    """The seed with which a prompt draws alone as it does at `index` of a batch with `seed`."""
+    """The seed that gives a single prompt the random stream that it has at `index` of a batch with `seed`."""
     return seed + (index << 64)
 
 
 def for_prompts(
-    options: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int], limit: int = 0
+    settings: Mapping[str, Any], defaults: Mapping[str, Any], rooms: Sequence[int], max_length: int = 0
 ) -> list[SamplingParams]:
-    """`rooms` are the tokens that each prompt may add before it meets the model's length `limit`."""
-    for name in options.keys() - Options.__annotations__.keys():
-        close = difflib.get_close_matches(name, Options.__annotations__, 1)
-        known = f"did you mean {close[0]}?" if close else f"there are {', '.join(Options.__annotations__)}"
-        raise Error(f"unknown setting {name!r}: {known}")
-    values = {
-        name: v.tolist() if hasattr(v, "tolist") else v for name, v in options.items() if name != "stop"
-    }
+    """`rooms` has the number of tokens that each prompt may add before it reaches `max_length`."""
+    keywords.require_known(Settings, settings, "unknown setting")
+    values = {name: to_python(value) for name, value in settings.items() if name != "stop"}
     lists = {name: value for name, value in values.items() if isinstance(value, list | tuple | range)}
     for name, value in lists.items():
         if len(value) != len(rooms):
             raise Error(f"{name} has {len(value)} values for {len(rooms)} prompts")
     read = functools.cache(functools.partial(generation_config.read, defaults))
-    settled = []
+    result = []
     for n, room in enumerate(rooms):
-        given, length = values | {name: v[n] for name, v in lists.items()}, max(0, limit - room)
-        own = _settle(given, read, length, room, 0 if "seed" in lists else n)
-        processors = logits_processors.build(own, read, length)
-        settled.append(dataclasses.replace(own, processors=processors) if processors else own)
-    generation_config.require_supported(defaults, samples=all(own.temperature for own in settled))
-    return settled
+        given, length = values | {name: v[n] for name, v in lists.items()}, max(0, max_length - room)
+        params = _sampling_params(given, read, length, room, 0 if "seed" in lists else n)
+        processors = logits_processors.build(params, read, length)
+        result.append(dataclasses.replace(params, processors=processors) if processors else params)
+    generation_config.require_supported(defaults, samples=all(params.temperature for params in result))
+    return result
 
 
-def _settle(
+def _sampling_params(
     given: Mapping[str, Any], read: Callable[[str], Any], length: int, room: int, index: int
 ) -> SamplingParams:
     """`read` gives a value of the generation config, and `length` is the prompt's."""
@@ -100,7 +107,7 @@ def _settle(
     stream, seed = divmod(nth_seed(seed, index), 2**64)
     temperature = value("temperature", 1) if samples or read("do_sample") else 0
     if samples and given.get("temperature") is None:
-        temperature = temperature or 1  # a checkpoint's 0 must not cancel the caller's top_k
+        temperature = temperature or 1  # A checkpoint's 0 must not cancel the caller's top_k.
     temperature = real_number("temperature", temperature, 0, 1e30)
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None

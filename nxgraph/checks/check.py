@@ -10,6 +10,7 @@ from typing import Any
 from nxgraph import backends
 from nxgraph.api import loading
 from nxgraph.api.model import Model
+from nxgraph.api.options import LoadOptions
 from nxgraph.checkpoint import save
 from nxgraph.checkpoint.folder import Folder
 from nxgraph.checks import references, thresholds, twins
@@ -17,9 +18,11 @@ from nxgraph.checks.comparing import Checker
 from nxgraph.checks.prompts import Prompts
 from nxgraph.checks.report import Report
 from nxgraph.errors import Error
+from nxgraph.util import keywords
 from nxgraph.util.validation import whole_number
 
 
+@keywords.documented(LoadOptions)
 def check(
     source_or_model: Any, *, reference: Any = None, prompt: Any = None, tp: int = 2, **load_options: Any
 ) -> Report:

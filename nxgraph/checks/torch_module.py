@@ -54,7 +54,7 @@ class _Jitter(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         at = int(name in ("addmm", "baddbmm", "einsum"))  # after the bias or the equation
-        if args[at:] and isinstance(x := args[at], torch.Tensor) and x.is_floating_point():
+        if len(args) > at and isinstance(x := args[at], torch.Tensor) and x.is_floating_point():
             if name in ("cos", "sin"):
                 return func(x.double() + self._noise(x) * _ANGLE_ROUNDING).to(x)
             if name in _PRODUCTS:

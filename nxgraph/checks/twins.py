@@ -1,4 +1,4 @@
-"""Running a model's function and weights again, in float32 on the CPU."""
+"""A model's twin: its function and weights run again in float32 on the CPU."""
 
 import contextlib
 import dataclasses
@@ -65,9 +65,8 @@ def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]
 
 def context(definition: TracedModel) -> int:
     """The greatest `max_length` that the definition can be loaded with."""
-    spec = definition.cache_spec
-    stated = max(getattr(definition.config, "max_position_embeddings", None) or 0, spec.context)
-    return definition.longest(min(max(stated, spec.optional_context), MAX_LENGTH) if stated else MAX_LENGTH)
+    stated = definition.context and max(definition.context, definition.cache_spec.optional_context)
+    return definition.longest(min(stated or MAX_LENGTH, MAX_LENGTH))
 
 
 def require_same_function(model: Model) -> None:
@@ -97,30 +96,25 @@ def _tensors(source: Source) -> object:
 
 
 def cached_logits(model: Model, tokens: list[int]) -> Array:
-    """Logits from a prefill and then one token a step, with another sequence in every step."""
+    """Logits from a prefill and then one token per step, with another sequence in every step."""
     spec = model.programs.model.cache_spec
     start = max(1, len(tokens) // 2, len(tokens) - _DECODED_TOKENS)
-    requests: list[Request] = []
     parents: Sequence[Request | None] = [None, None]
     parts: list[Array] = []
-    try:
+    with contextlib.ExitStack() as running:
         for end in range(start, len(tokens) + 1):
             step = [
                 Request(sequence[:end], reads="logits", read_from=len(parts), parent=parent, keep=True)
                 for sequence, parent in zip((tokens[::-1], tokens), parents, strict=True)
             ]
-            if (
-                spec.rope.recompute or spec.rope.rescale
-            ):  # These rotations must see the uncached pass's length.
+            if spec.rope.recompute or spec.rope.rescale:
+                # A rotation that depends on the length must see the same length as the uncached pass.
                 for request in step:
                     request.rope_length = len(tokens)
-            requests += step
-            model.engine.submit(step)
+            running.enter_context(model.engine.running(step))
             for request in step:
                 request.done.result()
             model.engine.cancel([parent for parent in parents if parent])
             parents = step
             parts += list(np.concatenate(step[1].results))
-    finally:
-        model.engine.cancel(requests)
     return np.stack(parts)

@@ -1,4 +1,4 @@
-"""A JSON Lines file of prompts to one of results: in order, as they come, in bounded memory."""
+"""Runs a JSON Lines file of prompts in bounded memory, and writes the results in order as they finish."""
 
 import json
 import threading
@@ -54,11 +54,11 @@ class Tally:
 
 @dataclass(frozen=True)
 class Job:
-    """Turns input lines into requests. `dress` makes a line's prompt into the model's."""
+    """Turns input lines into requests. `to_prompt` applies --chat and --system to a line's prompt."""
 
     model: Model
     settings: Mapping[str, Any]
-    dress: Callable[[Any], Any]
+    to_prompt: Callable[[Any], Any]
 
     def start(self, index: int, number: int, line: str) -> tuple[dict[str, Any], Generation | Error]:
         """`index` counts prompts, and `number` counts lines, blank ones too."""
@@ -66,10 +66,12 @@ class Job:
         try:
             fields = prompt_files.parse_line(line)
             record |= {"id": fields["id"]} if "id" in fields else {}
-            prompt, own = prompt_files.prompt_and_settings(fields)
+            prompt, line_settings = prompt_files.prompt_and_settings(fields)
             # Each prompt has its own stream, so that a repeated one gives another sample.
             seed = {"seed": nth_seed(self.settings["seed"], index)} if "seed" in self.settings else {}
-            return record, self.model.submit(self.dress(prompt), **{**self.settings, **seed, **own})
+            return record, self.model.submit(
+                self.to_prompt(prompt), **{**self.settings, **seed, **line_settings}
+            )
         except Error as error:
             return record, error
 
@@ -77,10 +79,10 @@ class Job:
         """Whether the line's outcome is the same each time, as it is unless it samples with no seed."""
         try:
             settings = {**self.settings, **prompt_files.prompt_and_settings(prompt_files.parse_line(line))[1]}
-            (settled,) = for_prompts(settings, self.model.generation_config, [0])
+            (params,) = for_prompts(settings, self.model.generation_config, [0])
         except Error:
             return True
-        return "seed" in settings or not settled.temperature
+        return "seed" in settings or not params.temperature
 
 
 def run(job: Job, lines: Iterable[tuple[int, str]], output: TextIO, tally: Tally) -> None:

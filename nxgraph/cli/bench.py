@@ -7,6 +7,7 @@ import click
 
 from nxgraph.api.loading import from_config, load
 from nxgraph.cli.options import load_options
+from nxgraph.cli.startup import skip_torch
 from nxgraph.cli.workloads import WORKLOADS, measure
 
 
@@ -22,7 +23,8 @@ from nxgraph.cli.workloads import WORKLOADS, measure
 def bench(
     source: str, names: tuple[str, ...], rounds: int, random_weights: bool, as_json: bool, **options: Any
 ) -> None:
-    """Measure how many tokens a second SOURCE prefills and decodes."""
+    """Measure how many tokens per second SOURCE prefills and decodes."""
+    skip_torch()
     with from_config(source, **options) if random_weights else load(source, **options) as model:
         for result in measure(model, names or tuple(WORKLOADS), rounds=rounds):
             speed = result.tokens_per_second

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import click
 
 from nxgraph.backends import disk_cache
+from nxgraph.util.units import format_bytes
 
 
 def _total(entries: Sequence[disk_cache.Entry]) -> str:
     count, size = len(entries), sum(entry.size for entry in entries)
-    return f"{count} program{'' if count == 1 else 's'}, {size / 1e6:.1f} MB"
+    return f"{count} program{'' if count == 1 else 's'}, {format_bytes(size)}"
 
 
 @click.group()
@@ -24,8 +25,8 @@ def list_entries() -> None:
     entries, bound = disk_cache.entries(), disk_cache.bound()
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
-        click.echo(f"{entry.path.name[:12]}  {used}  {entry.size / 1e6:8.2f} MB  {entry.name}")
-    click.echo(f"{_total(entries)} of at most {bound / 1e9:g} GB, in {disk_cache.folder()}")
+        click.echo(f"{entry.path.name[:12]}  {used}  {format_bytes(entry.size):>8}  {entry.name}")
+    click.echo(f"{_total(entries)} of at most {format_bytes(bound)}, in {disk_cache.folder()}")
 
 
 @cache.command()

@@ -15,11 +15,12 @@ import click
 
 from nxgraph.api.loading import load
 from nxgraph.api.model import Model
-from nxgraph.api.settings import for_prompts, stop_strings
+from nxgraph.api.settings import check as check_settings
 from nxgraph.checkpoint.generation_config import require_supported
 from nxgraph.cli import batch, prompt_files
 from nxgraph.cli.options import SETTINGS, JsonObject, load_options, settings_options
 from nxgraph.cli.resume import Finished
+from nxgraph.cli.startup import skip_torch
 from nxgraph.errors import Error
 
 
@@ -28,7 +29,7 @@ from nxgraph.errors import Error
 @click.option("--prompt", help="Text to continue.")
 @click.option("--prompt-file", metavar="FILE", help="A text file that is one prompt. - is standard input.")
 @click.option("--messages", metavar="FILE", help="A JSON file with a list of chat messages.")
-@click.option("--prompts", metavar="FILE", help="A JSON Lines file with a prompt and its settings a line.")
+@click.option("--prompts", metavar="FILE", help="A JSON Lines file with a prompt and settings per line.")
 @click.option("--chat", is_flag=True, help="Send text as a user's message, through the chat template.")
 @click.option("--system", help="A system message to put first. Implies --chat.")
 @click.option("--encoding", help="The input file's encoding, if it is not Unicode.")
@@ -58,14 +59,16 @@ def generate(
         raise click.UsageError("give one of --prompt, --prompt-file, --messages and --prompts")
     if resume and (prompts is None or output is None):
         raise click.UsageError("--resume needs --prompts and --output")
+    skip_torch()
     # Loading can take minutes, so whatever can be refused without the model is refused first.
     settings = {name: options.pop(name) for name in SETTINGS if name in options}
-    for_prompts(settings, {}, [0])
-    stop_strings(settings.get("stop"), {}, None)
+    check_settings(settings)
     if output is not None and os.path.lexists(output) and not resume:
         advice = "remove it" if prompts is None else "continue it with --resume, remove it"
         raise Error(f"{output} exists already: {advice}, or choose another --output")
-    dress = functools.partial(_as_chat, system=system) if chat or system is not None else lambda plain: plain
+    to_prompt = (
+        functools.partial(_as_chat, system=system) if chat or system is not None else lambda plain: plain
+    )
 
     @contextlib.contextmanager
     def loaded() -> Iterator[Model]:
@@ -75,13 +78,13 @@ def generate(
             yield model
 
     if prompts is not None:
-        return _run_file(prompts, encoding, output, resume, loaded, settings, dress)
+        return _run_file(prompts, encoding, output, resume, loaded, settings, to_prompt)
 
     if prompt_file is not None:
         prompt = prompt_files.read_text(prompt_file, encoding)
-    only = dress(prompt if messages is None else prompt_files.read_messages(messages, encoding))
+    model_prompt = to_prompt(prompt if messages is None else prompt_files.read_messages(messages, encoding))
     with loaded() as model:
-        generation = model.submit(only, **settings)
+        generation = model.submit(model_prompt, **settings)
         with _opened_output(output) as results:
             if as_json or "logprobs" in settings:
                 results.write(batch.to_json(batch.as_json(generation.result())))
@@ -98,7 +101,7 @@ def _run_file(
     resume: bool,
     loaded: Callable[[], contextlib.AbstractContextManager[Model]],
     settings: dict[str, Any],
-    dress: Callable[[Any], Any],
+    to_prompt: Callable[[Any], Any],
 ) -> None:
     with prompt_files.opened(prompts, encoding) as file, contextlib.ExitStack() as stack:
         existing = output if resume and output is not None and os.path.lexists(output) else None
@@ -113,13 +116,13 @@ def _run_file(
                 raise Error(f"cannot resume {existing}, which is not a regular file")
             _lock(written := stack.enter_context(open(existing, "r+b")))
             finished = Finished(written, lines)
-            job = batch.Job(stack.enter_context(loaded()), settings, dress)
+            job = batch.Job(stack.enter_context(loaded()), settings, to_prompt)
             finished.require_same_job(job)
             finished.prepare_to_append()
             results: TextIO = stack.enter_context(io.TextIOWrapper(written, "utf-8"))
             lines, tally = itertools.chain(finished.unfinished, lines), finished.tally
         else:
-            job = batch.Job(stack.enter_context(loaded()), settings, dress)
+            job = batch.Job(stack.enter_context(loaded()), settings, to_prompt)
             results, tally = stack.enter_context(_opened_output(output)), batch.Tally()
         batch.run(job, lines, results, tally)
     if tally.failed:

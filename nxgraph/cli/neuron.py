@@ -7,6 +7,7 @@ import click
 from nxgraph import neuron
 from nxgraph.backends.neuron.bundle import OPTIONS
 from nxgraph.cli.options import some_load_options
+from nxgraph.cli.startup import skip_torch
 
 _source = click.argument("source")
 _target = click.option(
@@ -26,6 +27,7 @@ _options = some_load_options(*OPTIONS, "revision")
 @_options
 def export(**arguments: Any) -> None:
     """Write a model's HLO for Neuron, from its config alone."""
+    skip_torch()
     for path in neuron.export(**arguments):
         click.echo(path)
 
@@ -37,6 +39,7 @@ def export(**arguments: Any) -> None:
 @_options
 def compile(**arguments: Any) -> None:
     """Build a model's programs with neuronx-cc, for --compiled."""
+    skip_torch()
     for path in neuron.compile(**arguments):
         click.echo(path)
 
@@ -47,6 +50,7 @@ def compile(**arguments: Any) -> None:
 @_options
 def plan(**arguments: Any) -> None:
     """Estimate a model's memory and decoding speed on Neuron."""
+    skip_torch()
     click.echo(neuron.plan(**arguments))
 
 

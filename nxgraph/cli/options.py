@@ -8,9 +8,13 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import click
+
+from nxgraph.api.options import LoadOptions
+from nxgraph.api.settings import Settings
+from nxgraph.util import keywords
 
 Command: TypeAlias = Callable[..., Any]
 
@@ -33,7 +37,7 @@ class JsonObject(click.ParamType):  # type: ignore[type-arg]
 
 
 def run_users_code(name: str) -> dict[str, Any]:
-    """The globals of a Python file or a module."""
+    """Run a Python file or import a module, and return its globals."""
     try:
         if not name.endswith(".py"):
             return vars(importlib.import_module(name))
@@ -52,34 +56,25 @@ import_option = click.option(
     help="Run a Python file, or import a module, that registers an architecture. May be repeated.",
 )
 
-LOAD: dict[str, dict[str, Any]] = {
-    "backend": dict(help="auto, cpu, gpu, neuron or torch-xla."),
-    "tp": dict(type=int, help="Devices to split the model over."),
-    "dtype": dict(help="Compute type: float32, bfloat16 or float16."),
-    "quantize": dict(help="int8, to quantise the weights as they load."),
-    "draft": dict(help="Speculate with 'lookup', or with a smaller model."),
-    "max_length": dict(type=int, help="Most tokens in one sequence."),
-    "max_batch": dict(type=int, help="Most sequences in one step."),
-    "buckets": dict(type=Numbers(), help="Sequence lengths to compile for."),
-    "kv_tokens": dict(type=int, help="The KV cache's capacity."),
-    "compiled": dict(metavar="FOLDER", help="Programs from `nxgraph compile`."),
-    "revision": dict(help="A branch, tag or commit on the Hub."),
-    "kernels": dict(type=bool, help="--no-kernels runs the portable path."),
-    "prefix_reuse": dict(type=bool, help="--no-prefix-reuse prefills every prompt in full."),
+# What a flag needs beyond its keyword's type and help text.
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "buckets": dict(type=Numbers()),
+    "compiled": dict(metavar="FOLDER"),
+    "logprobs": dict(metavar="N", help="Print JSON with log-probabilities and the top N alternatives."),
+    "stop": dict(multiple=True, help="End the text at this string. May be repeated."),
 }
 
-SETTINGS: dict[str, dict[str, Any]] = {
-    "max_new_tokens": dict(type=int, help="Most tokens to generate."),
-    "min_new_tokens": dict(type=int, help="Tokens before an EOS may come."),
-    "temperature": dict(type=float, help="0 is greedy."),
-    "top_k": dict(type=int, help="Sample among the k likeliest tokens; 0 is off."),
-    "top_p": dict(type=float, help="Sample among the likeliest tokens with this total probability."),
-    "min_p": dict(type=float, help="Drop tokens below this fraction of the likeliest's probability."),
-    "repetition_penalty": dict(type=float, help="Above 1, discourages tokens seen already."),
-    "seed": dict(type=int, help="Makes sampling repeatable."),
-    "logprobs": dict(type=int, metavar="N", help="Print JSON with log-probabilities and the top N."),
-    "stop": dict(multiple=True, help="End at this string. May be repeated."),
-}
+
+def _flags(declaration: type) -> dict[str, dict[str, Any]]:
+    """The arguments of `click.option` for each field of a TypedDict of keywords."""
+    flags = {}
+    for name, (hint, keyword) in keywords.fields(declaration).items():
+        kind = next((kind for kind in (bool, int, float) if kind in (hint, *get_args(hint))), str)
+        flags[name] = dict(type=kind, help=keyword.help) | _SPECIAL.get(name, {})
+    return flags
+
+
+LOAD, SETTINGS = _flags(LoadOptions), _flags(Settings)
 
 
 def _options(table: dict[str, dict[str, Any]], names: tuple[str, ...], command: Command) -> Command:

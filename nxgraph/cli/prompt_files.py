@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO, cast
 
-from nxgraph.api.settings import for_prompts
+from nxgraph.api.settings import check as check_settings
 from nxgraph.api.text.prompts import split_batch
 from nxgraph.errors import Error
 
@@ -63,7 +63,7 @@ def _messages(value: Any) -> list[Any]:
 
 
 def read_text(path: str, encoding: str | None) -> str:
-    """Without the line break that editors put at the end."""
+    """The file's text, without the line break that editors put at the end."""
     with opened(path, encoding) as file:
         lines = list(_lines(file))
     for number, line in lines:
@@ -98,7 +98,7 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 def parse_line(line: str) -> dict[str, Any]:
     # For plain text or a line of indented JSON, the parser's own message would explain nothing.
     text = _decoded(line).lstrip()
-    value = _parse(text) if text.startswith(("{", "[")) and text[1:] else None
+    value = _parse(text) if text.startswith(("{", "[")) and len(text) > 1 else None
     if not isinstance(value, dict):
         raise Error('each line is one JSON object, as in {"prompt": "Hello"}')
     return value
@@ -114,5 +114,5 @@ def prompt_and_settings(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         raise Error("this prompt is a list of prompts: give each a line of its own")
     # A table with gaps in a column of whole numbers exports 12 as 12.0.
     settings |= {name: int(v) for name, v in settings.items() if isinstance(v, float) and v.is_integer()}
-    for_prompts(settings, {}, [0])  # refuses a key that is no setting, before it becomes a keyword
+    check_settings(settings)  # Refuse an unknown key before it becomes a keyword argument.
     return prompt, settings

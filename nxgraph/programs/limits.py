@@ -48,7 +48,7 @@ class Limits:
     max_length: int
     max_batch: int
     kv_tokens: int
-    buckets: Sequence[int] | None
+    buckets: tuple[int, ...] | None
 
     @staticmethod
     def resolve(
@@ -77,4 +77,5 @@ class Limits:
             raise Error(f"kv_tokens={kv_tokens} cannot hold one sequence of max_length={max_length}")
         max_batch = asked["max_batch"] or (8 if ahead_of_time else 32)
         affordable = min(max_batch * max_length, _DEFAULT_CACHE_BYTES // max(token_bytes, 1), MAX_KV_TOKENS)
-        return Limits(max_length, max_batch, kv_tokens or max(max_length, affordable), buckets)
+        kv_tokens = kv_tokens or max(max_length, affordable)
+        return Limits(max_length, max_batch, kv_tokens, tuple(buckets) if buckets else None)

@@ -6,7 +6,7 @@ from nxgraph.errors import Error
 
 
 class ForkGuard:
-    """Keeps something that relies on threads to the first process that uses it. It takes no lock itself."""
+    """Ties an object that relies on threads to the first process that uses it. The guard takes no lock."""
 
     def __init__(self, name: str) -> None:
         self._name, self._pid = name, 0

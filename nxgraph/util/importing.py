@@ -3,22 +3,10 @@
 import contextlib
 import functools
 import logging
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
-_without_torch = False
-
-
-def leave_out_torch() -> None:
-    """Spare transformers its import of torch, which takes seconds.
-
-    It then has no models for as long as the process lives, so only the command line calls this.
-    """
-    global _without_torch
-    _without_torch = True
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:
@@ -28,14 +16,13 @@ def _is_relevant(record: logging.LogRecord) -> bool:
 
 @functools.cache
 def import_transformers() -> Any:
-    with contextlib.ExitStack() as undo:
-        logging.getLogger("transformers").addFilter(_is_relevant)
-        undo.callback(logging.getLogger("transformers").removeFilter, _is_relevant)
-        if _without_torch and "torch" not in sys.modules:
-            sys.modules["torch"] = None  # type: ignore[assignment]
-            undo.callback(sys.modules.pop, "torch")
+    logger = logging.getLogger("transformers")
+    logger.addFilter(_is_relevant)
+    try:
         import transformers
         import transformers.models.auto.configuration_auto
+    finally:
+        logger.removeFilter(_is_relevant)
     return transformers
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-# For a total that is unknown, of one step, and of more.
+# The formats for an unknown total, for a single step and for several steps.
 _FORMATS = (
     "{desc} {n_fmt} [{elapsed}, {rate_fmt}{postfix}]",
     "{desc}...",

@@ -1,4 +1,7 @@
-"""Nested tuples, lists and dicts."""
+"""Nested tuples, lists and dicts.
+
+Unlike `jax.tree_util`, this keeps a dict's order, walks any mapping, has None as a leaf and needs no JAX.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any

@@ -247,8 +247,8 @@ def test_commands_need_torch_only_to_read_a_bin(tmp_path):
     save_bin(weights(), pickled / "pytorch_model.bin")
     code = f"""
 import sys, pytest, nxgraph as nx
-from nxgraph.util.importing import leave_out_torch
-leave_out_torch()
+from nxgraph.cli.startup import import_transformers_without_torch
+import_transformers_without_torch()
 first = nx.load({str(safe)!r}).logits("a b")
 for model_type, cause in [("bert", "an encoder model"), ("mamba", "unknown model type")]:
     with pytest.raises(nx.Error, match=cause):

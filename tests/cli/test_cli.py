@@ -67,7 +67,7 @@ def is_one_line(errors, cause):
 
 def test_every_option_of_the_library_is_there():
     assert LOAD.keys() == inspect.signature(nx.load).parameters.keys() - {"source"}
-    assert SETTINGS.keys() == nx.settings.Options.__annotations__.keys()
+    assert SETTINGS.keys() == inspect.signature(nx.Model.submit).parameters.keys() - {"self", "prompt"}
 
 
 def test_a_prompt_with_settings(run, folder, model):
@@ -263,3 +263,11 @@ def test_results_are_never_appended_to_the_input(folder, tmp_path):
     path = write_lines(tmp_path / "in.jsonl", [{"prompt": "w7"}])
     with path.open("a") as output, started("generate", folder, "--prompts", path, stdout=output) as process:
         assert is_one_line(process.stderr.read(), "both the input and the output") and process.wait() == 1
+
+
+@pytest.mark.parametrize("command", ["generate --prompt=w7 --max-new-tokens=1", "plan --target=inf2"])
+def test_commands_do_not_import_torch(folder, command):
+    code = "import sys, nxgraph.cli as c\ntry: c.main()\nfinally: print('torch' in sys.modules)"
+    name, *flags = command.split()
+    run = subprocess.run([sys.executable, "-c", code, name, folder, *flags], capture_output=True, text=True)
+    assert (run.returncode, run.stdout.splitlines()[-1], run.stderr) == (0, "False", "")

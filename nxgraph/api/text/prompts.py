@@ -1,9 +1,9 @@
 """The one path from a prompt to token ids."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,17 +15,36 @@ from nxgraph.errors import Error
 _MAX_CHARACTERS_PER_TOKEN = 256
 
 
-def _unwrapped(value: Any) -> Any:
-    """An array or tensor as a list or number."""
+class ArrayLike(Protocol):
+    """A numpy array or a torch tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _PydanticModel(Protocol):
+    def model_dump(self) -> Any: ...
+
+
+Message: TypeAlias = Mapping[str, Any] | _Dataclass | _PydanticModel
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+Prompts: TypeAlias = Sequence[Prompt | ArrayLike]
+
+
+def to_python(value: Any) -> Any:
+    """An array or tensor as a list or number. Any other value is returned as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether they came as a batch. Every item counts, since any may be a bad prompt."""
-    prompts = _unwrapped(prompts)
+    prompts = to_python(prompts)
     if not isinstance(prompts, list | tuple) or not prompts:
         return [prompts], False
-    items = list(map(_unwrapped, prompts))
+    items = list(map(to_python, prompts))
     if any(isinstance(item, list | tuple) for item in items):
         is_batch = True
     elif any(isinstance(item, str) for item in items):
@@ -46,7 +65,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Any, *, continue_final_message: bool = False, **variables: Any) -> list[int]:
         """The keywords apply to a chat. `variables`, such as `tools`, go to its template."""
-        prompt = _unwrapped(prompt)
+        prompt = to_python(prompt)
         if not isinstance(prompt, str | list | tuple):
             raise Error(
                 f"a prompt is a string, a list of token ids or a list of chat messages, not {prompt!r:.80}"

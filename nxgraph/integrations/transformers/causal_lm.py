@@ -12,7 +12,6 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nxgraph.api.model import Model
 from nxgraph.checkpoint.generation_config import READERS, file_of, read
@@ -61,6 +60,10 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32
+
+    def _get_name(self) -> str:
+        """The name that `repr` shows."""
+        return type(self).__qualname__
 
     def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
         raise Error("as_transformers() holds no weights to save")
@@ -233,5 +236,6 @@ def _inferred_mask(ids: torch.Tensor, pad: Any, eos: Any) -> torch.Tensor:
     return ids.ne(pad)
 
 
-# `pipeline` reports an error for a class whose name is not among these.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["nxgraph"] = NxgraphForCausalLM.__name__
+# `pipeline` logs an error unless the class's `__name__` is on its list, where this is the only name for a
+# wrapper around any causal model. Renaming our own class leaves transformers' tables as they are.
+NxgraphForCausalLM.__name__ = "PeftModelForCausalLM"

@@ -58,8 +58,8 @@ def _settings(config: Any, columns: int) -> SamplingParams:
     )
 
 
-def _as_they_come(request: Request) -> Iterator[int]:
-    """Call it before the request is submitted."""
+def _token_stream(request: Request) -> Iterator[int]:
+    """The request's tokens as they are generated. Call this before the request is submitted."""
     tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     request.watch = lambda token: bool(tokens.put(token))  # type: ignore[func-returns-value]
     request.done.add_done_callback(lambda _: tokens.put(None))
@@ -84,7 +84,7 @@ def sample(
         Request(model.encode(tokens), dataclasses.replace(settings, key=key))
         for tokens, key in zip(unpadded(ids, mask), keys, strict=True)
     ]
-    streams = [] if streamer is None else [_as_they_come(request) for request in requests]
+    streams = [] if streamer is None else [_token_stream(request) for request in requests]
     with model.engine.running(requests):
         for column in itertools.zip_longest(*streams, fillvalue=pad):
             streamer.put(torch.tensor(column))

@@ -1,5 +1,6 @@
 """The slow path: logits for one step at a time, from the engine's own cache."""
 
+import contextlib
 import weakref
 
 import numpy as np
@@ -21,7 +22,7 @@ def unpadded(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
 
 
 class PagedCache:
-    """In the place of transformers' `Cache`: the tokens so far, and for each row a request to fork.
+    """Stands in for transformers' `Cache`. It holds the tokens so far, and per row a request to fork.
 
     The tokens alone decide a result. Pages only save work, so they can be given up at any time.
     """
@@ -32,8 +33,8 @@ class PagedCache:
         self.model = model
         self.ids: torch.Tensor | None = None
         self._parents: dict[int, Request] = {}
-        self._kept: list[Request] = []
-        weakref.finalize(self, model.engine.cancel, self._kept)
+        self._running = contextlib.ExitStack()  # It keeps the last step's requests, and so their pages.
+        weakref.finalize(self, self._running.close)
 
     def __deepcopy__(self, _: object) -> "PagedCache":
         """transformers' way to share a prompt. The copy starts from these pages while they are kept."""
@@ -73,22 +74,18 @@ class PagedCache:
         return torch.from_numpy(logits)
 
     def _compute(self, requests: list[Request]) -> None:
-        previous = list(self._kept)
-        try:
-            self._kept += requests
-            self.model.engine.submit(requests)
-            for request in requests:
-                request.join()
-        except BaseException:
-            self.release()
-            raise
-        self.model.engine.cancel(previous)
-        del self._kept[: len(previous)]
+        with self._running.pop_all():  # The previous step's pages are freed after these have forked them.
+            try:
+                self._running.enter_context(self.model.engine.running(requests))
+                for request in requests:
+                    request.join()
+            except BaseException:
+                self.release()
+                raise
 
     def release(self) -> None:
         """Free the pages. A later step finds them by prefix, or computes them again."""
-        self.model.engine.cancel(self._kept)
-        self._kept.clear()
+        self._running.close()
 
     # The rest is what transformers calls.
 

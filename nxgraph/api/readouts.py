@@ -1,0 +1,53 @@
+"""Requests that generate nothing, and read a prompt's logits, hidden states, scores or taps."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from nxgraph.api.running import require_success, run_all
+from nxgraph.engine.engine import Engine
+from nxgraph.engine.request import Request
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array, float32
+from nxgraph.programs import memory
+
+Readout: TypeAlias = Literal["hidden", "logits", "score"]
+
+
+def read(engine: Engine, prompts: Sequence[list[int]], what: Readout) -> list[Array]:
+    model = engine.programs.model
+    width = {"logits": model.vocab_size, "hidden": model.hidden_size, "score": 1}[what]
+    memory.require_results([float32.itemsize * width * len(tokens) for tokens in prompts])
+    return _run(engine, [Request(tokens, reads=what) for tokens in prompts])
+
+
+def read_taps(engine: Engine, tokens: list[int], names: str | Sequence[str] | None) -> dict[str, Array]:
+    """The named taps, or all of them, and the logits."""
+    model = engine.programs.model
+    taps = model.taps
+    names = list(taps) if names is None else [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in (*taps, "logits")]:
+        raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(taps) or 'none'}")
+    chunks = {name: list[Array]() for name in names if name != "logits"}
+    shapes = [*(taps[name].shape_for(len(tokens)) for name in chunks), (len(tokens), model.vocab_size)]
+    memory.require_results([float32.itemsize * math.prod(shape) for shape in shapes])
+    request = Request(tokens, reads="logits", taps={name: (taps[name], chunks[name]) for name in chunks})
+    (logits,) = _run(engine, [request])
+    return {name: taps[name].joined(chunks.pop(name), len(tokens)) for name in list(chunks)} | {
+        "logits": logits
+    }
+
+
+def _run(engine: Engine, requests: Sequence[Request]) -> list[Array]:
+    def wait(index: int) -> Array:
+        request = requests[index]
+        request.join()
+        chunks, request.results = (
+            request.results,
+            [],
+        )  # Free each request's chunks as soon as they are joined.
+        return np.concatenate(chunks)
+
+    return require_success(run_all(engine, requests, wait))
