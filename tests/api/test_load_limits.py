@@ -27,7 +27,7 @@ from nxgraph.util import control_groups, host
         (dict(model_type="mixtral", num_local_experts=1000, num_hidden_layers=1000), "limit of 65536"),
         (dict(vocab_size=10**12), "to 4194304"),
         (dict(num_labels=10**10), "num_labels"),
-        (dict(hidden_size=2**21), r"weights need [\d,.]+ GB of memory, and [\d,.]+ GB is available"),
+        (dict(hidden_size=2**21), r"weights need 141 TB of memory, and [\d,.]+ GB is available"),
     ],
 )
 def test_configs_that_are_too_large(config, figure):

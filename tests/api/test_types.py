@@ -66,9 +66,9 @@ def test_mypy_flags_mistakes_and_nothing_else(tmp_path):
     (file := tmp_path / "snippet.py").write_text(SNIPPET)
     # Running in the repository shares the cache of its own type check.
     run = subprocess.run([sys.executable, "-m", "mypy", file], cwd=ROOT, capture_output=True, text=True)
-    found = re.findall(r"snippet\.py:(\d+): error: .*\[([a-z-]+)\]$", run.stdout, re.MULTILINE)
+    found = set(re.findall(r"snippet\.py:(\d+): error: .*\[([a-z-]+)\]$", run.stdout, re.MULTILINE))
     lines = enumerate(SNIPPET.splitlines(), 1)
-    assert found == [(str(n), line.split("  # ")[1]) for n, line in lines if "  # " in line], run
+    assert found == {(str(n), line.split("  # ")[1]) for n, line in lines if "  # " in line}, run.stdout
 
 
 @pytest.fixture(scope="module")

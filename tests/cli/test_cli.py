@@ -104,7 +104,7 @@ def test_a_file_of_prompts_in_which_bad_lines_fail_alone(run, folder, model, tmp
         '{"prompt": ["w7", "w8"]}': "list of prompts",
         '{"prompt": [101]}': "not a token id",
         '{"messages": "w7"}': "list of objects",
-        '{"messages": [{"role": "user", "content": null}]}': 'no "content"',
+        '{"messages": [{"role": "user", "content": null}]}': 'a "role" and a "content"',
         "[" * 100_000: "cannot read",
     }
     first = {"id": "a", "prompt": "w7 w8", "max_new_tokens": 30.0}
