@@ -8,7 +8,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Completion:
-    """`tokens` are the new ids, a final EOS included. `text` has neither special tokens nor the stop string.
+    """The result of generating for one prompt.
+
+    `tokens` are the new ids, a final EOS included. `text` has neither special tokens nor the stop string.
 
     With `logprobs=n`, `logprobs` holds each token's log-probability under the model itself, before any
     setting applies, and `top_logprobs` the n likeliest ids at each step. `token_texts` then holds the text

@@ -1,7 +1,7 @@
 """transformers' logits processors in numpy, for requests with a setting that the in-graph sampler lacks.
 
-A processor takes the tokens so far and the next token's logits, which it may change in place. None keeps
-state, so a draft model can share them.
+A processor takes the tokens so far and the next token's logits, which it may change in place. No processor
+keeps state, so a draft model can share them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,57 +18,57 @@ Ids: TypeAlias = Sequence[int] | Array
 _TOP_H_CANDIDATES = 100
 
 
-def build(settings: SamplingParams, read: Callable[[str], Any], prompt_length: int) -> tuple[Processor, ...]:
-    """Every step from the model's logits to those that are drawn from, in transformers' order.
+def build(params: SamplingParams, read: Callable[[str], Any], prompt_length: int) -> tuple[Processor, ...]:
+    """The processors from the model's logits to those that are sampled, in transformers' order.
 
     `read` gives a value of the generation config. The result is empty if the in-graph sampler can do it all.
     """
-    steps: list[Processor] = []
+    processors: list[Processor] = []
     in_graph: list[Processor] = []
 
     def add(function: Callable[..., Array], *arguments: Any, host_only: bool = True) -> None:
-        steps.append(partial(function, *arguments))
+        processors.append(partial(function, *arguments))
         if not host_only:
-            in_graph.append(steps[-1])
+            in_graph.append(processors[-1])
 
     if biases := read("sequence_bias"):
         add(_bias, {tuple(ids): bias for ids, bias in biases})
     if (penalty := read("encoder_repetition_penalty")) not in (None, 1):
         add(_penalize, 1 / penalty, prompt_length)
-    if settings.repetition_penalty != 1:
-        add(_penalize, settings.repetition_penalty, None, host_only=False)
+    if params.repetition_penalty != 1:
+        add(_penalize, params.repetition_penalty, None, host_only=False)
     if size := read("no_repeat_ngram_size"):
         add(_ban_ngrams, size, None)
     if size := read("encoder_no_repeat_ngram_size"):
         add(_ban_ngrams, size, prompt_length)
     if words := read("bad_words_ids"):
-        add(_bias, {tuple(ids): -np.inf for ids in words if len(ids) > 1 or ids[0] not in settings.eos})
-    if settings.min_new_tokens:
-        add(_ban, settings.eos, range(prompt_length + settings.min_new_tokens), host_only=False)
+        add(_bias, {tuple(ids): -np.inf for ids in words if len(ids) > 1 or ids[0] not in params.eos})
+    if params.min_new_tokens:
+        add(_ban, params.eos, range(prompt_length + params.min_new_tokens), host_only=False)
     if forces_bos := (bos := read("forced_bos_token_id")) is not None and prompt_length == 1:
         add(_force, [bos], 1)
     if ids := read("forced_eos_token_id"):
-        add(_force, ids, prompt_length + settings.max_new_tokens - 1)
+        add(_force, ids, prompt_length + params.max_new_tokens - 1)
     if decay := read("exponential_decay_length_penalty"):
-        add(_favour_eos, settings.eos, prompt_length + decay[0], decay[1])
-    if settings.banned:
-        add(_ban, settings.banned, None, host_only=False)
+        add(_favour_eos, params.eos, prompt_length + decay[0], decay[1])
+    if params.banned:
+        add(_ban, params.banned, None, host_only=False)
     if ids := read("begin_suppress_tokens"):
         add(_ban, ids, [prompt_length + forces_bos])
-    if settings.temperature:
-        add(_temperature, settings.temperature, host_only=False)
+    if params.temperature:
+        add(_temperature, params.temperature, host_only=False)
         if share := read("top_h"):
             add(_top_h, share)
-        if settings.top_k:
-            add(_top_k, settings.top_k, host_only=False)
-        if settings.top_p < 1:
-            add(_top_p, settings.top_p, host_only=False)
-        if settings.min_p:
-            add(_min_p, settings.min_p, host_only=False)
+        if params.top_k:
+            add(_top_k, params.top_k, host_only=False)
+        if params.top_p < 1:
+            add(_top_p, params.top_p, host_only=False)
+        if params.min_p:
+            add(_min_p, params.min_p, host_only=False)
         for name, function in (("typical_p", _typical), ("epsilon_cutoff", _epsilon), ("eta_cutoff", _eta)):
             if (value := read(name)) not in (None, 0, 1):
                 add(function, value)
-    return () if steps == in_graph else tuple(steps)
+    return () if processors == in_graph else tuple(processors)
 
 
 def _within(ids: Ids, logits: Array) -> Array:

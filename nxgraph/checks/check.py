@@ -83,9 +83,9 @@ def _check_function(checker: Checker, build: references.Builder, *, can_shrink: 
     """
     model, prompts, report = checker.model, checker.prompts, checker.report
     config = model.config
-    definition, reference = twins.define(model, config), build(config)
-    context = twins.context(definition)
-    found = [t for t in thresholds.find(definition, reference, prompts.first(3)) if t.tokens < context]
+    traced, reference = twins.trace(model, config), build(config)
+    context = twins.context(traced)
+    found = [t for t in thresholds.find(traced, reference, prompts.first(3)) if t.tokens < context]
     near = [t for t in found if t.tokens <= max(thresholds.NEAR, prompts.length - thresholds.OVERSHOOT)]
     far = [t for t in found if t not in near]
     checker.compare(config, reference, thresholds.lengths(near, prompts.length, context))
@@ -94,7 +94,7 @@ def _check_function(checker: Checker, build: references.Builder, *, can_shrink: 
         far = _check_smaller_config(checker, build, far)
     if report.first_departure is not None:
         return
-    if reachable := [t for t in far if t.tokens <= thresholds.farthest(definition)]:
+    if reachable := [t for t in far if t.tokens <= thresholds.farthest(traced)]:
         checker.compare(config, build(config), thresholds.lengths(reachable, 0, context))
     if unreached := [t for t in far if t not in reachable]:
         last = max(unreached, key=lambda t: t.tokens)
@@ -114,11 +114,11 @@ def _check_smaller_config(
         return far
     try:
         config = loading.read_config(values)
-        definition, reference = twins.define(model, config), build(config)
+        traced, reference = twins.trace(model, config), build(config)
     except Error:  # A weight's shape may depend on the threshold, for example.
         return far
-    context = twins.context(definition)
-    found = thresholds.find(definition, reference, prompts.first(3))
+    context = twins.context(traced)
+    found = thresholds.find(traced, reference, prompts.first(3))
     lowered = [t for t in far if any(abs(t.tokens - change.old) <= 1 for change in changes)]
     if {t.tokens for t in lowered} & {t.tokens for t in found}:
         return far  # One side has the number in its code, so the two would differ for no fault.

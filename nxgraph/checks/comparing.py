@@ -68,14 +68,14 @@ class Checker:
 
     def compare_loaded(self, reference: Any) -> None:
         """Compare the model, with its own type, weight format and backend, with its float32 twin."""
-        model, report, definition = self.model, self.report, self.model.programs.model
-        rounding, manifest = twins.rounding(model), definition.manifest
+        model, report, traced = self.model, self.report, self.model.programs.model
+        rounding, manifest = twins.rounding(model), traced.manifest
         report.options = model.dtype + (f" with {manifest.quantize} weights" if manifest.quantize else "")
         report.options += "" if model.backend == "cpu" else f" on {model.backend}"
         length = self.prompts.length
         if manifest.dtype != float32:  # A 16-bit type holds positions exactly only up to some length.
             exact = int(2 / float(np.spacing(manifest.dtype.type(1))))
-            if exact <= thresholds.farthest(definition):
+            if exact <= thresholds.farthest(traced):
                 length = max(length, exact + 2 * thresholds.OVERSHOOT)
             elif exact < model.max_length:
                 report.note(f"{model.dtype} was compared on {length} tokens only")

@@ -25,13 +25,13 @@ class Report:
     """
 
     model: str
-    layers: list[Comparison]  # with the reference
-    cached: list[Comparison]  # with one uncached pass
-    sharded: list[Comparison]  # with one device
+    layers: list[Comparison]  # compared with the reference
+    cached: list[Comparison]  # compared with one uncached pass
+    sharded: list[Comparison]  # compared with one device
     tp: int
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-    loaded: list[Comparison] = field(default_factory=list)  # the model as it was loaded, with float32
+    loaded: list[Comparison] = field(default_factory=list)  # the model as loaded, against float32
     options: str = ""  # how it was loaded, such as "bfloat16 with int8 weights"
 
     def note(self, text: str) -> None:

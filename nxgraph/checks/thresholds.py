@@ -32,10 +32,10 @@ class Change(NamedTuple):
     new: float
 
 
-def find(definition: TracedModel, reference: Any, probe: Sequence[int]) -> list[Threshold]:
+def find(traced: TracedModel, reference: Any, probe: Sequence[int]) -> list[Threshold]:
     """The thresholds of the config, the function and the reference, which is run on `probe`."""
-    spec = definition.cache_spec
-    found = _in_settings(definition.config.to_dict())
+    spec = traced.cache_spec
+    found = _in_settings(traced.config.to_dict())
     found += [Threshold("the function's window", p.window) for p in spec.policies if p.window]
     found += [
         Threshold("the function's rotation", n, True) for n in sorted(spec.rope.recompute | spec.rope.rescale)
@@ -44,7 +44,7 @@ def find(definition: TracedModel, reference: Any, probe: Sequence[int]) -> list[
         torch_side = references.torch_side()
         for settings in torch_side.settings(reference):
             found += _in_settings(settings)
-        constants = torch_side.observe(reference, probe).constants - {definition.vocab_size}
+        constants = torch_side.observe(reference, probe).constants - {traced.vocab_size}
         found += [Threshold("a number in the reference's code", n) for n in sorted(constants)]
     return list(dict.fromkeys(found))
 
@@ -62,12 +62,12 @@ def dynamic_context(config: Any) -> int:
     return max(starts) + OVERSHOOT if starts else 0
 
 
-def farthest(definition: TracedModel) -> int:
+def farthest(traced: TracedModel) -> int:
     """The greatest threshold that a check passes with a prompt of its own."""
-    parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
-    heads = getattr(definition.config.get_text_config(), "num_attention_heads", None)
+    parameters = sum(math.prod(stored.shape) for stored in traced.manifest.declared.values())
+    heads = getattr(traced.config.get_text_config(), "num_attention_heads", None)
     by_scores = math.isqrt(_MOST_SCORES // (heads if isinstance(heads, int) else 8))
-    by_work, by_logits = _MOST_WORK // max(parameters, 1), _MOST_LOGITS // definition.vocab_size
+    by_work, by_logits = _MOST_WORK // max(parameters, 1), _MOST_LOGITS // traced.vocab_size
     return max(NEAR, min(_FARTHEST, by_work, by_scores, by_logits))
 
 

@@ -25,7 +25,7 @@ _CHOICES = {"topk", "sort", "argsort", "argmax", "max"}
 
 
 class Observer(TorchFunctionMode):
-    """Notes the numbers that a module sets against integer tensors, and whether it may route tokens."""
+    """Records the constants that a module applies to integer tensors, and whether it may route tokens."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,9 +69,9 @@ def require_module(module: Any) -> None:
 
 
 def from_folder(folder: Path, config: Any = None) -> tuple[Any, set[str]]:
-    """transformers' plainest float32 model of a checkpoint, and the weights that it had to make up.
+    """transformers' float32 model of a checkpoint, and the names of the weights that the checkpoint lacks.
 
-    Its faster attention leaves out soft caps.
+    It uses eager attention, because the faster kinds leave out soft caps.
     """
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import set_tqdm_hook
@@ -97,7 +97,7 @@ def from_folder(folder: Path, config: Any = None) -> tuple[Any, set[str]]:
 
 
 def randomise(module: Any, names: Collection[str]) -> list[str]:
-    """Move these weights off the zeros and ones at which they do nothing. Gives them in the model's order."""
+    """Add noise to these weights, which do nothing at zero or one. Return their names in model order."""
     generator = torch.Generator().manual_seed(0)
     found = {name: x for name, x in module.named_parameters() if name in names}
     for x in found.values():
@@ -106,7 +106,9 @@ def randomise(module: Any, names: Collection[str]) -> list[str]:
 
 
 def write_weights(folder: Path, module: Any) -> None:
-    copies = {name: x.cpu().contiguous().clone() for name, x in module.state_dict().items()}  # ties undone
+    copies = {
+        name: x.cpu().contiguous().clone() for name, x in module.state_dict().items()
+    }  # Cloning unties them.
     save_file(copies, folder / "model.safetensors")
 
 

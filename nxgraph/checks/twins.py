@@ -39,16 +39,17 @@ def rounding(model: Model) -> float:
     return max(step, _QUANTIZED_ROUNDING if manifest.quantize else 0)
 
 
-def define(model: Model, config: Any, tp: int = 1) -> TracedModel:
-    own = model.programs.model
+def trace(model: Model, config: Any, tp: int = 1) -> TracedModel:
+    """The model's function, traced in float32 with this config."""
+    original = model.programs.model
 
-    @functools.wraps(own.function)
+    @functools.wraps(original.function)
     def function(cfg: Any, w: Weights, ids: Tensor, cache: Cache) -> Forward:
         # A function that forgot dynamic scaling would stop at the length where the scaling starts.
         cache.extend_context(thresholds.dynamic_context(cfg))
-        return own.function(cfg, w, ids, cache)
+        return original.function(cfg, w, ids, cache)
 
-    return TracedModel(function, config, Manifest(float32, own.manifest.index, narrow_matrices=True), tp)
+    return TracedModel(function, config, Manifest(float32, original.manifest.index, narrow_matrices=True), tp)
 
 
 @contextlib.contextmanager
@@ -57,29 +58,29 @@ def twin(model: Model, config: Any, tp: int, max_length: int) -> Iterator[Model]
     with contextlib.closing(
         backends.create("cpu", tp, kernels=model.programs.platform.bucketing is Bucketing.RAGGED)
     ) as device:
-        programs = Programs(define(model, config, tp), device.platform, max_length=max_length, max_batch=2)
+        programs = Programs(trace(model, config, tp), device.platform, max_length=max_length, max_batch=2)
         runner = Runner(programs, device, model.engine.read_weight)
         with Model(model.name, Engine(EngineCore(runner, reuse=False)), None, {}) as opened:
             yield opened
 
 
-def context(definition: TracedModel) -> int:
-    """The greatest `max_length` that the definition can be loaded with."""
-    stated = definition.context and max(definition.context, definition.cache_spec.optional_context)
-    return definition.longest(min(stated or MAX_LENGTH, MAX_LENGTH))
+def context(traced: TracedModel) -> int:
+    """The greatest `max_length` that the model can be loaded with."""
+    stated = traced.context and max(traced.context, traced.cache_spec.optional_context)
+    return traced.longest(min(stated or MAX_LENGTH, MAX_LENGTH))
 
 
 def require_same_function(model: Model) -> None:
     """A twin is traced anew, so the function must still give the programs that the model was loaded with."""
-    loaded, own = model.programs, model.programs.model
+    loaded, original = model.programs, model.programs.model
     changed = "the model's function or config has changed since it was loaded: load it again to check it"
-    manifest = dataclasses.replace(own.manifest, declared={}, ignored=set())
+    manifest = dataclasses.replace(original.manifest, declared={}, ignored=set())
     try:
-        definition = TracedModel(own.function, own.config, manifest, own.tp)
-        traced = _identity(Programs(definition, loaded.platform, **dataclasses.asdict(loaded.limits)))
+        traced = TracedModel(original.function, original.config, manifest, original.tp)
+        identity = _identity(Programs(traced, loaded.platform, **dataclasses.asdict(loaded.limits)))
     except Exception as error:  # The user's code may now raise anything.
         raise Error(f"{changed} ({error})") from error
-    if traced != _identity(loaded):
+    if identity != _identity(loaded):
         raise Error(changed)
 
 

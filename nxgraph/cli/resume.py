@@ -76,7 +76,7 @@ def _label(number: int, line: str) -> dict[str, Any]:
 
 
 def _start(record: dict[str, Any]) -> bytes:
-    """How the record's line begins: with the input's line number and id."""
+    """The start of the record's line, which holds the input's line number and id."""
     label: dict[str, Any] = {name: record[name] for name in ("line", "id") if name in record}
     return batch.to_json(label).removesuffix("}").encode() + b","
 

@@ -28,7 +28,7 @@ class Workload(NamedTuple):
         return self.prompt + 1 + self.steps <= max_length
 
     def prompts(self, vocabulary: int) -> list[list[int]]:
-        """New ones every time, so that no prefix is ever reused."""
+        """Random prompts that are new every time, so that no prefix is ever reused."""
         prompts: list[list[int]] = (
             np.random.default_rng().integers(vocabulary, size=(self.rows, self.prompt)).tolist()
         )

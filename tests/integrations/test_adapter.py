@@ -429,3 +429,8 @@ def test_beams_past_a_sliding_window(tmp_path):
     with nx.load(tmp_path) as model:
         ours, theirs = both(model.as_transformers(), reference, num_beams=3, max_new_tokens=30)
         assert ours.equal(theirs) and held(model) == 0
+
+
+def test_transformers_tables_are_left_alone(adapter):
+    assert "nxgraph" not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    assert repr(adapter).startswith("NxgraphForCausalLM")

@@ -28,8 +28,8 @@ _USUAL_INPUTS = {"attention_mask", "cache", "use_cache", "logits_to_keep", "toke
 class _Call:
     """What the hooks under one `generate` need to know of it."""
 
-    most_columns: int  # beyond these, the longest row passes the model's limit
-    customised: bool  # the caller gave processors or criteria
+    most_columns: int  # With more, the longest row would pass the model's limit.
+    customised: bool  # whether the caller gave processors or criteria
     shortened: bool = False
     caches: list[PagedCache] = field(default_factory=list)
 
@@ -201,7 +201,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
 
 
 def _generation_config(written: Mapping[str, Any]) -> GenerationConfig:
-    """Respells values that transformers would refuse, such as a top_k of -1 or 50.0."""
+    """The generation config, with the values normalised that transformers would refuse, such as top_k=-1."""
     values = {name: value for name, value in written.items() if name not in _TORCH_ONLY}
     for name in values.keys() & READERS.keys():
         with contextlib.suppress(Error):  # a call may override a bad value, and else transformers reports it
