@@ -8,6 +8,7 @@ import click
 from nxgraph import neuron
 from nxgraph.backends.neuron.bundle import OPTIONS
 from nxgraph.cli.options import JsonObject, some_load_options
+from nxgraph.cli.startup import skip_torch
 
 
 def _parse_source(context: click.Context, argument: click.Parameter, source: str) -> Any:
@@ -34,6 +35,7 @@ _options = some_load_options(*OPTIONS, "revision")
 @_options
 def export(**arguments: Any) -> None:
     """Write a model's HLO for Neuron, from its config alone."""
+    skip_torch()
     for path in neuron.export(**arguments):
         click.echo(path)
 
@@ -45,6 +47,7 @@ def export(**arguments: Any) -> None:
 @_options
 def compile(**arguments: Any) -> None:
     """Build a model's programs with neuronx-cc, for --compiled."""
+    skip_torch()
     for path in neuron.compile(**arguments):
         click.echo(path)
 
@@ -55,6 +58,7 @@ def compile(**arguments: Any) -> None:
 @_options
 def plan(**arguments: Any) -> None:
     """Estimate a model's memory and decoding speed on Neuron."""
+    skip_torch()
     click.echo(neuron.plan(**arguments))
 
 
