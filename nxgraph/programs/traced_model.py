@@ -47,7 +47,7 @@ class TracedModel:
         self.context = max(getattr(config, "max_position_embeddings", None) or 0, self.cache_spec.context)
         (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
         sharding = traced.logits_sharding
-        self.vocab_size = sharding.layout.size if sharding else traced.head.result.shape[1]
+        self.vocab_size = sharding.partition.size if sharding else traced.head.result.shape[1]
         self._resizable, counters = self._compare(traced, tp)
         try:
             self.taps = self._separate(traced, counters)
