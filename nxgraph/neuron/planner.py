@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nxgraph.api.neuron_fit import ProgramsWith, advice, max_kv_tokens
 from nxgraph.backends.neuron.hardware import Instance
-from nxgraph.backends.neuron.memory import WORKING_BYTES, Footprint, readable
+from nxgraph.backends.neuron.memory import WORKING_BYTES, Footprint, format_size
 from nxgraph.hlo import Module
 
 
@@ -33,11 +33,11 @@ class Estimate:
 
     def __repr__(self) -> str:
         rows = {
-            "memory": readable(self.memory),
-            "weights": readable(self.weights),
-            "working space": f"{readable(self.working)} (an allowance)",
-            "room for KV": f"{readable(max(self.room, 0))}, or {self.room_tokens:,} tokens",
-            "KV cache": f"{readable(self.cache)}, for {self.kv_tokens:,} tokens",
+            "memory": format_size(self.memory),
+            "weights": format_size(self.weights),
+            "working space": f"{format_size(self.working)} (an allowance)",
+            "room for KV": f"{format_size(max(self.room, 0))}, or {self.room_tokens:,} tokens",
+            "KV cache": f"{format_size(self.cache)}, for {self.kv_tokens:,} tokens",
             "fits": "yes" if self.fits else f"no. {self.advice}",
             "decode": f"at most {self.decode_bound:,.0f} tokens/s per sequence, by memory bandwidth",
         }

@@ -1,6 +1,5 @@
 """How much of each core's memory a model takes, and whether it fits."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,14 +7,15 @@ from nxgraph.backends.neuron.hardware import GIB, Instance
 from nxgraph.errors import Error
 from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
+from nxgraph.util.units import format_bytes
 
 # An allowance for code, scratch space and the runtime. Only the compiler knows the true figure.
 WORKING_BYTES = GIB
 
 
-def readable(count: float) -> str:
-    unit = min(3, int(math.log(max(abs(count), 1), 1024)))
-    return f"{count / 1024**unit:,.{2 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+def format_size(count: int) -> str:
+    """AWS states Neuron's memory in binary units."""
+    return format_bytes(count, binary=True)
 
 
 class Footprint(NamedTuple):
@@ -55,8 +55,8 @@ class DoesNotFit(Error):
     def __init__(self, footprint: Footprint, instance: Instance, free: int) -> None:
         others = " that other models leave free" if free < instance.chip.memory else ""
         super().__init__(
-            f"the model does not fit {instance.name}: each core needs {readable(footprint.weights)} for "
-            f"weights, {readable(footprint.cache)} for the KV cache and {readable(WORKING_BYTES)} to work "
-            f"in, and has {readable(free)}{others}"
+            f"the model does not fit {instance.name}: each core needs {format_size(footprint.weights)} for "
+            f"weights, {format_size(footprint.cache)} for the KV cache and {format_size(WORKING_BYTES)} of "
+            f"working space, and has {format_size(free)}{others}"
         )
         self.instance, self.free = instance, free
