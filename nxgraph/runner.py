@@ -78,7 +78,8 @@ class Runner:
         size, rows = programs.buckets.head_sizes[-1], batch.rows
         first = self._launch_head(hidden, bucket.num_tokens, rows[:size], head_taps) if rows else list
 
-        def wait() -> StepOutput:
+        # Buffers are arguments, not closure variables, which the traceback of a failure would keep alive.
+        def wait(first: Callable[[], list[RowOutput]], hidden: Buffer, tapped: list[Buffer]) -> StepOutput:
             results = first()
             for at in range(size, len(rows), size):  # one at a time, to bound the memory that logits take
                 results += self._launch_head(hidden, bucket.num_tokens, rows[at : at + size], head_taps)()
@@ -87,7 +88,7 @@ class Runner:
                 results, states, dict(zip(body_taps, map(self.backend.get, tapped), strict=True))
             )
 
-        return wait
+        return functools.partial(wait, first, hidden, tapped)
 
     def resize(self, sizes: PoolSizes) -> None:
         """Make the pools, or grow them. Pools that take memory lazily always have their full size."""
@@ -159,7 +160,7 @@ class Runner:
         head = self._program(bucket, taps, lambda: self.programs.head(bucket, taps))
         tokens, logits, *tapped = head(hidden, self._params(bucket, rows, indices), self._mask(bucket, rows))
 
-        def wait() -> list[RowOutput]:
+        def wait(tokens: Buffer, logits: Buffer, tapped: list[Buffer]) -> list[RowOutput]:
             chosen = self.backend.get(tokens)[: len(rows)].tolist()
             if not any(row.return_logits or row.scored_token is not None for row in rows):
                 return list(map(RowOutput, chosen))
@@ -169,7 +170,7 @@ class Runner:
             )
             return [self._row_output(n, rows[n], token, table[n], arrays) for n, token in enumerate(chosen)]
 
-        return wait
+        return functools.partial(wait, tokens, logits, tapped)
 
     def _row_output(
         self, n: int, row: SamplingRow, token: int, logits: Array, taps: dict[str, Array]
