@@ -1,14 +1,23 @@
 """`nxgraph export`, `compile` and `plan`."""
 
+import os
 from typing import Any
 
 import click
 
 from nxgraph import neuron
 from nxgraph.backends.neuron.bundle import OPTIONS
-from nxgraph.cli.options import some_load_options
+from nxgraph.cli.options import JsonObject, some_load_options
+from nxgraph.cli.startup import skip_torch
 
-_source = click.argument("source")
+
+def _parse_source(context: click.Context, argument: click.Parameter, source: str) -> Any:
+    """Besides a Hub id or a path, SOURCE may be a config written as a JSON object."""
+    is_json = source.startswith("{") and not os.path.exists(source)
+    return JsonObject().convert(source, argument, context) if is_json else source
+
+
+_source = click.argument("source", callback=_parse_source)
 _target = click.option(
     "--target",
     "--instance",
@@ -26,6 +35,7 @@ _options = some_load_options(*OPTIONS, "revision")
 @_options
 def export(**arguments: Any) -> None:
     """Write a model's HLO for Neuron, from its config alone."""
+    skip_torch()
     for path in neuron.export(**arguments):
         click.echo(path)
 
@@ -37,6 +47,7 @@ def export(**arguments: Any) -> None:
 @_options
 def compile(**arguments: Any) -> None:
     """Build a model's programs with neuronx-cc, for --compiled."""
+    skip_torch()
     for path in neuron.compile(**arguments):
         click.echo(path)
 
@@ -47,6 +58,7 @@ def compile(**arguments: Any) -> None:
 @_options
 def plan(**arguments: Any) -> None:
     """Estimate a model's memory and decoding speed on Neuron."""
+    skip_torch()
     click.echo(neuron.plan(**arguments))
 
 

@@ -19,7 +19,7 @@ from folders import CONFIG, IDS, weights, without, write, write_json, write_shar
 from safetensors.numpy import load_file, save_file
 
 import nxgraph as nx
-from nxgraph.api import loading
+from nxgraph.api import building, loading
 from nxgraph.backends.protocol import Platform
 from nxgraph.checkpoint.audit import audit
 from nxgraph.checkpoint.tensors import Checkpoint
@@ -71,7 +71,9 @@ def test_key_prefixes(tmp_path, clean, rename):
 def test_every_familys_base_model_has_the_same_tensors(tmp_path, family):
     def declared(folder):
         checkpoint, config = Checkpoint(folder), loading.read_config(tmp_path / "whole")
-        manifest = loading.plan(config, Platform(Target("cpu", 1)), index=checkpoint).model.manifest
+        manifest = building.build_programs(
+            config, Platform(Target("cpu", 1)), index=checkpoint
+        ).model.manifest
         audit(manifest, checkpoint)
         return [checkpoint.read(stored) for stored in manifest.declared.values()]
 
@@ -245,8 +247,8 @@ def test_commands_need_torch_only_to_read_a_bin(tmp_path):
     save_bin(weights(), pickled / "pytorch_model.bin")
     code = f"""
 import sys, pytest, nxgraph as nx
-from nxgraph.util.importing import leave_out_torch
-leave_out_torch()
+from nxgraph.cli.startup import import_transformers_without_torch
+import_transformers_without_torch()
 first = nx.load({str(safe)!r}).logits("a b")
 for model_type, cause in [("bert", "an encoder model"), ("mamba", "unknown model type")]:
     with pytest.raises(nx.Error, match=cause):

@@ -51,7 +51,7 @@ def test_every_family_generates_the_cpus_tokens(family, tp):
         assert model.backend == "neuron"
         assert_same(model.generate(PROMPTS, **GREEDY), expected)
         if tp == 2:  # `nxgraph compile` has only the config, and must write the same programs
-            blind = nx.api.loading.plan(model.config, model.programs.platform, **SMALL)
+            blind = nx.api.building.build_programs(model.config, model.programs.platform, **SMALL)
             for write in (
                 lambda p: p.step(Bucket(4, 4, 64)),
                 lambda p: p.head(HeadBucket(64, 4, False)),
@@ -91,6 +91,20 @@ def test_a_prefix_is_reused(llama):
         batches = harness.record_batches(model)
         assert model.generate(second, **GREEDY).tokens == tiny.greedy(reference, second, 6)
         assert batches[0].chunks[0].start == 32
+
+
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_convolution_state_survives_prefix_reuse_and_drafts(tmp_path, draft):
+    reference = tiny.save(tmp_path, "lfm2", **CONFIGS["lfm2"] | dict(vocab_size=3))  # so that phrases recur
+    first, second = (tiny.prompt(32, vocabulary=3) + tiny.prompt(n, vocabulary=3) for n in (1, 4))
+    with nx.load(tmp_path, backend="neuron", tp=2, draft=draft, **SMALL) as model:
+        model.generate(first, **GREEDY)
+        batches = harness.record_batches(model)
+        found = model.generate(second, **GREEDY)
+    assert batches[0].chunks[0].start == 32
+    assert any(len(batch.chunks[0].token_ids) > 1 for batch in batches[1:]) == bool(draft)
+    assert found.tokens == tiny.greedy(reference, second, 6)
+    assert_same([found], on_cpu(tmp_path, [second]))
 
 
 def test_lookup_drafts_keep_the_tokens(tmp_path):
