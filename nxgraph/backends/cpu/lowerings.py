@@ -27,13 +27,7 @@ PAGE_SIZE = 16
 
 # These are numbered as in kernels/kernels.h.
 NORMS: dict[Operation | None, int] = {rms_norm_op: 1, layer_norm_op: 2}
-ACTIVATIONS = {
-    "relu": 1,
-    **dict.fromkeys(["silu", "swish"], 2),
-    **dict.fromkeys(["gelu", "gelu_python"], 3),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"], 4),
-    "quick_gelu": 5,
-}
+ACTIVATIONS = {"relu": 1, "silu": 2, "gelu": 3, "gelu_new": 4, "gelu_fast": 4, "quick_gelu": 5}
 
 # An optional operand that is absent is passed with no elements.
 _ABSENT = {

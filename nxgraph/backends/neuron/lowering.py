@@ -10,16 +10,7 @@ from nxgraph.nn.activations import activation_op
 from nxgraph.nn.norms import rms_norm_op
 
 _PAGE_SIZE = 32  # AWS's advice for a block of the KV cache
-_ACTIVATIONS = {
-    "gelu": "AwsNeuronGelu",
-    "gelu_python": "AwsNeuronGelu",
-    "gelu_new": "AwsNeuronGeluApprxTanh",
-    "gelu_accurate": "AwsNeuronGeluApprxTanh",
-    "gelu_pytorch_tanh": "AwsNeuronGeluApprxTanh",
-    "gelu_python_tanh": "AwsNeuronGeluApprxTanh",
-    "silu": "AwsNeuronSilu",
-    "swish": "AwsNeuronSilu",
-}
+_ACTIVATIONS = {"gelu": "AwsNeuronGelu", "gelu_new": "AwsNeuronGeluApprxTanh", "silu": "AwsNeuronSilu"}
 
 
 def platform(tp: int) -> Platform:

@@ -184,7 +184,9 @@ def test_parallel_residual():
     assert_matches_portable(layer, normal(3, 9), work=["kernel:linear", "kernel:linear", "add"])
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "name", [name for name, kind in nn.activations.ACTIVATIONS.items() if kind in ACTIVATIONS]
+)
 def test_activations_have_float32_accuracy(name):
     def layer(w, x):
         return [nn.activation(name, nn.linear(w, x, 1))]
