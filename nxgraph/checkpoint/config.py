@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from nxgraph import registry
+from nxgraph import quant, registry
 from nxgraph.errors import Error
 from nxgraph.util.importing import import_transformers
 from nxgraph.util.validation import whole_number
@@ -85,7 +85,7 @@ def _refuse_quantised(values: Mapping[str, Any]) -> None:
         method = found.get("quant_method") if isinstance(found, Mapping) else None
         raise Error(
             f"the checkpoint is quantised{f' with {method}' if method else ''}, a format that nxgraph does "
-            'not read: load the unquantised model, with quantize="int8" if it must be smaller'
+            f"not read: load the unquantised model, with {quant.advice()} if it must be smaller"
         )
 
 

@@ -1,7 +1,6 @@
-"""Writing a model as a standard checkpoint, which `nx.load` and transformers open."""
+"""Writes a model as a standard checkpoint, which `nx.load` and transformers open."""
 
 import json
-import math
 import os
 import tempfile
 from collections.abc import Mapping
@@ -14,34 +13,36 @@ from safetensors.numpy import save_file
 
 from nxgraph.checkpoint.shards import Reader
 from nxgraph.errors import Error
+from nxgraph.graph.dtypes import float32
+from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Stored
 from nxgraph.graph.weights import Manifest
-from nxgraph.programs.traced_model import TracedModel
 from nxgraph.util.validation import folder_path
 
-FILE_BYTES = 2 * 2**30  # a file's tensors are in memory together
+FILE_BYTES = 2 * 2**30  # All the tensors of one file are in memory at once.
 
 
 def save(
     folder: str | os.PathLike[str],
-    definition: TracedModel,
+    config: Any,
+    manifest: Manifest,
     read: Reader,
     tokenizer: Any,
     generation_config: Mapping[str, Any],
 ) -> None:
     folder = folder_path("folder", folder)
     try:
-        # Loaded models go on reading their files, and a stale index or tokenizer would outrank ours.
+        # Loaded models may still read their files, and a stale index or tokenizer would override ours.
         if folder.exists() and any(folder.iterdir()):
             raise Error(f"{folder} is not empty: save to a new folder")
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as name:  # so that a failure leaves nothing
+        with tempfile.TemporaryDirectory(dir=folder) as name:  # A failure then leaves no files behind.
             staging = Path(name)
-            _write_weights(staging, definition.manifest, read)
+            _write_weights(staging, manifest, read)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             _write_json(staging / "generation_config.json", generation_config)
-            write_config(staging, definition.config)
+            write_config(staging, config)
             for file in list(staging.iterdir()):
                 file.rename(folder / file.name)
     except (OSError, SafetensorError) as error:
@@ -50,7 +51,7 @@ def save(
 
 def write_config(folder: Path, config: Any) -> None:
     values = json.loads(config.to_json_string())
-    for name in ("transformers_weights", "configuration_files"):  # they name files of the original folder
+    for name in ("transformers_weights", "configuration_files"):  # These name the original's files.
         values.pop(name, None)
     # transformers writes no model type for a config that it has no class for.
     _write_json(folder / "config.json", values | {"model_type": config.model_type})
@@ -65,7 +66,7 @@ def _write_weights(folder: Path, manifest: Manifest, read: Reader) -> None:
     total = filled = 0
     for stored in manifest.declared.values():
         spec = manifest.index and manifest.index.spec(stored.name)
-        size = math.prod(stored.shape) * (spec.dtype.itemsize if spec else 4)
+        size = (spec or Spec(stored.shape, float32)).nbytes  # Random weights are float32.
         if filled and filled + size > FILE_BYTES:
             groups.append([])
             filled = 0
@@ -73,13 +74,13 @@ def _write_weights(folder: Path, manifest: Manifest, read: Reader) -> None:
         total, filled = total + size, filled + size
     files: dict[str, str] = {}
     for n, group in enumerate(groups, 1):
-        file = f"model-{n:05}-of-{len(groups):05}.safetensors" if groups[1:] else "model.safetensors"
+        file = f"model-{n:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         tensors = {stored.name: np.asarray(read(stored), order="C") for stored in group}
         save_file(tensors, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(tensors, file)
         del tensors
     if manifest.index:
         manifest.index.finish_reading()
-    if groups[1:]:
+    if len(groups) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         _write_json(folder / "model.safetensors.index.json", index)

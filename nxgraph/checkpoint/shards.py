@@ -1,36 +1,65 @@
-"""Following a weight's recipe to each device's array, and putting devices' arrays back together."""
+"""Evaluates weight recipes to get each device's array, and joins the devices' arrays again."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.recipes import Derived, Rank, Shard, Source, Stored
+from nxgraph.graph.node import Spec
+from nxgraph.graph.recipes import Derived, DerivedTuple, Rank, Shard, Source, Stored, steps
 from nxgraph.graph.sharding import Sharding
 
 Reader: TypeAlias = Callable[[Stored], Array]
+_Results: TypeAlias = dict[Source, list[Any]]  # each device's tuple, for recipes that were already evaluated
+
+
+def load_shards(weights: Mapping[Source, Spec], read: Reader, tp: int) -> Iterator[tuple[Source, list[Array]]]:
+    """Yield each weight's recipe with one array per device.
+
+    The largest weight comes first, so that its temporary copies are made while the devices are still empty.
+    Weights made by one `DerivedTuple` come together, so that it runs once and its results are soon freed.
+    """
+    groups: dict[Source, list[Source]] = {}
+    for source in sorted(weights, key=lambda source: -math.prod(weights[source].shape)):
+        shared = next((step for step in steps(source) if isinstance(step, DerivedTuple)), source)
+        groups.setdefault(shared, []).append(source)
+    for group in groups.values():
+        results: _Results = {}
+        for source in group:
+            arrays = _per_device(_evaluate(source, read, tp, results), tp)
+            assert (arrays[0].shape, arrays[0].dtype) == weights[source], f"{source} is not {weights[source]}"
+            yield source, arrays
 
 
 def shards(source: Source, read: Reader, tp: int) -> list[Array]:
-    """One array for each device."""
-    arrays = _evaluate(source, read, tp)
+    """Evaluate a single recipe, and return one array per device."""
+    return _per_device(_evaluate(source, read, tp, {}), tp)
+
+
+def _per_device(arrays: list[Array], tp: int) -> list[Array]:
     return [np.ascontiguousarray(array).reshape(array.shape) for array in arrays] * (tp // len(arrays))
 
 
-def _evaluate(source: Source, read: Reader, tp: int) -> list[Array]:
-    """One array for each device, or a single one if all have the same."""
+def _evaluate(source: Source, read: Reader, tp: int, results: _Results) -> list[Any]:
+    """Return one value per device, or a single value if it is replicated."""
     match source:
         case Stored():
             return [read(source)]
         case Rank():
             return [np.array([rank], np.int32) for rank in range(tp)]
         case Shard():
-            (whole,) = _evaluate(source.source, read, tp)
+            (whole,) = _evaluate(source.source, read, tp, results)
             return [_part(whole, source.sharding, rank) for rank in range(tp)]
+        case DerivedTuple() if source in results:
+            return results[source]
         case Derived():
-            inputs = [_evaluate(input, read, tp) for input in source.inputs]
-            return [source.function(*arrays, *source.args) for arrays in zip(*inputs, strict=True)]
+            inputs = [_evaluate(input, read, tp, results) for input in source.inputs]
+            values = [source.function(*arrays, *source.args) for arrays in zip(*inputs, strict=True)]
+            if isinstance(source, DerivedTuple):
+                results[source] = values
+            return values
 
 
 def _part(whole: Array, sharding: Sharding, rank: int) -> Array:
@@ -43,5 +72,5 @@ def _part(whole: Array, sharding: Sharding, rank: int) -> Array:
 
 
 def assemble(parts: Sequence[Array], sharding: Sharding) -> Array:
-    """The whole tensor, from each device's part."""
+    """Join each device's part into the whole tensor."""
     return np.concatenate(parts, sharding.axis).take(sharding.layout.owners, sharding.axis)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Node, Shape, Spec
+from nxgraph.graph.node import Node, Shape, Spec, ordered, total_bytes
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.trace import emit
 
@@ -33,16 +34,20 @@ class Shard:
 
 @dataclass(frozen=True)
 class Derived:
-    """`function(*inputs, *args)`, computed on the host while loading."""
+    """The array `function(*inputs, *args)`, which the host computes while loading."""
 
-    function: Callable[..., Array]
+    function: Callable[..., Any]
     inputs: tuple[Source, ...]
     args: tuple[Hashable, ...] = ()
 
 
+class DerivedTuple(Derived):
+    """A recipe whose function returns several arrays. Loading calls it once for all of them."""
+
+
 @dataclass(frozen=True)
 class Rank:
-    """Each device's number, as int32[1]. It is an input because Neuron has no replica-id."""
+    """Each device's rank, as int32[1]. It is an input because Neuron has no replica-id."""
 
 
 Source: TypeAlias = Stored | Shard | Derived | Rank
@@ -53,5 +58,44 @@ def weight(source: Source, spec: Spec) -> Node:
 
 
 def derive(node: Node, function: Callable[..., Array], spec: Spec, *args: Hashable) -> Node:
-    """The weight that `function(array, *args)` makes of the weight `node`."""
+    """The weight that `function(array, *args)` makes from the weight `node`."""
     return weight(Derived(function, (node.attrs["source"],), args), spec)
+
+
+def derive_many(node: Node, function: Callable[..., tuple[Array, ...]], specs: Iterable[Spec]) -> list[Node]:
+    """The weights that one call of `function(array)` makes from the weight `node`."""
+    results = DerivedTuple(function, (node.attrs["source"],))
+    return [weight(Derived(operator.getitem, (results,), (n,)), spec) for n, spec in enumerate(specs)]
+
+
+def sliced(source: Source, axis: int, span: range, size: int) -> Source:
+    """One part of a fused tensor, whose `axis` has `size` entries."""
+    return source if len(span) == size else Derived(_slice, (source,), (axis, span.start, span.stop))
+
+
+def _slice(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def steps(source: Source) -> list[Source]:
+    """A recipe and all the recipes that it is made from, the outermost first."""
+    match source:
+        case Shard():
+            return [source, *steps(source.source)]
+        case Derived():
+            return [source, *(step for input in source.inputs for step in steps(input))]
+    return [source]
+
+
+def is_sharded(source: Source) -> bool:
+    return any(isinstance(step, Shard) for step in steps(source))
+
+
+def weights_of(outputs: Iterable[Node]) -> dict[Source, Spec]:
+    """The weights that a graph reads."""
+    return {node.attrs["source"]: node.spec for node in ordered(outputs) if node.op == "weight"}
+
+
+def weight_bytes(*programs: Mapping[Source, Spec]) -> int:
+    """The bytes that the weights of these programs take on one device. A shared weight counts once."""
+    return total_bytes({source: spec for weights in programs for source, spec in weights.items()}.values())

@@ -1,4 +1,4 @@
-"""Declaring weights where they are used. Tracing collects the manifest that loading follows."""
+"""A model declares its weights where it uses them. Tracing collects them in a manifest for loading."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Size: TypeAlias = int | Split
 
 
 class Index(Protocol):
-    """What tracing and saving may ask of a checkpoint."""
+    """The part of a checkpoint's interface that tracing and saving use."""
 
     def spec(self, name: str) -> Spec | None:
         """The shape and type of a tensor, or None if there is none of that name."""
@@ -31,17 +31,27 @@ class Index(Protocol):
         """Whether two tensors hold the same values."""
 
     def finish_reading(self) -> None:
-        """Free what reading left in memory, and raise if the files changed meanwhile."""
+        """Free the memory that reading used, and raise an error if the files changed meanwhile."""
+
+
+class WeightFormat(Protocol):
+    """The part of `quant.Format` that describes it. The graph never looks inside a format."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def rounding(self) -> float: ...
 
 
 @dataclass
 class Manifest:
-    """The weights that a model declares, and how they are to be kept."""
+    """The weights that a model declares, and the types that they have on the devices."""
 
     dtype: DType  # the compute type
-    index: Index | None = None
-    narrow_matrices: bool = False  # matrices keep a 16-bit checkpoint type under float32 compute
-    quantize: str | None = None
+    index: Index | None = None  # None for random weights
+    narrow_matrices: bool = False  # whether matrices keep a 16-bit checkpoint type under float32 compute
+    format: WeightFormat | None = None  # the format of the matrices, or None for plain floats
     declared: dict[str, Stored] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
 
@@ -60,7 +70,7 @@ def cast(array: Array, dtype: DType) -> Array:
 
 
 def placed(source: Source, shape: Shape, sharding: Sharding | None, dtype: DType) -> Tensor:
-    """The tensor that loading makes from `source`."""
+    """The weight that loading makes by sharding `source` and converting it to `dtype`."""
     if sharding:
         source, shape = Shard(source, sharding), sharding.local_shape(shape)
     return Tensor(weight(Derived(cast, (source,), (dtype,)), Spec(shape, dtype)), sharding)
@@ -77,7 +87,7 @@ class Weights:
         return Weights(self.manifest, f"{self.path}.{name}" if self.path else str(name))
 
     def __iter__(self) -> NoReturn:
-        """Python would otherwise count through `__getitem__` for ever."""
+        """Refuse iteration, since Python would otherwise call `__getitem__` for ever."""
         raise mistake(f"cannot loop over the weights {self.path!r}: loop over a range, and index them")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
@@ -111,7 +121,7 @@ class Weights:
         return stored
 
     def matrix_dtype(self, *matrices: Stored) -> DType:
-        """The type that a matrix, or a stack of them, has on the devices. It narrows none of them."""
+        """The float type of a matrix, or of a stack of them. Mixed stored types give the compute type."""
         manifest = self.manifest
         if not (manifest.index and manifest.narrow_matrices and manifest.dtype == dtypes.float32):
             return manifest.dtype
@@ -123,7 +133,7 @@ class Weights:
         """The embedding's and the head's weights. If `tie`, both are whichever one the checkpoint holds."""
         names, index = (f"{embedding}.weight", f"{head}.weight"), self.manifest.index
         both = names[0] in self and names[1] in self
-        # transformers, too, leaves two tensors that differ untied.
+        # Two tensors that differ stay untied, as in transformers.
         if not tie or (both and index and not index.same(self[names[0]].path, self[names[1]].path)):
             return self[embedding], self[head]
         self.ignore(*names)
@@ -131,5 +141,5 @@ class Weights:
         return kept, kept
 
     def ignore(self, *names: str) -> None:
-        """Let the checkpoint hold tensors at or under these names that the model does not use."""
+        """Allow the checkpoint to have unused tensors at or under these names."""
         self.manifest.ignored.update(self[name].path for name in names)

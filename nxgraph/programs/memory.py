@@ -1,15 +1,16 @@
-"""Refusing a model that the machine cannot hold, before the system kills the process for trying."""
+"""Refuses a model that does not fit in the host's memory, before the system kills the process."""
 
-import math
 import weakref
 from typing import Protocol
 
+from nxgraph import quant
 from nxgraph.errors import Error
-from nxgraph.graph.recipes import Stored
-from nxgraph.graph.weights import Manifest, Weights
+from nxgraph.graph import recipes
+from nxgraph.graph.dtypes import bfloat16, float32
+from nxgraph.programs.traced_model import TracedModel
 from nxgraph.util import control_groups
 
-_CACHE_SHARE = 0.9  # of what the weights leave; steps and the rest of the process need some too
+_CACHE_SHARE = 0.9  # The rest of the free memory is left for activations and for the process itself.
 
 
 class _Closable(Protocol):
@@ -21,7 +22,7 @@ loaded: weakref.WeakKeyDictionary[_Closable, str] = weakref.WeakKeyDictionary()
 
 
 def open_models() -> str:
-    """A sentence to end an out-of-memory error with, if any model is open."""
+    """A sentence for out-of-memory errors that lists the open models. It is empty if there are none."""
     engines = (reference() for reference in loaded.keyrefs())
     if not (names := [repr(loaded[engine]) for engine in engines if engine and not engine.closed]):
         return ""
@@ -29,29 +30,31 @@ def open_models() -> str:
 
 
 def available() -> int:
-    """The bytes that this process can still take: the machine's, or fewer under a control group's limit."""
+    """The bytes that this process can still allocate, within the limits of its control groups."""
     import psutil
 
     return min([int(psutil.virtual_memory().available), *control_groups.free_bytes()])
 
 
-def weight_bytes(manifest: Manifest, *, narrowest: bool = False) -> int:
-    """The least that the weights take on all devices. `narrowest` is for a checkpoint not yet seen."""
+def weight_bytes(model: TracedModel, *, lower_bound: bool = False) -> int:
+    """The host memory that the weights of all devices need. A replicated weight counts once.
 
-    def width(stored: Stored) -> int:
-        if len(stored.shape) > 1 and manifest.quantize:
-            return 1
-        return 2 if narrowest else Weights(manifest).matrix_dtype(stored).itemsize
-
-    return sum(math.prod(stored.shape) * width(stored) for stored in manifest.declared.values())
+    `lower_bound` is for a checkpoint that is not downloaded yet, and assumes that it holds 16-bit floats.
+    """
+    weights = {
+        source: spec._replace(dtype=bfloat16) if lower_bound and spec.dtype == float32 else spec
+        for source, spec in model.weights.items()
+    }
+    sharded = {source: spec for source, spec in weights.items() if recipes.is_sharded(source)}
+    return recipes.weight_bytes(weights) + (model.tp - 1) * recipes.weight_bytes(sharded)
 
 
 def require(weights: int, cache: int, option: str) -> None:
-    """Sizes are in bytes. `option` is the one that asks for this cache, such as "kv_tokens=100"."""
+    """Require room for this many bytes. `option` is what asked for the cache, such as "kv_tokens=100"."""
     if weights > (room := available()):
         raise Error(
             f"the model's weights need {_gb(weights)} of memory, and {_gb(room)} is available: "
-            f'try quantize="int8" or a smaller model{open_models()}'
+            f"try {quant.advice()} or a smaller model{open_models()}"
         )
     require_cache(cache, cache_room(room - weights), option)
 
@@ -69,7 +72,7 @@ def require_cache(cache: int, room: int, option: str) -> None:
 
 
 def require_results(sizes: list[int]) -> None:
-    """Each result is joined from its parts, so the largest is there twice for a moment."""
+    """Require room for results of these sizes. Concatenating the largest briefly needs a second copy."""
     if (size := sum(sizes) + max(sizes)) > (room := available()):
         raise Error(f"the results need {_gb(size)} of memory, and {_gb(room)} is available{open_models()}")
 

@@ -1,131 +1,111 @@
-"""int8 weights: symmetric, with one bfloat16 scale for each group of inputs."""
+"""Symmetric int8 weights, with one bfloat16 scale per group of inputs."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from nxgraph.graph.dtypes import Array, DType, bfloat16, float32, int8
-from nxgraph.graph.node import Shape, Spec
-from nxgraph.graph.recipes import derive
+from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
+from nxgraph.quant.format import LookUp, Matrix, OnlineFormat, Tensors, derived
+from nxgraph.quant.source import MatrixSource
+from nxgraph.util.arithmetic import ceil_div
 
 GROUP = 32
-_LARGEST = 126.9  # rounding a scale to bfloat16 may lower it by 1/256, and the largest value must still fit
-_BLOCK = 2**17  # elements worked on at once: they stay in the CPU's cache, and no large temporary is made
+_MAX_VALUE = 126.9  # Rounding a scale to bfloat16 may lower it by 1/256, and the values must still fit.
+_BLOCK = 2**17  # This many elements stay in the CPU's cache, and make no large temporary array.
 _SAMPLED_ROWS = 2048
-_LEAST_SPREAD = 1 / 256  # of the mean one, as a column may vary more in the rows that were not sampled
+_MIN_DEVIATION = 1 / 256  # A column may vary more in the rows that were not sampled.
+
+
+class Int8(OnlineFormat):
+    """Inputs are padded to whole groups. A group with a value that is not finite gets such a scale too."""
+
+    name = "int8"
+    rounding = 2**-7
+
+    def specs(self, matrix: Spec) -> dict[str, Spec]:
+        *rows, inputs = matrix.shape
+        groups = ceil_div(inputs, GROUP)
+        return {"weight": Spec((*rows, groups * GROUP), int8), "scales": Spec((*rows, groups), bfloat16)}
+
+    def quantize(self, matrix: Array, prepare: Callable[[Array], Array] | None = None) -> tuple[Array, ...]:
+        """`prepare` transforms each block of rows before it is quantised."""
+        values, scales = (np.empty(*spec) for spec in self.specs(Spec(matrix.shape, matrix.dtype)).values())
+        *experts, outputs, inputs = matrix.shape
+        height = ceil_div(_BLOCK, inputs)
+        for expert in np.ndindex(*experts):
+            for start in range(0, outputs, height):
+                rows = (*expert, slice(start, start + height))
+                # A transposed view is copied in its own order first, and transposed while it is in the cache.
+                block = np.ascontiguousarray(matrix[rows].copy(order="K"))
+                values[rows], scales[rows] = _quantize_block(prepare(block) if prepare else block)
+        return values, scales
+
+    def dequantize(self, tensors: Tensors, inputs: int, dtype: DType) -> Tensor:
+        values, scales = tensors["weight"], tensors["scales"]
+        groups = values.astype(float32).reshape(*scales.shape, GROUP) * scales.astype(float32)[..., None]
+        return groups.reshape(values.shape)[..., :inputs].astype(dtype)
+
+    def load_table(self, source: MatrixSource) -> Matrix:
+        floats = source.floats()
+        per_column = Spec(floats.shape[1:], float32)
+        specs = self.specs(floats.node.spec) | {"means": per_column, "deviations": per_column}
+        tensors = derived(floats, self._quantize_table, specs)
+        means, deviations = tensors.pop("means"), tensors.pop("deviations")
+        return _StandardizedTable(self, tensors, means, deviations)
+
+    def _quantize_table(self, table: Array) -> tuple[Array, ...]:
+        means, deviations = _column_statistics(table)
+        quantized = self.quantize(table, lambda block: (block.astype(float32) - means) / deviations)
+        return *quantized, means, deviations
+
+
+def _quantize_block(block: Array) -> tuple[Array, Array]:
+    """The rounded values and the scales of some rows. This may overwrite `block`."""
+    if padding := -block.shape[1] % GROUP:
+        block = np.pad(block, [(0, 0), (0, padding)])
+    # Magnitudes have the same order as their bits, with NaN on top, and numpy compares integers faster.
+    integer = np.dtype(f"int{8 * block.itemsize}")
+    bits = block.view(integer).ravel() & np.iinfo(integer).max
+    largest = np.maximum.reduceat(bits, np.arange(0, bits.size, GROUP)).view(block.dtype)
+    scales = (largest.astype(float32) / _MAX_VALUE).astype(bfloat16)
+    groups = block.astype(float32, copy=False).reshape(-1, GROUP)
+    with np.errstate(invalid="ignore"):
+        # A denormal scale is too coarse for its values to fit.
+        groups /= np.maximum(scales.astype(float32), np.finfo(float32).tiny)[:, None]
+        values = np.rint(groups, out=groups).astype(int8)
+    return values.reshape(block.shape), scales.reshape(len(block), -1)
 
 
 def _column_statistics(table: Array) -> tuple[Array, Array]:
-    """Each column's mean, and its deviation relative to the others'."""
-    sample = table[:: -(-len(table) // _SAMPLED_ROWS)].astype(float32)
-    sample[~np.isfinite(sample)] = 0  # a broken row must not break the others
+    """Each column's mean, and its standard deviation relative to the average one."""
+    sample = table[:: ceil_div(len(table), _SAMPLED_ROWS)].astype(float32)
+    sample[~np.isfinite(sample)] = 0  # A broken row must not break the others.
     deviations = sample.std(0)
-    spreads = deviations / deviations.mean() if deviations.any() else np.ones_like(deviations)
-    return sample.mean(0), np.maximum(spreads, _LEAST_SPREAD)
+    relative = deviations / deviations.mean() if deviations.any() else np.ones_like(deviations)
+    return sample.mean(0), np.maximum(relative, _MIN_DEVIATION)
 
 
-def _centres(table: Array) -> Array:
-    return _column_statistics(table)[0]
+@dataclass(frozen=True, eq=False)
+class _StandardizedTable(Matrix):
+    """An embedding or a head, held as `means + deviations * dequantised`.
 
-
-def _spreads(table: Array) -> Array:
-    return _column_statistics(table)[1]
-
-
-def _blocks(matrix: Array, standardise: bool) -> Iterator[tuple[tuple[int | slice, ...], Array]]:
-    """Some rows' place, and those rows as [rows, groups, GROUP]."""
-    *experts, rows, columns = matrix.shape
-    statistics, height = standardise and _column_statistics(matrix), -(-_BLOCK // columns)
-    for expert in np.ndindex(*experts):
-        for start in range(0, rows, height):
-            place = (*expert, slice(start, start + height))
-            # A transposed view is gathered in its own order first, and turned while it is in the cache.
-            block = np.ascontiguousarray(matrix[place].copy(order="K"))
-            if statistics:
-                block = (block.astype(float32) - statistics[0]) / statistics[1]
-            if columns % GROUP:
-                block = np.pad(block, [(0, 0), (0, -columns % GROUP)])
-            yield place, block.reshape(len(block), -1, GROUP)
-
-
-def _scales_of(groups: Array) -> Array:
-    # Magnitudes order as their bits do, with NaN on top, and numpy compares integers faster.
-    integer = np.dtype(f"int{8 * groups.itemsize}")
-    bits = groups.view(integer).ravel() & np.iinfo(integer).max
-    largest = np.maximum.reduceat(bits, np.arange(0, bits.size, GROUP)).view(groups.dtype)
-    scales: Array = (largest.astype(float32) / _LARGEST).astype(bfloat16).reshape(groups.shape[:-1])
-    return scales
-
-
-def _scales_shape(shape: Shape) -> Shape:
-    return (*shape[:-1], -(-shape[-1] // GROUP))
-
-
-def int8_scales(matrix: Array, standardise: bool = False) -> Array:
-    scales = np.empty(_scales_shape(matrix.shape), bfloat16)
-    for place, groups in _blocks(matrix, standardise):
-        scales[place] = _scales_of(groups)
-    return scales
-
-
-def int8_values(matrix: Array, standardise: bool = False) -> Array:
-    """Columns are padded to whole groups. A group that is not finite has a scale that is not."""
-    values = np.empty((*_scales_shape(matrix.shape), GROUP), int8)
-    for place, groups in _blocks(matrix, standardise):
-        # A denormal scale is too coarse for its values to fit.
-        scales = np.maximum(_scales_of(groups).astype(float32), np.finfo(float32).tiny)
-        wide = groups.astype(float32, copy=False)
-        with np.errstate(invalid="ignore"):
-            wide /= scales[..., None]
-            values[place] = np.rint(wide, out=wide)
-    return values.reshape(*matrix.shape[:-1], -1)
-
-
-def quantized(matrix: Tensor, standardise: bool = False) -> tuple[Tensor, Tensor]:
-    """The values and scales that loading makes of each device's part of a weight."""
-    *rows, groups = _scales_shape(matrix.node.shape)
-    return (
-        Tensor(derive(matrix.node, int8_values, Spec((*rows, groups * GROUP), int8), standardise)),
-        Tensor(derive(matrix.node, int8_scales, Spec((*rows, groups), bfloat16), standardise)),
-    )
-
-
-def widened(matrix: Tensor, scales: Tensor | None, columns: int, dtype: DType) -> Tensor:
-    """A matrix, quantised or not, in the type that it is multiplied in."""
-    if scales is None:
-        return matrix.astype(dtype)
-    groups = matrix.astype(float32).reshape(*scales.shape, GROUP) * scales.astype(float32)[..., None]
-    return groups.reshape(matrix.shape)[..., :columns].astype(dtype)
-
-
-class Table(NamedTuple):
-    """Each device's part of an embedding or a head, as `centres + spreads * (values * scales)`.
-
-    Final hidden states have a few huge components, which would multiply the rounding of their columns.
-    Those columns hardly vary over the vocabulary, so standardising makes their rounding as much smaller.
+    Final hidden states have a few huge components, which would amplify the rounding error of their columns.
+    Those columns hardly vary over the vocabulary, so standardising them shrinks that error.
     """
 
-    values: Tensor
-    scales: Tensor
-    centres: Tensor
-    spreads: Tensor
+    means: Tensor
+    deviations: Tensor
 
-    @staticmethod
-    def of(matrix: Tensor) -> "Table":
-        spec = Spec(matrix.node.shape[1:], float32)
-        centres, spreads = (Tensor(derive(matrix.node, function, spec)) for function in (_centres, _spreads))
-        return Table(*quantized(matrix, standardise=True), centres, spreads)
+    def multiply(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        y = product((x.astype(float32) * self.deviations).astype(x.dtype))
+        return y + (x.astype(float32) * self.means).sum(-1, keepdims=True)
 
-    def rows(self, look_up: Callable[[Tensor], Tensor]) -> Tensor:
-        """In float32. `look_up` takes the wanted rows of a matrix."""
-        standard = widened(look_up(self.values), look_up(self.scales), len(self.centres), float32)
-        return self.centres + self.spreads * standard
+    def rows(self, look_up: LookUp, inputs: int, dtype: DType) -> Tensor:
+        standardized = super().rows(lambda tensor, _: look_up(tensor, float32), inputs, float32)
+        return (self.means + self.deviations * standardized).astype(dtype)
 
-    def inputs(self, x: Tensor) -> Tensor:
-        """`x @ table.T` is `inputs(x) @ (values * scales).T + offsets(x)`."""
-        return (x.astype(float32) * self.spreads).astype(x.dtype)
 
-    def offsets(self, x: Tensor) -> Tensor:
-        return (x.astype(float32) * self.centres).sum(-1, keepdims=True)
+INT8 = Int8()

@@ -1,0 +1,80 @@
+"""Where a layer's matrix is in the checkpoint, and which part of it each device needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array, DType, float32
+from nxgraph.graph.node import Shape
+from nxgraph.graph.recipes import Derived, Source, Stored, sliced
+from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.weights import Weights, placed
+from nxgraph.util.arithmetic import ceil_div
+
+
+def _stack(*matrices: Array) -> Array:
+    same = all(matrix.dtype == matrices[0].dtype for matrix in matrices)
+    return np.stack(matrices if same else [matrix.astype(float32) for matrix in matrices])
+
+
+@dataclass(frozen=True)
+class MatrixSource:
+    """A layer's request for a matrix. A format decides which stored tensors answer it.
+
+    `shape` and `sharding` describe one expert's matrix. Every result has a leading axis if there are experts.
+    """
+
+    w: Weights | tuple[Weights, ...]  # the layer, the stacked experts, or each expert's layer
+    shape: Shape  # [outputs, inputs], with all the parts of a fused matrix
+    rows: range  # the part that the layer uses
+    sharding: Sharding | None
+    experts: int | None = None
+    transposed: bool = False  # whether a float checkpoint stores [inputs, outputs]
+
+    @property
+    def _leading(self) -> Shape:
+        return () if self.experts is None else (self.experts,)
+
+    @property
+    def layer(self) -> Weights:
+        """The layer, or the first expert's layer."""
+        return self.w if isinstance(self.w, Weights) else self.w[0]
+
+    def _stored(self, name: str, shape: Shape) -> tuple[Stored, ...]:
+        if not isinstance(self.w, Weights):
+            return tuple(expert.declare(name, shape) for expert in self.w)
+        if self.experts is None:
+            return (self.w.declare(name, shape),)
+        # Stacked experts are a tensor and not a module, so related tensors have names like `down_proj_scales`.
+        path = self.w.path if name == "weight" else f"{self.w.path}_{name}"
+        return (Weights(self.w.manifest).declare(path, (self.experts, *shape)),)
+
+    def _stacked(self, stored: tuple[Stored, ...]) -> Source:
+        return stored[0] if isinstance(self.w, Weights) else Derived(_stack, stored)
+
+    def declare(self, name: str, shape: Shape) -> Source:
+        """Declare one of the layer's tensors in the checkpoint. `shape` is that of one expert's tensor."""
+        return self._stacked(self._stored(name, shape))
+
+    def shard(self, source: Source, dtype: DType, group: int = 1) -> Tensor:
+        """Each device's part of `source`, which has a row per output and a column per `group` inputs."""
+        (outputs, inputs), axis, sharding = self.shape, len(self._leading), self.sharding
+        if sharding and sharding.axis == 1 and group > 1:
+            if not (layout := sharding.layout.narrowed(1, group)):
+                raise Error(
+                    f"{self.layer.path} is quantised in groups of {group} inputs, and its {inputs} inputs do "
+                    f"not split into whole groups over {len(sharding.layout.index)} devices: use another tp"
+                )
+            sharding = Sharding(1, layout)
+        shape = (*self._leading, len(self.rows), ceil_div(inputs, group))
+        part = sliced(source, axis, self.rows, outputs)
+        return placed(part, shape, sharding and sharding.at(axis + sharding.axis), dtype).local
+
+    def floats(self) -> Tensor:
+        """Each device's part of a matrix that the checkpoint stores as floats."""
+        stored = self._stored("weight", self.shape[::-1] if self.transposed else self.shape)
+        source = self._stacked(stored)
+        source = Derived(np.transpose, (source,)) if self.transposed else source
+        return self.shard(source, self.layer.matrix_dtype(*stored))
