@@ -10,7 +10,9 @@ from typing import NamedTuple
 from benchmarks.common import THREADS
 from nxgraph.api.model import Model
 from nxgraph.cli.workloads import Workload
-from nxgraph.quant.int8 import GROUP
+from nxgraph.graph.dtypes import float32
+from nxgraph.graph.node import Spec
+from nxgraph.quant.int8 import INT8
 
 
 class Machine(NamedTuple):
@@ -56,7 +58,7 @@ class Cost(NamedTuple):
         )
 
     def in_int8(self) -> "Cost":
-        return self._replace(weight_bytes=1 + 2 / GROUP)
+        return self._replace(weight_bytes=INT8.nbytes(Spec((1, 1024), float32)) / 1024)
 
 
 def limit(machine: Machine, cost: Cost, workload: Workload) -> float:

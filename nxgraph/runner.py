@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, Executable, PoolMemory
-from nxgraph.checkpoint.shards import Reader, assemble, shards
+from nxgraph.checkpoint.shards import Reader, assemble, load_shards
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
@@ -118,12 +118,9 @@ class Runner:
         self.backend.close()
 
     def _place(self, module: Module) -> list[Buffer]:
-        # The largest goes first, so that its temporary copies are made while the devices are still empty.
-        for source, spec in sorted(module.weights.items(), key=lambda item: -np.prod(item[1].shape)):
-            if source not in self.weights:
-                arrays = shards(source, self.read, module.tp)
-                assert (arrays[0].shape, arrays[0].dtype) == spec, f"{source} is not {spec}"
-                self.weights[source] = self.backend.put(arrays)
+        missing = {source: spec for source, spec in module.weights.items() if source not in self.weights}
+        for source, arrays in load_shards(missing, self.read, module.tp):
+            self.weights[source] = self.backend.put(arrays)
         return [self.weights[source] for source in module.weights]
 
     def _build(self, modules: Sequence[Module], *, keep: bool = True) -> list[_Program]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from nxgraph import backends, registry
+from nxgraph import backends, quant, registry
 from nxgraph.api.model import Model
 from nxgraph.api.options import check_options
 from nxgraph.backends.neuron.backend import NeuronBackend
@@ -137,7 +137,9 @@ def plan(
     if dtype is None:
         stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
         dtype = stored if stored in ("bfloat16", "float16") and not platform.on_host else "float32"
-    manifest = Manifest(dtypes.canonical(dtype), index, narrow_matrices=platform.on_host, quantize=quantize)
+    manifest = Manifest(
+        dtypes.canonical(dtype), index, narrow_matrices=platform.on_host, format=quant.find(quantize)
+    )
     definition = TracedModel(registry.lookup(config.model_type), config, manifest, platform.target.tp)
     return Programs(definition, platform, **limits)
 
@@ -161,16 +163,16 @@ def _runner(
         platform = replace(device.platform, target=replace(device.platform.target, tp=tp))
         return plan(config, platform, **options | changes)
 
-    def planned(checkpoint: Checkpoint | None, *, narrowest: bool = False) -> Programs:
+    def planned(checkpoint: Checkpoint | None, *, lower_bound: bool = False) -> Programs:
         if device.platform.on_host and device.platform.target.tp > 1:
             # First whole, as a sharded trace itself takes memory in proportion to the model's widths.
-            _require_memory(replan(1, index=checkpoint), None, narrowest)
+            _require_memory(replan(1, index=checkpoint), None, lower_bound)
         programs = plan(config, device.platform, index=checkpoint, **options)
         if checkpoint:
             audit(programs.model.manifest, checkpoint, config)
         if device.platform.on_host:
-            _require_memory(programs, asked, narrowest)
-        if narrowest and isinstance(device, NeuronBackend):  # which itself checks only before compiling
+            _require_memory(programs, asked, lower_bound)
+        if lower_bound and isinstance(device, NeuronBackend):  # which itself checks only before compiling
             planner.require_fit(programs, device.instance)
         return programs
 
@@ -181,7 +183,7 @@ def _runner(
             if isinstance(weights, int):
                 return _placed(planned(None), device, functools.partial(random_tensor, weights))
             if weights.to_download(weights.weight_files()):
-                planned(None, narrowest=True)  # so that a mistake costs no download
+                planned(None, lower_bound=True)  # so that a mistake costs no download
             checkpoint = Checkpoint(weights)
             runner = _placed(planned(checkpoint), device, checkpoint.read)
         checkpoint.finish_reading()
@@ -210,8 +212,8 @@ def _asked_cache(options: Mapping[str, Any]) -> tuple[str, int] | None:
     return (f"{name}={options[name]}", options[name]) if name else None
 
 
-def _require_memory(programs: Programs, asked: tuple[str, int] | None, narrowest: bool) -> None:
-    weights = memory.weight_bytes(programs.model.manifest, narrowest=narrowest)
+def _require_memory(programs: Programs, asked: tuple[str, int] | None, lower_bound: bool) -> None:
+    weights = memory.weight_bytes(programs.model, lower_bound=lower_bound)
     memory.require(weights, programs.cache_bytes(asked[1]) if asked else 0, asked[0] if asked else "")
 
 

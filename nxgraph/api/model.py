@@ -148,8 +148,8 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a standard checkpoint to a new or empty folder. Weights keep their stored type."""
-        read = self.engine.read_weight
-        save.save(folder, self.programs.model, read, self.tokenizer, self.generation_config)
+        model, read = self.programs.model, self.engine.read_weight
+        save.save(folder, model.config, model.manifest, read, self.tokenizer, self.generation_config)
 
     def as_transformers(self) -> Any:
         """An object that transformers' `generate` and `pipeline` drive: see docs/transformers.md."""

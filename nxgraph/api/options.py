@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nxgraph import backends
+from nxgraph import backends, quant
 from nxgraph.errors import Error
 from nxgraph.util.validation import boolean, folder_path, one_of, whole_number
 
@@ -28,7 +28,7 @@ def check_options(options: Mapping[str, Any]) -> None:
                 raise Error(f"buckets is a list of sequence lengths, not {value!r:.80}")
             case "dtype" if str(value) not in ("float32", "bfloat16", "float16"):
                 raise Error(f'dtype is "float32", "bfloat16" or "float16", not {value!r:.80}')
-            case "quantize" if not isinstance(value, str) or value != "int8":
-                raise Error(f'quantize is "int8" or None, not {value!r:.80}')
+            case "quantize":
+                quant.find(value)
             case "draft" if not isinstance(value, str | os.PathLike) or value == "":
                 raise Error(f'draft is "lookup", a folder, a Hub id or None, not {value!r:.80}')

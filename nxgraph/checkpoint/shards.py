@@ -15,7 +15,9 @@ Reader: TypeAlias = Callable[[Stored], Array]
 _Results: TypeAlias = dict[Source, list[Any]]  # each device's tuple, for recipes that were already evaluated
 
 
-def load_shards(weights: Mapping[Source, Spec], read: Reader, tp: int) -> Iterator[tuple[Source, list[Array]]]:
+def load_shards(
+    weights: Mapping[Source, Spec], read: Reader, tp: int
+) -> Iterator[tuple[Source, list[Array]]]:
     """Yield each weight's recipe with one array per device.
 
     The largest weight comes first, so that its temporary copies are made while the devices are still empty.

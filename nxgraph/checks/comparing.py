@@ -70,7 +70,7 @@ class Checker:
         """Compare the model, with its own type, weight format and backend, with its float32 twin."""
         model, report, definition = self.model, self.report, self.model.programs.model
         rounding, manifest = twins.rounding(model), definition.manifest
-        report.options = model.dtype + (f" with {manifest.quantize} weights" if manifest.quantize else "")
+        report.options = model.dtype + (f" with {manifest.format.name} weights" if manifest.format else "")
         report.options += "" if model.backend == "cpu" else f" on {model.backend}"
         length = self.prompts.length
         if manifest.dtype != float32:  # A 16-bit type holds positions exactly only up to some length.

@@ -28,7 +28,6 @@ from nxgraph.registry import Forward
 from nxgraph.runner import Runner
 
 FLOAT32_ROUNDING = 2**-23
-_QUANTIZED_ROUNDING = 2**-7
 _DECODED_TOKENS = 24
 
 
@@ -36,7 +35,7 @@ def rounding(model: Model) -> float:
     """The relative step between neighbouring values in the model's narrowest type."""
     manifest = model.programs.model.manifest
     step = float(np.spacing(manifest.dtype.type(1)))
-    return max(step, _QUANTIZED_ROUNDING if manifest.quantize else 0)
+    return max(step, manifest.format.rounding if manifest.format else 0)
 
 
 def define(model: Model, config: Any, tp: int = 1) -> TracedModel:

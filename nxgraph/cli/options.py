@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import click
 
+from nxgraph import quant
+
 Command: TypeAlias = Callable[..., Any]
 
 
@@ -56,7 +58,7 @@ LOAD: dict[str, dict[str, Any]] = {
     "backend": dict(help="auto, cpu, gpu, neuron or torch-xla."),
     "tp": dict(type=int, help="Devices to split the model over."),
     "dtype": dict(help="Compute type: float32, bfloat16 or float16."),
-    "quantize": dict(help="int8, to quantise the weights as they load."),
+    "quantize": dict(help=f"{' or '.join(quant.names())}, to quantise the weights as they load."),
     "draft": dict(help="Speculate with 'lookup', or with a smaller model."),
     "max_length": dict(type=int, help="Most tokens in one sequence."),
     "max_batch": dict(type=int, help="Most sequences in one step."),

@@ -6,7 +6,7 @@ from nxgraph.api.model import Model
 from nxgraph.backends.protocol import Bucketing
 from nxgraph.display.costs import cost
 from nxgraph.display.markup import amount, card, code, counted, folded, note, table
-from nxgraph.graph.node import total_bytes
+from nxgraph.graph.recipes import weight_bytes
 from nxgraph.hlo import Module
 from nxgraph.programs.buckets import Bucket
 from nxgraph.programs.programs import Programs
@@ -18,14 +18,14 @@ def html(model: Model) -> str:
     programs, definition = model.programs, model.programs.model
     buckets, head = programs.buckets.all(), programs.head(programs.buckets.head(1))
     steps = {bucket: programs.step(bucket) for bucket in _chosen(buckets)}
-    weights = head.weights | next(iter(steps.values())).weights
+    weights = weight_bytes(head.weights, next(iter(steps.values())).weights)
     parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
     facts = {
         "Parameters": amount(parameters, ""),
         "Layers": len(programs.pools.states),
         "Width": f"{definition.hidden_size:,}",
         "Vocabulary": f"{model.vocab_size:,}",
-        "Weights": amount(total_bytes(weights.values()), "B"),
+        "Weights": amount(weights, "B"),
         "KV cache per token": amount(programs.pools.token_bytes, "B"),
         "Max length": f"{model.max_length:,}",
         "Max batch": model.max_batch,
@@ -72,7 +72,7 @@ def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:
-    total, weights = cost(module.graph), amount(total_bytes(module.weights.values()), "B")
+    total, weights = cost(module.graph), amount(weight_bytes(module.weights), "B")
     return [
         name or code(module.name),
         tokens,

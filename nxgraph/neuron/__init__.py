@@ -93,7 +93,7 @@ def _write(
         "options": {
             "tp": definition.tp,
             "dtype": definition.manifest.dtype.name,
-            "quantize": definition.manifest.quantize,
+            "quantize": definition.manifest.format and definition.manifest.format.name,
             "max_length": limits.max_length,
             "max_batch": limits.max_batch,
             "buckets": programs.buckets.lengths,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from nxgraph import quant
 from nxgraph.backends.neuron.hardware import Instance
 from nxgraph.backends.neuron.memory import WORKING_BYTES, DoesNotFit, Footprint, readable
 from nxgraph.errors import Error
@@ -126,8 +127,8 @@ def _advice(replan: Replan, instance: Instance, free: int) -> str:
     wider, narrower = [tp for tp in instance.degrees if tp > given.tp], list[dict[str, Any]]()
     if given.manifest.dtype.itemsize > 2:
         narrower.append({"dtype": "bfloat16"})
-    if not given.manifest.quantize:
-        narrower.append({"quantize": "int8"})
+    if not given.manifest.format:
+        narrower += [{"quantize": name} for name in quant.names()]
     least_tp = next(filter(None, (fitting(tp=tp) for tp in wider)), None)
     found = [change for change in (least_tp, fitting(), *(fitting(**c) for c in narrower)) if change]
     together = {name: value for change in narrower for name, value in change.items()}

@@ -95,7 +95,10 @@ def _matrix(
         whole = from_dict(w, "weight", shape[::-1] if transposed else shape)
         whole = whole.T if transposed else whole
         return FLOATS.wrap(_sharded(whole[rows.start : rows.stop], sharding).local)
-    format, source = quant.format_of(w.manifest), MatrixSource(w, shape, rows, sharding, transposed=transposed)
+    format, source = (
+        quant.format_of(w.manifest),
+        MatrixSource(w, shape, rows, sharding, transposed=transposed),
+    )
     return format.load_table(source) if is_table else format.load(source)
 
 

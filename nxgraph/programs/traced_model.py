@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from nxgraph.errors import Error
 from nxgraph.graph import resizing
 from nxgraph.graph.node import Node
+from nxgraph.graph.recipes import weights_of
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import Trace, current
 from nxgraph.graph.weights import Manifest
@@ -42,6 +43,7 @@ class TracedModel:
         if any(n % prime == 0 for w in manifest.declared.values() for n in w.shape for prime in _SYMBOLS[0]):
             traced = self._trace(tp, _SYMBOLS[1])
         self._traced, self._specialized = traced, dict[Sizes, Traced]()
+        self.weights = weights_of(traced.outputs)
         self.cache_spec, self.logits_sharding = traced.cache_spec, traced.logits_sharding
         (_, self.hidden_size), self.hidden_dtype = traced.body.result.spec
         sharding = traced.logits_sharding

@@ -8,7 +8,10 @@ from nxgraph.backends.cpu.packing import packed
 from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Node, Shape, Spec, converted
 from nxgraph.graph.recipes import Rank, weight
+from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.int8 import INT8
 
+FORMATS = (FLOATS, INT8)  # the weight formats that the kernels read
 TARGETS = [
     f"nxgraph_{name}"
     for name in ("linear", "embedding", "norm", "attention", "choose", "all_reduce", "empty")

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from nxgraph.backends.cpu.calls import ACTIVATIONS
+from nxgraph.backends.cpu.calls import ACTIVATIONS, FORMATS
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
 
@@ -29,9 +29,8 @@ class Fusion:
 
 def _is_layer(node: Node) -> bool:
     """Only a stored weight can be packed while loading."""
-    return (
-        node.op in ("linear", "expert_linear") and node.named["weight"].op == "weight" and 0 not in node.shape
-    )
+    readable = node.op in ("linear", "expert_linear") and node.attrs["format"] in FORMATS
+    return readable and node.named["weight"].op == "weight" and 0 not in node.shape
 
 
 def _kinship(layer: Node) -> Hashable:

@@ -72,7 +72,11 @@ class _Rewriter:
             return None
         if node.op in calls.NORMS:
             return calls.norm(self._moved(node), self._tp)
-        if node.op == "embedding" and node.named["table"].op == "weight":
+        if (
+            node.op == "embedding"
+            and node.attrs["format"] in calls.FORMATS
+            and node.named["table"].op == "weight"
+        ):
             return calls.embedding(self._moved(node))
         if node.op == "choose":
             return calls.choose(self._moved(node), self._tp)

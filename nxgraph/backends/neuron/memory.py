@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nxgraph.backends.neuron.hardware import GIB, Instance
 from nxgraph.errors import Error
 from nxgraph.graph.node import total_bytes
+from nxgraph.graph.recipes import weight_bytes
 from nxgraph.hlo import Module
 
 # An allowance for code, scratch space and the runtime. Only the compiler knows the true figure.
@@ -25,9 +26,8 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(modules: Sequence[Module]) -> "Footprint":
         """Programs share their weights, and their aliased inputs are the one KV cache."""
-        weights = {source: spec for module in modules for source, spec in module.weights.items()}
         caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
-        return Footprint(total_bytes(weights.values()), max(caches, default=0))
+        return Footprint(weight_bytes(*(m.weights for m in modules)), max(caches, default=0))
 
     @property
     def total(self) -> int:

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import nxgraph as nx
-from nxgraph import backends, nn
+from nxgraph import backends, nn, quant
 from nxgraph.backends import cpu
 from nxgraph.backends.cpu.calls import ACTIVATIONS
 from nxgraph.backends.cpu.rewriting import rewrite
@@ -57,7 +57,7 @@ class Program:
 
     def __init__(self, function, arrays, *, kernels=True, storage="bfloat16", compute="float32", tp=1):
         checkpoint = Checkpoint(np.dtype("bfloat16" if storage == "int8" else storage))
-        manifest = Manifest(np.dtype(compute), checkpoint, True, "int8" if storage == "int8" else None)
+        manifest = Manifest(np.dtype(compute), checkpoint, True, quant.FORMATS.get(storage))
         self.backend = backends.create("cpu", tp, kernels=kernels)
         target = self.backend.platform.target
         with Trace(tp):
