@@ -1,18 +1,25 @@
+import weakref
+from collections import Counter
+from unittest import mock
+
+import folders
 import numpy as np
 import pytest
 import tiny
 import torch
 
 import nxgraph as nx
+from nxgraph.checkpoint.tensors import Checkpoint
 from nxgraph.graph.dtypes import bfloat16
-from nxgraph.quant import int8 as quantize
+from nxgraph.quant import int8
+from nxgraph.quant.int8 import GROUP, INT8
 
 PROMPT = tiny.prompt(12)
 
 
 def restored(matrix):
-    values, scales = quantize.int8_values(matrix), quantize.int8_scales(matrix).astype(np.float32)
-    return (values * scales.repeat(quantize.GROUP, -1))[..., : matrix.shape[-1]]
+    values, scales = INT8.quantize(matrix)
+    return (values * scales.astype(np.float32).repeat(GROUP, -1))[..., : matrix.shape[-1]]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
@@ -22,10 +29,10 @@ def test_each_weight_is_within_half_a_step_of_its_own_group(shape, dtype):
     matrix = (rng.standard_normal(shape) * 10.0 ** rng.integers(-4, 3, shape)).astype(dtype)
     before = matrix.astype(np.float32)
     error = np.abs(restored(matrix) - before)
-    for start in range(0, shape[-1], quantize.GROUP):
-        group = np.s_[..., start : start + quantize.GROUP]
+    for start in range(0, shape[-1], GROUP):
+        group = np.s_[..., start : start + GROUP]
         assert (error[group].max(-1) <= np.abs(before[group]).max(-1) / 252).all()
-    assert not quantize.int8_values(matrix)[..., shape[-1] :].any()
+    assert not INT8.quantize(matrix)[0][..., shape[-1] :].any()
     np.testing.assert_array_equal(matrix.astype(np.float32), before)
 
 
@@ -37,9 +44,9 @@ def test_a_transposed_view_gives_what_its_copy_does():
 @pytest.mark.filterwarnings("error")
 def test_zero_and_denormal_groups_stay_small_and_broken_ones_stay_broken():
     matrix = np.ones((4, 32), np.float32) * np.float32([[0], [2e-38], [np.nan], [-np.inf]])
-    values, scales = quantize.int8_values(matrix), quantize.int8_scales(matrix).astype(np.float32)
+    values, scales = INT8.quantize(matrix)
     assert not values[0].any() and (values[1] >= 0).all()
-    assert np.isfinite(scales[:, 0]).tolist() == [True, True, False, False]
+    assert np.isfinite(scales[:, 0].astype(np.float32)).tolist() == [True, True, False, False]
 
 
 def divergence(expected, actual):
@@ -84,3 +91,33 @@ def test_an_untied_head_with_a_bias_stays_close_in_16_bit_compute(tmp_path):
     reference = tiny.save(tmp_path, "gptj", **config)
     with nx.load(tmp_path, quantize="int8", dtype="bfloat16") as model:
         assert divergence(tiny.logits(reference, PROMPT), model.logits(PROMPT)) < 0.005
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"kernels": False}], ids=str)
+def test_loading_reads_and_scans_each_matrix_once(tmp_path, monkeypatch, options):
+    tensors = folders.without(folders.weights(), "lm_head.weight")
+    folder, tp = folders.write(tmp_path, tensors, tie_word_embeddings=True), options.get("tp", 1)
+    reads, scanned, read, quantize_block = Counter(), [], Checkpoint.read, int8._quantize_block
+    statistics = mock.Mock(wraps=int8._column_statistics)
+    monkeypatch.setattr(Checkpoint, "read", lambda self, w: reads.update([w.name]) or read(self, w))
+    monkeypatch.setattr(int8, "_quantize_block", lambda x: scanned.append(x.size) or quantize_block(x))
+    monkeypatch.setattr(int8, "_column_statistics", statistics)
+    with nx.load(folder, quantize="int8", **options) as model:
+        model.logits(folders.IDS)
+    assert reads == dict.fromkeys(tensors, 1)
+    assert sum(scanned) == sum(x.size for x in tensors.values() if x.ndim == 2)
+    assert statistics.call_count == tp
+
+
+def test_loading_frees_a_matrix_before_it_quantises_the_next(tmp_path, monkeypatch):
+    arrays, alive, quantize = [], [], int8.Int8.quantize
+
+    def watched(self, matrix, *args):
+        alive.append(sum(reference() is not None for reference in arrays))
+        results = quantize(self, matrix, *args)
+        arrays.extend(map(weakref.ref, (matrix, *results)))
+        return results
+
+    monkeypatch.setattr(int8.Int8, "quantize", watched)
+    nx.load(folders.write(tmp_path, folders.weights()), quantize="int8").close()
+    assert alive == [0] * 16

@@ -1,0 +1,187 @@
+"""Formats that the library does not know, defined here and run through whole models."""
+
+import folders
+import harness
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+import nxgraph as nx
+from nxgraph import quant
+from nxgraph.graph.node import Spec
+from nxgraph.programs import memory
+from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.format import Format, Matrix, OnlineFormat
+
+PROMPT = tiny.prompt(12)
+PATHS = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "portable"])
+
+
+class Affine(OnlineFormat):
+    """Each row has a scale and an offset. The int8 kernel would accept these operands and misread them."""
+
+    name = "affine"
+    rounding = 2**-7
+
+    def specs(self, matrix):
+        per_row = Spec((*matrix.shape[:-1], 1), nx.float32)
+        return {"weight": Spec(matrix.shape, np.dtype(np.int8)), "scales": per_row, "offsets": per_row}
+
+    def quantize(self, matrix):
+        offsets = matrix.mean(-1, keepdims=True)
+        scales = np.maximum(np.abs(matrix - offsets).max(-1, keepdims=True) / 127, np.float32(1e-9))
+        return np.rint((matrix - offsets) / scales).astype(np.int8), scales, offsets
+
+    def dequantize(self, tensors, inputs, dtype):
+        return (tensors["weight"].astype(nx.float32) * tensors["scales"] + tensors["offsets"]).astype(dtype)
+
+
+class Negated(OnlineFormat):
+    """Only the `format` attribute tells this from plain floats."""
+
+    name = "negated"
+    rounding = 0.0
+
+    def specs(self, matrix):
+        return {"weight": matrix}
+
+    def quantize(self, matrix):
+        return (-matrix,)
+
+    def dequantize(self, tensors, inputs, dtype):
+        return -tensors["weight"].astype(dtype)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    for format in (Affine(), Negated()):
+        monkeypatch.setitem(quant.FORMATS, format.name, format)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """Two devices split its row-parallel layers into equal halves."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    sizes = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=10, intermediate_size=26)
+    return folder, harness.save(folder, "mixtral", **sizes)
+
+
+@PATHS
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_lossless_format_gives_the_models_own_results(mixtral, tp, kernels):
+    folder, reference = mixtral
+    with harness.load(folder, quantize="negated", tp=tp, kernels=kernels) as model:
+        harness.assert_close(model.logits(PROMPT), tiny.logits(reference, PROMPT))
+        assert model.generate(PROMPT, max_new_tokens=3).tokens == tiny.greedy(reference, PROMPT, 3)
+
+
+def rewrite_matrices(source, target, rewrite):
+    """Copy a checkpoint. `rewrite(name, matrix)` gives the tensors that replace each matrix."""
+    target.mkdir()
+    (target / "config.json").write_bytes((source / "config.json").read_bytes())
+    tensors = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        tensors |= rewrite(name, tensor) if tensor.ndim > 1 else {name: tensor}
+    save_file(tensors, target / "model.safetensors")
+    return target
+
+
+def assert_same_results(actual, expected):
+    harness.assert_close(actual.logits(PROMPT), expected.logits(PROMPT))
+    ours, theirs = (model.generate(PROMPT, max_new_tokens=3).tokens for model in (actual, expected))
+    assert ours == theirs
+
+
+@PATHS
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_format_with_three_tensors_equals_its_dequantised_checkpoint(mixtral, tmp_path, tp, kernels):
+    def rounded(name, matrix):
+        """Row-parallel layers are quantised one shard at a time."""
+        parts = np.array_split(matrix, tp if name.endswith(("o_proj.weight", "w2.weight")) else 1, -1)
+        return {name: np.concatenate([w * s + o for w, s, o in map(Affine().quantize, parts)], -1)}
+
+    with (
+        harness.load(mixtral[0], quantize="affine", tp=tp, kernels=kernels) as model,
+        harness.load(rewrite_matrices(mixtral[0], tmp_path / "rounded", rounded)) as expected,
+    ):
+        assert_same_results(model, expected)
+
+
+class Grouped(Format):
+    """The checkpoint stores `codes` and a scale per four inputs, except where it leaves a layer as floats."""
+
+    name = "grouped"
+    rounding = 2**-7
+
+    def specs(self, matrix):
+        groups = (*matrix.shape[:-1], matrix.shape[-1] // 4)
+        return {"weight": Spec(matrix.shape, np.dtype(np.int8)), "scales": Spec(groups, nx.float32)}
+
+    def load(self, source):
+        if "codes" not in source.layer:
+            return FLOATS.load(source)
+        codes, scales = self.specs(Spec(source.shape, nx.float32)).values()
+        tensors = {
+            "weight": source.shard(source.declare("codes", codes.shape), codes.dtype),
+            "scales": source.shard(source.declare("scales", scales.shape), scales.dtype, group=4),
+        }
+        return Matrix(self, tensors)
+
+    def dequantize(self, tensors, inputs, dtype):
+        codes, scales = tensors["weight"], tensors["scales"]
+        groups = codes.astype(nx.float32).reshape(*scales.shape, 4) * scales[..., None]
+        return groups.reshape(codes.shape).astype(dtype)
+
+
+def grouped_checkpoints(folder, intermediate_size):
+    """A checkpoint whose experts are stored in `Grouped`, and one with the same values as floats."""
+    harness.save(folder / "floats", "mixtral", intermediate_size=intermediate_size)
+
+    def split(matrix):
+        groups = matrix.reshape(len(matrix), -1, 4)
+        scales = np.abs(groups).max(-1) / 127
+        return np.rint(groups / scales[..., None]).astype(np.int8).reshape(matrix.shape), scales
+
+    def stored(name, matrix):
+        names = (name.replace("weight", part) for part in ("codes", "scales"))
+        return dict(zip(names, split(matrix), strict=True)) if ".experts." in name else {name: matrix}
+
+    def rounded(name, matrix):
+        codes, scales = split(matrix)
+        return {name: codes * scales.repeat(4, -1) if ".experts." in name else matrix}
+
+    return [rewrite_matrices(folder / "floats", folder / f.__name__, f) for f in (stored, rounded)]
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_format_can_declare_and_shard_several_stored_tensors(tmp_path, monkeypatch, tp):
+    stored, rounded = grouped_checkpoints(tmp_path, 24)
+    with harness.load(rounded) as expected:
+        monkeypatch.setattr(quant, "find", lambda _: Grouped())
+        with harness.load(stored, tp=tp) as model:
+            assert_same_results(model, expected)
+
+
+def test_a_split_inside_a_stored_group_is_refused(tmp_path, monkeypatch):
+    stored, _ = grouped_checkpoints(tmp_path, 20)
+    monkeypatch.setattr(quant, "find", lambda _: Grouped())
+    with pytest.raises(nx.Error, match="groups of 4 inputs, and its 20 inputs do not split .* 2 devices"):
+        harness.load(stored, tp=2)
+
+
+@pytest.mark.parametrize("name", ["float", "int8", "affine"])
+def test_the_memory_check_counts_the_bytes_that_a_format_declares(name):
+    format, tensors = quant.FORMATS[name], folders.weights().values()
+    expected = sum(format.nbytes(Spec(x.shape, x.dtype)) if x.ndim == 2 else x.nbytes for x in tensors)
+    expected += 2 * 2 * 32 * 4 if name == "int8" else 0  # Both tables have means and deviations.
+    with nx.from_config(folders.CONFIG, quantize=None if name == "float" else name, kernels=False) as model:
+        assert memory.weight_bytes(model.programs.model) == expected
+
+
+def test_messages_take_their_names_from_the_table(monkeypatch):
+    with pytest.raises(nx.Error, match='quantize is "int8", "affine", "negated" or None, not \'float\''):
+        nx.from_config(folders.CONFIG, quantize="float")
+    monkeypatch.setattr(memory, "available", lambda: 0)
+    with pytest.raises(nx.Error, match='try quantize="int8" or quantize="affine" or'):
+        nx.from_config(folders.CONFIG)
