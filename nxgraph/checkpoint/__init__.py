@@ -1,1 +1,1 @@
-"""From checkpoint files to device shards, one tensor at a time."""
+"""Finds, reads and writes checkpoints. Loading shards one tensor at a time."""

@@ -1,4 +1,4 @@
-"""A model's config, checked before anything is built from them."""
+"""Parses a model's config, and checks it before anything is built from it."""
 
 import copy
 import dataclasses
@@ -18,10 +18,10 @@ MAX_EXPERTS = 1024
 MAX_EXPERTS_IN_ALL = 2**16
 MAX_WIDTH = 2**22
 MAX_POSITIONS = 2**25
-# transformers and tracing both take time and memory in proportion to these.
+# transformers and tracing both take time and memory in proportion to these sizes.
 _LIMITS = {
-    name: most
-    for most, names in [
+    name: limit
+    for limit, names in [
         (MAX_LAYERS, "num_hidden_layers num_layers n_layer n_layers"),
         (MAX_HEADS, "num_attention_heads num_key_value_heads num_heads n_head n_heads"),
         (MAX_EXPERTS, "num_local_experts num_experts num_experts_per_tok"),
@@ -35,7 +35,7 @@ _MAY_BE_ZERO = ("num_local_experts", "num_experts", "num_experts_per_tok", "num_
 
 
 def parse_config(values: Mapping[str, Any]) -> Any:
-    """A transformers config, which knows each family's defaults and old spellings. No code is fetched."""
+    """Build a transformers config, which fills in defaults and reads old key names. No code is fetched."""
     model_type = values.get("model_type")
     if not model_type or not isinstance(model_type, str):
         raise Error(f'the config must name its "model_type", not {model_type!r:.80}')
@@ -45,13 +45,13 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     _check_sizes(values)
     _require_architecture(model_type, values)
     transformers = import_transformers()
-    known = transformers.CONFIG_MAPPING
-    kind = known[model_type] if model_type in known else transformers.PreTrainedConfig  # noqa: SIM401 (lazy)
+    known = transformers.CONFIG_MAPPING  # It is lazy, so its `get` finds nothing.
+    config_class = known[model_type] if model_type in known else transformers.PreTrainedConfig  # noqa: SIM401
     try:
-        config = kind.from_dict(copy.deepcopy(dict(values)))
-    except Exception as error:  # a config's own checks raise every kind
+        config = config_class.from_dict(copy.deepcopy(dict(values)))
+    except Exception as error:  # A config's own checks can raise any exception.
         raise Error(f"the {model_type} config is not valid: {' '.join(str(error).split())}") from None
-    # transformers drops keys with the names of generation settings, which a new type may use as its own.
+    # transformers drops keys with the names of generation settings, but a new model type may need them.
     for name in values if model_type not in known else ():
         if not hasattr(config, name):
             setattr(config, name, values[name])
@@ -63,11 +63,11 @@ def parse_config(values: Mapping[str, Any]) -> Any:
 
 
 def _require_finite(path: str, value: Any) -> None:
-    """Only a limit, such as Mamba2's time_step_limit, may be infinite."""
+    """Refuse NaN and infinity. Only a limit, such as Mamba2's time_step_limit, may be infinite."""
     if isinstance(value, import_transformers().PreTrainedConfig):
         value = vars(value)
     if isinstance(value, Mapping) and value.get("__float__") in ("NaN", "Infinity", "-Infinity"):
-        value = float(value["__float__"])  # transformers' way to write these as valid JSON
+        value = float(value["__float__"])  # transformers writes these this way to keep the JSON valid.
     if isinstance(value, Mapping):
         for name, item in value.items():
             _require_finite(f"{path}.{name}", item)
@@ -81,7 +81,7 @@ def _require_finite(path: str, value: Any) -> None:
 
 
 def _refuse_quantised(values: Mapping[str, Any]) -> None:
-    if found := values.get("quantization_config") or values.get("quantization"):  # the second is MLX's
+    if found := values.get("quantization_config") or values.get("quantization"):  # MLX uses the second.
         method = found.get("quant_method") if isinstance(found, Mapping) else None
         raise Error(
             f"the checkpoint is quantised{f' with {method}' if method else ''}, a format that nxgraph does "
@@ -94,7 +94,7 @@ def _check_sizes(values: Mapping[str, Any], path: str = "") -> None:
         if isinstance(value, Mapping) and str(name).endswith("_config"):
             _check_sizes(value, f"{path}{name}.")
         elif name in _LIMITS and value is not None:
-            for size in value if isinstance(value, list | tuple) else [value]:  # one for each layer
+            for size in value if isinstance(value, list | tuple) else [value]:  # A list has one per layer.
                 whole_number(f"the config's {path}{name}", size, int(name not in _MAY_BE_ZERO), _LIMITS[name])
     layers, experts = (
         values.get("num_hidden_layers"),
@@ -111,15 +111,15 @@ def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
         registry.lookup(model_type)
     except Error:
         import_transformers()
-        # As an attribute of its package, this module is a stub where there is no torch.
-        kinds = importlib.import_module("transformers.models.auto.modeling_auto")
-        paired = (
+        # As an attribute of its package, this module is a stub if torch is not installed.
+        auto = importlib.import_module("transformers.models.auto.modeling_auto")
+        is_seq2seq = (
             values.get("is_encoder_decoder")
-            or model_type in kinds.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+            or model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
         )
-        if paired or model_type in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        if is_seq2seq or model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
             raise Error(
-                f"{model_type!r} is an {'encoder-decoder' if paired else 'encoder'} model, and nxgraph runs "
+                f"{model_type!r} is an {'encoder-decoder' if is_seq2seq else 'encoder'} model, and nxgraph runs "
                 "only decoder-only language models"
             ) from None
         raise

@@ -1,4 +1,4 @@
-"""The two kinds of weight file. A tensor's pages are resident only while its array lives."""
+"""Readers for safetensors and PyTorch files. A tensor stays in memory only as long as its array."""
 
 import importlib.util
 import json
@@ -24,13 +24,13 @@ _SAFETENSORS_TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_WORTH_MAPPING = 2**16  # bytes
-_MOST_MAPPED = 2**27  # bytes of a .bin file that may be read before it is mapped anew
+_MIN_MAPPED_BYTES = 2**16  # A smaller tensor is copied.
+_REMAP_BYTES = 2**27  # After this many bytes are read, a .bin file is mapped again to free its pages.
 
 
 class Header(NamedTuple):
     shape: Shape
-    type_name: str  # numpy's where it has one
+    type_name: str  # numpy's name for the type, if numpy has it
 
     @property
     def dtype(self) -> DType | None:
@@ -54,13 +54,13 @@ class WeightFile:
             raise Error(f"{self.path} has changed or gone since the model was loaded: load it again")
 
     def release(self) -> None:
-        """Free whatever reading has left in memory."""
+        """Free the memory that reading used."""
 
     def _read(self, key: str) -> Array:
         raise NotImplementedError
 
     def _identity(self) -> tuple[int, ...] | None:
-        """Tools that copy files can set the size and mtime, but not the inode or ctime."""
+        """Values that change when the file does. A copy can keep the mtime, but not the inode or ctime."""
         try:
             status = self.path.stat()
         except OSError:
@@ -72,7 +72,7 @@ class Safetensors(WeightFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            with safe_open(path, "numpy"):  # checks every offset, but reads tensors only by copying them
+            with safe_open(path, "numpy"):  # This checks every offset, but it cannot map tensors.
                 pass
         except (SafetensorError, OSError) as error:
             raise Error(f"{path} is truncated or corrupt, so fetch it again: {error}") from None
@@ -92,17 +92,17 @@ class Safetensors(WeightFile):
             self._starts[key],
         )
         count, skipped = math.prod(shape), start % mmap.ALLOCATIONGRANULARITY
-        if count * dtype.itemsize < _WORTH_MAPPING:
+        if count * dtype.itemsize < _MIN_MAPPED_BYTES:
             return np.fromfile(self.path, dtype, count, offset=start).reshape(shape)
         with self.path.open("rb") as file:
-            # Writable, though never written: backends keep read-only arrays uncopied, and files change.
+            # The mapping is writable so that backends copy it, since the file may change later.
             size = skipped + count * dtype.itemsize
             pages = mmap.mmap(file.fileno(), size, offset=start - skipped, access=mmap.ACCESS_COPY)
         return np.frombuffer(pages, dtype, count, skipped).reshape(shape)
 
 
 class Pickled(WeightFile):
-    """A pytorch_model.bin. torch maps those in its zip format; older ones can only be read whole."""
+    """A pytorch_model.bin. torch can map its zip format, but must read an older file whole."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -116,7 +116,7 @@ class Pickled(WeightFile):
     def _load(self) -> dict[str, Any]:
         import torch
 
-        if torch.__version__ < "2.6":  # before it, a file could run code even with weights_only
+        if torch.__version__ < "2.6":  # Before 2.6, a file could run code even with weights_only.
             raise Error(f"{self.path} needs torch 2.6 or later to be read safely, not {torch.__version__}")
         try:
             found = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mappable)
@@ -124,7 +124,7 @@ class Pickled(WeightFile):
             raise Error(
                 f"{self.path} is corrupt, or holds more than tensors: nxgraph never runs a checkpoint's code"
             ) from None
-        except Exception as error:  # what a damaged pickle raises depends on where it is damaged
+        except Exception as error:  # A damaged pickle can raise any exception.
             raise Error(f"{self.path} is truncated or corrupt, so fetch it again: {error!r}") from None
         if not isinstance(found, dict):
             raise Error(f"{self.path} holds a {type(found).__name__}, not a dict of tensors")
@@ -136,9 +136,9 @@ class Pickled(WeightFile):
         self._tensors = self._tensors or self._load()
         tensor = self._tensors[key].detach()
         self._bytes_read += tensor.nbytes
-        if self._mappable and self._bytes_read > _MOST_MAPPED:
+        if self._mappable and self._bytes_read > _REMAP_BYTES:
             self.release()
-        is_bfloat16 = tensor.dtype == torch.bfloat16  # which torch cannot hand to numpy
+        is_bfloat16 = tensor.dtype == torch.bfloat16  # torch cannot convert this type to numpy.
         array: Array = tensor.view(torch.int16).numpy().view(bfloat16) if is_bfloat16 else tensor.numpy()
         return array
 

@@ -1,4 +1,4 @@
-"""A model's files, in a local folder or on the Hub. Those on the Hub are fetched only when asked for."""
+"""A model's files, in a local folder or on the Hub. A file on the Hub is downloaded only when needed."""
 
 import fnmatch
 import json
@@ -23,11 +23,11 @@ _LFS_POINTER = b"version https://git-lfs"
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    snapshot: "Snapshot | None" = None  # if `path` is in the Hub's cache
+    snapshot: "Snapshot | None" = None  # set if `path` is in the Hub's cache
 
     @staticmethod
     def find(source: str | os.PathLike[str], revision: str | None = None) -> "Folder":
-        """`source` is a folder or a Hub id. Only config.json is fetched."""
+        """Open a folder or a Hub id. Only config.json is fetched."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise Error(f"a model is given as a folder or a Hub id, not {source!r:.80}")
         if not isinstance(revision, str | None):
@@ -53,7 +53,7 @@ class Folder:
         return os.path.lexists(self.path / name) or bool(self.to_download([name]))
 
     def matching(self, pattern: str) -> list[str]:
-        """The names of the files that match a glob pattern, as far as they can be listed."""
+        """The names of the files that match a glob pattern. Without a listing, only local files count."""
         local = (file.relative_to(self.path).as_posix() for file in self.path.glob(pattern))
         return sorted({*local, *fnmatch.filter(self.snapshot.listing if self.snapshot else (), pattern)})
 
@@ -62,18 +62,18 @@ class Folder:
         return [name for name in absent if self.snapshot and self.snapshot.size(name) is not None]
 
     def fetch(self, *names: str) -> list[Path]:
-        """The paths of those of these files that the model has, all on the disk."""
+        """Download these files if needed, and return the paths of those that the model has."""
         if self.snapshot and (absent := self.to_download(names)):
             self.snapshot.download(absent)
         return [self.path / name for name in names if name in self]
 
     def config(self) -> dict[str, Any]:
         if "config.json" not in self:
-            raise Error(f"{self} has no config.json{self._instead()}")
+            raise Error(f"{self} has no config.json{self._contents_hint()}")
         values = read_json(self.path / "config.json")
         if (versions := values.get("configuration_files")) is None:
             return values
-        try:  # there is a config for each of several versions of transformers
+        try:  # The folder has configs for several versions of transformers.
             name = import_transformers().configuration_utils.get_configuration_file(versions)
         except (AttributeError, TypeError, ValueError):
             raise Error(f"the configuration_files of {self} are not valid: {versions!r:.80}") from None
@@ -81,7 +81,7 @@ class Folder:
         return read_json(self.path / name)
 
     def _weights_name(self) -> str:
-        """The file of weights, or the index, that transformers would open."""
+        """The name of the weight file or index that transformers would open."""
         names = import_transformers().utils
         if names.ADAPTER_CONFIG_NAME in self:
             raise Error(
@@ -102,19 +102,23 @@ class Folder:
             return str(name)
         if self.snapshot and not self.snapshot.known:
             raise Error(f"the weights of {self} are not in the Hub's cache, and the Hub cannot be reached")
-        raise Error(f"{self} has none of {', '.join(choices)}{self._instead()}")
+        raise Error(f"{self} has none of {', '.join(choices)}{self._contents_hint()}")
 
     def weight_files(self) -> dict[str, set[str]]:
-        """Each file of weights, with the tensors that an index puts in it. Only the index is fetched."""
+        """Map each weight file to the tensors that the index lists for it. Only the index is fetched."""
         name = self._weights_name()
         if not name.endswith(".json"):
             return {name: set()}
         (index,) = self.fetch(name)
-        places = read_json(index, MAX_INDEX_BYTES).get("weight_map")
-        if not isinstance(places, dict) or not places or not all(isinstance(f, str) for f in places.values()):
+        weight_map = read_json(index, MAX_INDEX_BYTES).get("weight_map")
+        if (
+            not isinstance(weight_map, dict)
+            or not weight_map
+            or not all(isinstance(f, str) for f in weight_map.values())
+        ):
             raise Error(f'{index} has no "weight_map" from tensors to files')
         files: dict[str, set[str]] = {}
-        for key, file in places.items():
+        for key, file in weight_map.items():
             files.setdefault(file, set()).add(key)
         for file in files:
             require_inside(file, str(index))
@@ -122,8 +126,8 @@ class Folder:
             raise Error(f"{self} is missing {', '.join(missing)}, which {name} lists")
         return dict(sorted(files.items()))
 
-    def _instead(self) -> str:
-        """What a folder that is not a whole model seems to be."""
+    def _contents_hint(self) -> str:
+        """The end of an error message, which says what an incomplete folder holds."""
         names = self.matching("*")
         if any(name.endswith(".gguf") for name in names):
             return ": it holds GGUF, a quantised format that nxgraph does not read"
@@ -135,7 +139,7 @@ class Folder:
 
 
 def require_inside(name: str, given_by: str) -> str:
-    """Check a file's name, not where it leads: the Hub's cache is made of links out of the folder."""
+    """Refuse a name that points outside the folder. Links are allowed, since the Hub's cache uses them."""
     if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
         raise Error(f"{given_by} points outside the model's folder, at {name!r}")
     return name
@@ -153,10 +157,10 @@ def check_readable(file: Path) -> None:
         raise Error(f"{file} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
 
 
-def read_json(file: Path, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+def read_json(file: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     check_readable(file)
-    if (size := file.stat().st_size) > most_bytes:
-        raise Error(f"{file} has {size:,} bytes, more than the limit of {most_bytes:,}")
+    if (size := file.stat().st_size) > max_bytes:
+        raise Error(f"{file} has {size:,} bytes, more than the limit of {max_bytes:,}")
     try:
         values = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

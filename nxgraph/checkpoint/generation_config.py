@@ -14,7 +14,7 @@ from nxgraph.util.validation import real_number, whole_number
 
 
 class GenerationConfig(dict[str, Any]):
-    """The values as they were written. Each is checked when a request needs it, so a call can override it."""
+    """The raw settings. Each is checked only when a request uses it, so a call can override a bad one."""
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         super().__init__(values)
@@ -35,7 +35,7 @@ def load_generation_config(folder: Folder, config: Any, tokenizer: Any) -> Gener
     else:
         name, values = "config.json", _legacy_values(folder, config)
     loaded = GenerationConfig(from_model_config(config) | values, f"{folder}/{name}")
-    # Tuning often gives a chat model a new end of turn, and records it in the tokenizer alone.
+    # Fine-tuning often gives a chat model a new end-of-turn token, and records it only in the tokenizer.
     if tokenizer is not None and tokenizer.chat_template and tokenizer.eos_token_id is not None:
         eos = read(loaded, "eos_token_id") or []
         if tokenizer.eos_token_id not in eos:
@@ -51,12 +51,12 @@ def load_generation_config(folder: Folder, config: Any, tokenizer: Any) -> Gener
 
 def _legacy_values(folder: Folder, config: Any) -> dict[str, Any]:
     transformers = import_transformers()
-    if config.model_type not in transformers.CONFIG_MAPPING:  # it may use names such as top_k as its own
+    if config.model_type not in transformers.CONFIG_MAPPING:  # Its top_k may mean something else.
         return {}
     try:
         found = transformers.GenerationConfig.from_model_config(folder.config())
         return dict(json.loads(found.to_json_string(ignore_metadata=True)))
-    except Exception as error:  # its checks raise every kind
+    except Exception as error:  # Its checks can raise any exception.
         raise Error(f"the generation settings in {folder}/config.json are not valid: {error}") from None
 
 
@@ -65,7 +65,7 @@ def _whole(name: str, value: Any, least: int = 0) -> int:
 
 
 def _count(name: str, value: Any) -> int:
-    """vLLM's -1 means the same as transformers' 0, which is off."""
+    """Read a count. Both vLLM's -1 and transformers' 0 turn the setting off."""
     return max(0, _whole(name, value, -1))
 
 
@@ -82,7 +82,7 @@ def _list(name: str, value: Any, length: int | None = None) -> list[Any]:
 
 
 def _ids(name: str, value: Any) -> list[int]:
-    """Takes one id or a list of them. Old configs write -1 for none."""
+    """Read one token id or a list of them. Old configs write -1 for none."""
     ids = value if isinstance(value, list | tuple) else [value]
     return [_whole(name, token) for token in ids if token not in (None, -1)]
 
@@ -117,11 +117,11 @@ def stop_strings(name: str, value: Any) -> list[str]:
 
 
 _penalty = functools.partial(real_number, least=1e-6, most=1e6)
-_share = functools.partial(real_number, least=0, most=1)
+_probability = functools.partial(real_number, least=0, most=1)
 
 
-def _mass(name: str, value: Any) -> float:
-    """transformers takes anything from 1 up to mean off."""
+def _cutoff(name: str, value: Any) -> float:
+    """Read a probability cutoff. As in transformers, 1 or more turns it off."""
     return min(1.0, real_number(name, value, 0))
 
 
@@ -135,12 +135,12 @@ READERS: dict[str, Callable[[str, Any], Any]] = {
     "do_sample": _flag,
     "temperature": functools.partial(real_number, least=0, most=1e30),
     "top_k": _count,
-    "top_p": _mass,
-    "min_p": _share,
-    "top_h": _share,
-    "typical_p": _mass,
-    "epsilon_cutoff": _mass,
-    "eta_cutoff": _mass,
+    "top_p": _cutoff,
+    "min_p": _probability,
+    "top_h": _probability,
+    "typical_p": _cutoff,
+    "epsilon_cutoff": _cutoff,
+    "eta_cutoff": _cutoff,
     "repetition_penalty": _penalty,
     "encoder_repetition_penalty": _penalty,
     "no_repeat_ngram_size": _count,
@@ -156,7 +156,7 @@ READERS: dict[str, Callable[[str, Any], Any]] = {
     "bos_token_id": _id,
     "pad_token_id": _id,
 }
-# These leave one sequence's tokens as they are. Any other key that transformers knows is refused.
+# These do not change a single sequence's tokens. Any other key that transformers knows is refused.
 _NO_EFFECT = {
     *("_from_model_config", "transformers_version", "decoder_start_token_id"),
     *("num_beams", "num_beam_groups", "diversity_penalty", "early_stopping", "length_penalty", "low_memory"),
@@ -167,7 +167,7 @@ _NO_EFFECT = {
     *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
-    "remove_invalid_values",  # logits that are not finite fail their request
+    "remove_invalid_values",  # A request fails if its logits are not finite.
 }
 
 
@@ -187,7 +187,7 @@ def require_supported(values: Mapping[str, Any], *, samples: bool) -> None:
     for name in sorted((values.keys() - READERS.keys() - _NO_EFFECT) & _known_keys()):
         value = values[name]
         if name == "penalty_alpha" and (samples or read(values, "top_k") in (0, 1)):
-            continue  # transformers runs contrastive search only in place of greedy search
+            continue  # transformers runs contrastive search only in place of greedy search.
         if value not in ((None, 1) if name == "guidance_scale" else (None, False, [])):
             raise refusal(values, name, f"nxgraph cannot generate with {name}={value!r:.80}")
 

@@ -1,4 +1,4 @@
-"""Fetching from the Hugging Face Hub. A cached model costs one request, which follows its branch."""
+"""Downloads from the Hugging Face Hub. A cached model costs one request, to see if its branch has moved."""
 
 import contextlib
 import functools
@@ -31,24 +31,24 @@ class _NoBar(Bar):
 
 
 class Snapshot:
-    """One commit of a repository. `path` is its folder in the Hub's cache, which starts with config.json."""
+    """One commit of a repository. `path` is its folder in the Hub's cache."""
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository = repository
-        with _explained(repository, revision):
+        with _translate_errors(repository, revision):
             config = hf_hub_download(repository, "config.json", revision=revision, tqdm_class=_NoBar)
             self.path = Path(config).parent
             self._commit = self.path.name
             self.listing = self._cached_listing()
-            # Whether we can tell which files it has, beyond those in the cache.
+            # This is true if we can find out which files exist beyond those in the cache.
             self.known = bool(self.listing) or self._is_reachable()
             if self.known and not self.listing:
-                self._download_listed(["config.json"], _NoBar)  # this caches the listing, if there is one
+                self._download_listed(["config.json"], _NoBar)  # This also caches the listing.
                 self.listing = self._cached_listing()
         self._sizes: dict[str, int | None] = {}
 
     def size(self, name: str) -> int | None:
-        """The bytes in a file that is not yet in the cache, or None if there is no such file to fetch."""
+        """The size in bytes of a file to download, or None if the repository has no such file."""
         if self.listing or not self.known:
             return self.listing.get(name)
         if name not in self._sizes:
@@ -61,13 +61,13 @@ class Snapshot:
         bar = progress_bar("Downloading", total, "B", delay=_QUIET_SECONDS, show=show)
 
         class Count(_NoBar):
-            """The library counts bytes received, bytes written and files. Our bar follows the furthest."""
+            """huggingface_hub counts bytes received and written, and files. Our bar shows the largest count."""
 
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
                 bar.update(max(0, min(done + self.n, total) - bar.n))
 
-        with bar, _explained(self.repository, self._commit):
+        with bar, _translate_errors(self.repository, self._commit):
             if self.listing:
                 return self._download_listed(names, Count)
             for name in names:
@@ -79,7 +79,7 @@ class Snapshot:
         snapshot_download(self.repository, revision=self._commit, allow_patterns=patterns, tqdm_class=bar)
 
     def _cached_listing(self) -> dict[str, int]:
-        """Each file's size. It is empty if the cache has no listing."""
+        """Map each file to its size. The result is empty if the cache has no listing."""
         try:
             return {f.path: f.size for f in get_cached_repo_tree(self.repository, revision=self._commit)}
         except errors.CachedRepoTreeNotFoundError:
@@ -88,28 +88,28 @@ class Snapshot:
     def _is_reachable(self) -> bool:
         try:
             get_hf_file_metadata(hf_hub_url(self.repository, "config.json", revision=self._commit))
-        except Exception:  # offline mode, the network, a server's error: they share no base class
+        except Exception:  # Offline, network and server errors share no base class.
             return False
         return True
 
     def _ask_size(self, name: str) -> int | None:
-        """Ask for a file by name, as a mirror may serve files but no listing. Absences are cached."""
+        """Ask for a file by name, as a mirror may serve files but no listing. A miss is cached."""
         if not isinstance(try_to_load_from_cache(self.repository, name, revision=self._commit), str | None):
             return None
-        with _explained(self.repository, self._commit):
+        with _translate_errors(self.repository, self._commit):
             try:
                 found = hf_hub_download(self.repository, name, revision=self._commit, dry_run=True)
             except errors.EntryNotFoundError as error:
                 # A plain 404, without the Hub's own error header, comes as the cause of another error.
-                answers = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
-                if any(answer.response.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+                failures = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
+                if any(failure.response.status_code == HTTPStatus.NOT_FOUND for failure in failures):
                     return None
                 raise
         return found.file_size or 0
 
 
 @contextlib.contextmanager
-def _explained(repository: str, revision: str | None) -> Iterator[None]:
+def _translate_errors(repository: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError:
@@ -135,5 +135,5 @@ def _explained(repository: str, revision: str | None) -> Iterator[None]:
             f"{repository} is not a folder, is not wholly in the Hub's cache, and cannot be fetched: "
             f"{error.__cause__ or error}"
         ) from None
-    except Exception as error:  # the disk, a proxy, a broken transfer: they share no base class
+    except Exception as error:  # Disk, proxy and transfer errors share no base class.
         raise Error(f"cannot fetch {repository}: {error}") from error

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's unused tensors take no part in the logits.
+"""Finds the unused tensors of a checkpoint that do not affect the logits.
 
 transformers skips every tensor that its model lacks. Here most are errors, as they show that a model
 function forgot something, so these rules err towards reporting a tensor.
@@ -14,19 +14,19 @@ _BUFFER = re.compile(
     r"|(original_)?inv_freq|(cos|sin)_cached|position_ids|_extra_state)$"
 )
 _ADAPTER = re.compile(r"lora_|ia3_|adapter|prompt_encoder")
-# The names of modules.
+# These patterns match module names.
 _MULTI_TOKEN_PREDICTION = re.compile(r"mtp(_\w+)?")
-_ON_THE_WAY_TO_LOGITS = re.compile(r"lm_head|head|output\w*|\w*(embed|norm|bias|logit|scale)\w*|ln(_\w+)?")
+_AFFECTS_LOGITS = re.compile(r"lm_head|head|output\w*|\w*(embed|norm|bias|logit|scale)\w*|ln(_\w+)?")
 _TASK_HEAD = re.compile(r"\w+_heads?|score|classifier|qa_outputs|pooler")
 
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 
 
 def leftovers(unused: Iterable[str], used: Collection[str], wrapper: str, config: Any) -> set[str]:
-    """The old buffers, and the heads and layers that only training used. `wrapper` starts every key."""
+    """Find old buffers, and heads and layers that only training used. `wrapper` is every key's prefix."""
     paths = [key.removeprefix(wrapper).split(".") for key in used]
     modules = {tuple(path[:n]) for path in paths for n in range(1, len(path))}
-    # With layers as in `model.layers.0`, the base model has a name, and all else is a head on top of it.
+    # If layers are named like `model.layers.0`, every module outside `model` is a head on top of it.
     stacks = {key[len(wrapper) : layer.start()] for key in used if (layer := _LAYER.search(key))}
     has_base = bool(stacks) and all("." in stack for stack in stacks)
     extra_layers = tuple(f"{wrapper}{stack}.{n}." for stack in stacks for n in _prediction_layers(config))
@@ -41,7 +41,7 @@ def leftovers(unused: Iterable[str], used: Collection[str], wrapper: str, config
         name = path[depth]  # the outermost module of which the model uses nothing
         if _MULTI_TOKEN_PREDICTION.fullmatch(name):
             return True
-        if depth > 0 or _ON_THE_WAY_TO_LOGITS.fullmatch(name):
+        if depth > 0 or _AFFECTS_LOGITS.fullmatch(name):
             return False
         return has_base or bool(_TASK_HEAD.fullmatch(name))
 

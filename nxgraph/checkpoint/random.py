@@ -10,9 +10,9 @@ from nxgraph.graph.recipes import Stored
 
 
 def random_tensor(seed: int, stored: Stored) -> Array:
-    """The same for a seed and a name, whatever the backend or `tp`.
+    """Make a tensor that depends only on the seed and its name, and not on the backend or `tp`.
 
-    Norms and biases are off their usual 1 and 0, so that a mistake in using them shows.
+    Norms and biases differ from their usual 1 and 0, so that a mistake in using them changes the results.
     """
     noise = np.random.default_rng([seed, zlib.crc32(stored.name.encode())]).standard_normal(
         stored.shape, np.float32

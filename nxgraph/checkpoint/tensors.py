@@ -11,7 +11,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Stored
 
-_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put before every key
+_WRAPPERS = ("module", "_orig_mod")  # the key prefixes that DistributedDataParallel and torch.compile add
 _COMPARED_AT_ONCE = 2**20
 
 
@@ -21,22 +21,22 @@ class Checkpoint:
         listed = folder.weight_files()
         readers = [files.reader(name) for name in listed]
         self._files = [read(path) for read, path in zip(readers, folder.fetch(*listed), strict=True)]
-        self._places = {key: file for file in self._files for key in file.headers}
+        self._file_of = {key: file for file in self._files for key in file.headers}
         for file, keys in zip(self._files, listed.values(), strict=True):
             # Where two shards hold a tensor, the index says which one counts.
-            self._places.update(dict.fromkeys(keys & file.headers.keys(), file))
-        self.headers = {key: file.headers[key] for key, file in self._places.items()}
+            self._file_of.update(dict.fromkeys(keys & file.headers.keys(), file))
+        self.headers = {key: file.headers[key] for key, file in self._file_of.items()}
         self.wrapper = ""
-        while len(roots := self._first_parts()) == 1 and roots < set(_WRAPPERS):
+        while len(roots := self._top_level_names()) == 1 and roots < set(_WRAPPERS):
             self.wrapper += f"{roots.pop()}."
         self._roots = roots
         self._compared: dict[tuple[str, str], bool] = {}
 
-    def _first_parts(self) -> set[str]:
+    def _top_level_names(self) -> set[str]:
         return {key[len(self.wrapper) :].partition(".")[0] for key in self.headers}
 
     def spellings(self, name: str) -> list[str]:
-        """The keys that may stand for `name`, the best first."""
+        """The keys that the tensor `name` may have in the checkpoint, in order of preference."""
         root, _, rest = name.partition(".")
         # A base model's checkpoint lacks the first part, and a multimodal one nests the text model.
         bare = [rest] if rest and root not in self._roots else []
@@ -52,7 +52,7 @@ class Checkpoint:
         return header and Spec(header.shape, np.dtype(np.uint8) if header.dtype is None else header.dtype)
 
     def same(self, a: str, b: str) -> bool:
-        if (a, b) not in self._compared:  # every trace asks
+        if (a, b) not in self._compared:  # Every trace repeats this question.
             self._compared[a, b] = self._equal(a, b)
         return self._compared[a, b]
 
@@ -69,11 +69,11 @@ class Checkpoint:
         return self._tensor(stored.name)
 
     def _tensor(self, name: str) -> Array:
-        if (key := self.key(name)) is None:  # declared in a later trace than the one that was audited
+        if (key := self.key(name)) is None:  # A trace after the audited one declared it.
             raise Error(f"the checkpoint has no {name}")
-        return self._places[key].read(key)
+        return self._file_of[key].read(key)
 
     def finish_reading(self) -> None:
         for file in self._files:
             file.release()
-            file.require_unchanged()  # a mapped tensor is read only as it is used
+            file.require_unchanged()  # A mapped tensor is read lazily, so the file is checked afterwards too.

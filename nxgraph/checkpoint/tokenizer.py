@@ -13,7 +13,7 @@ from nxgraph.util.importing import import_transformers
 
 
 def load_tokenizer(folder: Folder, config: Any) -> Any:
-    """The tokenizer, or None if the folder has no vocabulary. The checkpoint's own code is never run."""
+    """Load the tokenizer, or return None if the folder has no vocabulary. No checkpoint code is run."""
     import_transformers()
     if not (vocabulary := _vocabulary_files(folder, config)):
         return None
@@ -21,18 +21,18 @@ def load_tokenizer(folder: Folder, config: Any) -> Any:
     for file in files:
         check_readable(file)
     config = copy.copy(config)
-    config.name_or_path = str(folder)  # transformers picks the class of some models' tokenizers by their id
+    config.name_or_path = str(folder)  # transformers picks some tokenizer classes by the Hub id.
     try:
         tokenizer = _load(folder.path, files, config)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        for file in files:  # the libraries do not say which file they could not parse
+    except Exception as error:  # The tokenizers library raises a plain Exception.
+        for file in files:  # The libraries do not say which file they could not parse.
             if file.suffix == ".json":
                 read_json(file, MAX_INDEX_BYTES)
         reason = "it needs the checkpoint's own code" if "trust_remote_code" in str(error) else repr(error)
         raise Error(f"cannot load the tokenizer of {folder}: {reason}") from None
-    if not isinstance(limit := tokenizer.model_max_length, int | float):  # or every encoding would fail
+    if not isinstance(limit := tokenizer.model_max_length, int | float):  # Encoding would fail.
         raise Error(f"the tokenizer of {folder} has model_max_length={limit!r:.40}, which is not a number")
-    tokenizer.init_kwargs.pop("fast_tokenizer_files", None)  # a saved copy has only tokenizer.json
+    tokenizer.init_kwargs.pop("fast_tokenizer_files", None)  # A saved copy has only tokenizer.json.
     tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
     return tokenizer
 
@@ -61,7 +61,7 @@ def _vocabulary_files(folder: Folder, config: Any) -> list[str]:
         return [whole]
     names = {whole, TEKKEN_VOCAB_FILE, TIKTOKEN_LEGACY_NAME}
     for each in (TokenizersBackend, *classes):
-        with contextlib.suppress(ImportError):  # a class whose library is not installed
+        with contextlib.suppress(ImportError):  # The class's library may not be installed.
             names.update(getattr(each, "vocab_files_names", {}).values())
     return [name for name in sorted(names - {base.TOKENIZER_CONFIG_FILE}) if name in folder]
 
@@ -72,18 +72,18 @@ def _other_files(folder: Folder) -> list[str]:
     from transformers.utils.hub import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
     settings = [base.TOKENIZER_CONFIG_FILE, base.SPECIAL_TOKENS_MAP_FILE, base.ADDED_TOKENS_FILE]
-    # transformers uses the template of this name for tools, so it is sought even without a listing.
+    # transformers uses the template of this name for tools, so we ask for it even without a listing.
     templates = {f"{CHAT_TEMPLATE_DIR}/tool_use.jinja", *folder.matching(f"{CHAT_TEMPLATE_DIR}/*.jinja")}
     return [*settings, CHAT_TEMPLATE_FILE, *sorted(templates)]
 
 
 def _processor_template(folder: Folder) -> Any:
-    """Some multimodal checkpoints keep their chat template only in a file of their processor's."""
+    """Read the processor's chat template, which is the only one in some multimodal checkpoints."""
     from transformers.utils.hub import LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
     try:
         files = folder.fetch(LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE)
-    except Error:  # offline, the model still serves for all but chats
+    except Error:  # When offline, the model still works for everything but chats.
         return None
     return read_json(files[0]).get("chat_template") if files else None
 
@@ -94,9 +94,9 @@ def _load(path: Path, files: list[Path], config: Any) -> Any:
     # transformers rejects JSON with a byte order mark, and would put a template's into every prompt.
     with tempfile.TemporaryDirectory() as copies:
         for file in [*files, path / "config.json"]:
-            place = copies / file.relative_to(path)
-            place.parent.mkdir(exist_ok=True)
-            place.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+            copied = copies / file.relative_to(path)
+            copied.parent.mkdir(exist_ok=True)
+            copied.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
         return _from_pretrained(Path(copies), config)
 
 
@@ -112,7 +112,7 @@ def _from_pretrained(path: Path, config: Any) -> Any:
 
 
 def require_same_tokens(draft: Any, target: Any) -> None:
-    """Added tokens may differ, as tuning often renames the spare ones."""
+    """Require equal vocabularies. Added tokens may differ, as fine-tuning often renames unused ones."""
     added = {*draft.added_tokens_decoder, *target.added_tokens_decoder}
     ours, theirs = ({n: token for token, n in each.get_vocab().items()} for each in (draft, target))
     if differing := [n for n in {*ours, *theirs} - added if ours.get(n) != theirs.get(n)]:

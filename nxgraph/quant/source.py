@@ -47,7 +47,7 @@ class MatrixSource:
             return tuple(expert.declare(name, shape) for expert in self.w)
         if self.experts is None:
             return (self.w.declare(name, shape),)
-        # Stacked experts are a tensor and not a module, so related tensors have names like `down_proj_scales`.
+        # Stacked experts are one tensor, so related tensors have names like `down_proj_scales`.
         path = self.w.path if name == "weight" else f"{self.w.path}_{name}"
         return (Weights(self.w.manifest).declare(path, (self.experts, *shape)),)
 
