@@ -119,7 +119,7 @@ def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:
         )
         if is_seq2seq or model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
             raise Error(
-                f"{model_type!r} is an {'encoder-decoder' if is_seq2seq else 'encoder'} model, and nxgraph runs "
-                "only decoder-only language models"
+                f"{model_type!r} is an {'encoder-decoder' if is_seq2seq else 'encoder'} model, and nxgraph "
+                "runs only decoder-only language models"
             ) from None
         raise

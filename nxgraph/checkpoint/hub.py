@@ -61,7 +61,7 @@ class Snapshot:
         bar = progress_bar("Downloading", total, "B", delay=_QUIET_SECONDS, show=show)
 
         class Count(_NoBar):
-            """huggingface_hub counts bytes received and written, and files. Our bar shows the largest count."""
+            """huggingface_hub counts received bytes, written bytes and files. We show the largest."""
 
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0

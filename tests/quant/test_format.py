@@ -166,7 +166,7 @@ def test_a_format_can_declare_and_shard_several_stored_tensors(tmp_path, monkeyp
 def test_a_split_inside_a_stored_group_is_refused(tmp_path, monkeypatch):
     stored, _ = grouped_checkpoints(tmp_path, 20)
     monkeypatch.setattr(quant, "find", lambda _: Grouped())
-    with pytest.raises(nx.Error, match="groups of 4 inputs, and its 20 inputs do not split .* 2 devices"):
+    with pytest.raises(nx.Error, match=r"groups of 4 inputs, and its 20 inputs do not split .* 2 devices"):
         harness.load(stored, tp=2)
 
 
