@@ -1,5 +1,7 @@
 """Weight formats, one per file, and the table that finds them by name."""
 
+from typing import Literal, TypeAlias
+
 from nxgraph.errors import Error
 from nxgraph.graph.weights import Manifest
 from nxgraph.quant.floats import FLOATS
@@ -8,6 +10,7 @@ from nxgraph.quant.int8 import INT8
 
 # The widest format comes first.
 FORMATS: dict[str, Format] = {format.name: format for format in (FLOATS, INT8)}
+FormatName: TypeAlias = Literal["int8"]  # `names()`, for type checkers
 
 
 def names() -> list[str]:

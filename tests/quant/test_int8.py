@@ -1,5 +1,6 @@
 import weakref
 from collections import Counter
+from typing import get_args
 from unittest import mock
 
 import folders
@@ -9,12 +10,17 @@ import tiny
 import torch
 
 import nxgraph as nx
+from nxgraph import quant
 from nxgraph.checkpoint.tensors import Checkpoint
 from nxgraph.graph.dtypes import bfloat16
 from nxgraph.quant import int8
 from nxgraph.quant.int8 import GROUP, INT8
 
 PROMPT = tiny.prompt(12)
+
+
+def test_type_checkers_know_every_name_in_the_table():
+    assert list(get_args(quant.FormatName)) == quant.names()
 
 
 def restored(matrix):
