@@ -22,11 +22,13 @@ def html(x: Tensor) -> str:
         return card(title, f"a traced tensor of {amount(local.nbytes, 'B')}")
     each = f"each holds {local}, {amount(local.nbytes, 'B')}"
     if x.sharding:
-        axis, layout = x.sharding
-        runs = [_runs(entries) for entries in layout.index[:_MOST_DEVICES]]
-        rows = [(own, _named(own, int((layout.index[n] == PADDING).sum()))) for n, own in enumerate(runs)]
+        axis, partition = x.sharding
+        runs = [_runs(entries) for entries in partition.index[:_MOST_DEVICES]]
+        rows = [
+            (held, _named(held, int((partition.index[n] == PADDING).sum()))) for n, held in enumerate(runs)
+        ]
         return card(
-            title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, layout.size, tp, BLUE)
+            title, f"axis {axis} is split over {tp} devices; {each}", _bars(rows, partition.size, tp, BLUE)
         )
     if x.partial:
         rows = [([range(1)], "one term of the sum")] * min(tp, _MOST_DEVICES)
@@ -39,7 +41,7 @@ def html(x: Tensor) -> str:
 
 
 def _runs(entries: Array) -> list[range]:
-    """The stretches of consecutive indices among one device's entries."""
+    """Find the runs of consecutive indices among one device's entries."""
     real = enumerate(entries[entries != PADDING].tolist())
     groups = ([index for _, index in run] for _, run in itertools.groupby(real, lambda at: at[1] - at[0]))
     return [range(run[0], run[-1] + 1) for run in groups]

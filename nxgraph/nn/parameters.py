@@ -27,7 +27,7 @@ def from_dict(w: Mapping[str, Any], name: str, shape: Shape) -> Tensor:
 def parameter(
     w: Parameters, name: str, shape: Shape, sharding: Sharding | None, dtype: DType, init: Init
 ) -> Tensor:
-    """A layer's parameter. Its first axis is split with the layout of `sharding`, if there is one."""
+    """A layer's parameter. Its first axis is split with the partition of `sharding`, if there is one."""
     sharding = sharding and sharding.at(0)
     if isinstance(w, Weights):
         return placed(w.declare(name, shape, init), shape, sharding, dtype)

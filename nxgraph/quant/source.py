@@ -62,12 +62,12 @@ class MatrixSource:
         """Each device's part of `source`, which has a row per output and a column per `group` inputs."""
         (outputs, inputs), axis, sharding = self.shape, len(self._leading), self.sharding
         if sharding and sharding.axis == 1 and group > 1:
-            if not (layout := sharding.layout.narrowed(1, group)):
+            if not (partition := sharding.partition.unflattened(1, group)):
                 raise Error(
                     f"{self.layer.path} is quantised in groups of {group} inputs, and its {inputs} inputs do "
-                    f"not split into whole groups over {len(sharding.layout.index)} devices: use another tp"
+                    f"not split into whole groups over {len(sharding.partition.index)} devices: change tp"
                 )
-            sharding = Sharding(1, layout)
+            sharding = Sharding(1, partition)
         shape = (*self._leading, len(self.rows), ceil_div(inputs, group))
         part = sliced(source, axis, self.rows, outputs)
         return placed(part, shape, sharding and sharding.at(axis + sharding.axis), dtype).local
