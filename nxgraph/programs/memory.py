@@ -8,7 +8,8 @@ from nxgraph.errors import Error
 from nxgraph.graph import recipes
 from nxgraph.graph.dtypes import bfloat16, float32
 from nxgraph.programs.traced_model import TracedModel
-from nxgraph.util import control_groups
+from nxgraph.util import host
+from nxgraph.util.units import format_bytes
 
 _CACHE_SHARE = 0.9  # The rest of the free memory is left for activations and for the process itself.
 
@@ -29,13 +30,6 @@ def open_models() -> str:
     return f". Models still open: {', '.join(names)}. Calling model.close() frees a model's memory"
 
 
-def available() -> int:
-    """The bytes that this process can still allocate, within the limits of its control groups."""
-    import psutil
-
-    return min([int(psutil.virtual_memory().available), *control_groups.free_bytes()])
-
-
 def weight_bytes(model: TracedModel, *, lower_bound: bool = False) -> int:
     """The host memory that the weights of all devices need. A replicated weight counts once.
 
@@ -51,10 +45,10 @@ def weight_bytes(model: TracedModel, *, lower_bound: bool = False) -> int:
 
 def require(weights: int, cache: int, option: str) -> None:
     """Require room for this many bytes. `option` is what asked for the cache, such as "kv_tokens=100"."""
-    if weights > (room := available()):
+    if weights > (room := host.available_memory()):
         raise Error(
-            f"the model's weights need {_gb(weights)} of memory, and {_gb(room)} is available: "
-            f"try {quant.advice()} or a smaller model{open_models()}"
+            f"the model's weights need {format_bytes(weights)} of memory, and {format_bytes(room)} is "
+            f"available: try {quant.advice()} or a smaller model{open_models()}"
         )
     require_cache(cache, cache_room(room - weights), option)
 
@@ -66,16 +60,15 @@ def cache_room(free: int) -> int:
 def require_cache(cache: int, room: int, option: str) -> None:
     if cache > room:
         raise Error(
-            f"{option} needs {_gb(cache)} of memory for the KV cache, and beside the weights there is room "
-            f"for {_gb(room)}: lower it, or leave it out{open_models()}"
+            f"{option} needs {format_bytes(cache)} of memory for the KV cache, and beside the weights "
+            f"there is room for {format_bytes(room)}: lower it, or leave it out{open_models()}"
         )
 
 
 def require_results(sizes: list[int]) -> None:
     """Require room for results of these sizes. Concatenating the largest briefly needs a second copy."""
-    if (size := sum(sizes) + max(sizes)) > (room := available()):
-        raise Error(f"the results need {_gb(size)} of memory, and {_gb(room)} is available{open_models()}")
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.2f} GB"
+    if (size := sum(sizes) + max(sizes)) > (room := host.available_memory()):
+        raise Error(
+            f"the results need {format_bytes(size)} of memory, and {format_bytes(room)} is available"
+            f"{open_models()}"
+        )

@@ -12,8 +12,7 @@ from folders import CONFIG, weights, write
 import nxgraph as nx
 from nxgraph.api.loading import read_config
 from nxgraph.backends.cpu.library import thread_count
-from nxgraph.programs import memory
-from nxgraph.util import control_groups
+from nxgraph.util import control_groups, host
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ from nxgraph.util import control_groups
         (dict(model_type="mixtral", num_local_experts=1000, num_hidden_layers=1000), "limit of 65536"),
         (dict(vocab_size=10**12), "to 4194304"),
         (dict(num_labels=10**10), "num_labels"),
-        (dict(hidden_size=2**21), r"weights need [\d,.]+ GB of memory, and [\d,.]+ GB is available"),
+        (dict(hidden_size=2**21), r"weights need 141 TB of memory, and [\d,.]+ GB is available"),
     ],
 )
 def test_configs_that_are_too_large(config, figure):
@@ -68,13 +67,13 @@ def groups(tmp_path, monkeypatch):
 def test_the_tightest_group_above_ours_counts(groups):
     groups({"own": "0::/jobs/one", "jobs/one/memory.max": "max", "jobs/memory.max": 9000})
     groups({"jobs/memory.stat": "anon_thp 7\nanon 2000\nfile 6000"})
-    assert memory.available() == 7000
+    assert host.available_memory() == 7000
 
 
 def test_a_version_1_container_sees_its_group_as_the_root(groups):
     groups({"own": "4:memory:/docker/abc\n1:cpu:/", "memory/memory.limit_in_bytes": 9000})
     groups({"memory/memory.stat": "rss 1\ntotal_rss 3000"})
-    assert memory.available() == 6000
+    assert host.available_memory() == 6000
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,7 @@ def test_weights_and_an_asked_for_cache_must_fit(groups, tmp_path):
 
 
 def test_an_explicit_max_length_is_never_lowered(monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda: 2**26)
+    monkeypatch.setattr(host, "available_memory", lambda: 2**26)
     config = CONFIG | dict(max_position_embeddings=2**20)
     with nx.from_config(config) as model:
         most = model.max_length

@@ -13,6 +13,7 @@ from nxgraph.graph.node import Spec
 from nxgraph.programs import memory
 from nxgraph.quant.floats import FLOATS
 from nxgraph.quant.format import Format, Matrix, OnlineFormat
+from nxgraph.util import host
 
 PROMPT = tiny.prompt(12)
 PATHS = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "portable"])
@@ -182,6 +183,6 @@ def test_the_memory_check_counts_the_bytes_that_a_format_declares(name):
 def test_messages_take_their_names_from_the_table(monkeypatch):
     with pytest.raises(nx.Error, match='quantize is "int8", "affine", "negated" or None, not \'float\''):
         nx.from_config(folders.CONFIG, quantize="float")
-    monkeypatch.setattr(memory, "available", lambda: 0)
+    monkeypatch.setattr(host, "available_memory", lambda: 0)
     with pytest.raises(nx.Error, match='try quantize="int8" or quantize="affine" or'):
         nx.from_config(folders.CONFIG)

@@ -12,7 +12,6 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nxgraph.api.model import Model
 from nxgraph.checkpoint.generation_config import READERS, file_of, read
@@ -29,8 +28,8 @@ _USUAL_INPUTS = {"attention_mask", "cache", "use_cache", "logits_to_keep", "toke
 class _Call:
     """What the hooks under one `generate` need to know of it."""
 
-    most_columns: int  # beyond these, the longest row passes the model's limit
-    customised: bool  # the caller gave processors or criteria
+    most_columns: int  # With more, the longest row would pass the model's limit.
+    customised: bool  # whether the caller gave processors or criteria
     shortened: bool = False
     caches: list[PagedCache] = field(default_factory=list)
 
@@ -61,6 +60,10 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32
+
+    def _get_name(self) -> str:
+        """The name that `repr` shows."""
+        return type(self).__qualname__
 
     def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
         raise Error("as_transformers() holds no weights to save")
@@ -198,7 +201,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
 
 
 def _generation_config(written: Mapping[str, Any]) -> GenerationConfig:
-    """Respells values that transformers would refuse, such as a top_k of -1 or 50.0."""
+    """The generation config, with the values normalised that transformers would refuse, such as top_k=-1."""
     values = {name: value for name, value in written.items() if name not in _TORCH_ONLY}
     for name in values.keys() & READERS.keys():
         with contextlib.suppress(Error):  # a call may override a bad value, and else transformers reports it
@@ -233,5 +236,6 @@ def _inferred_mask(ids: torch.Tensor, pad: Any, eos: Any) -> torch.Tensor:
     return ids.ne(pad)
 
 
-# `pipeline` reports an error for a class whose name is not among these.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["nxgraph"] = NxgraphForCausalLM.__name__
+# `pipeline` logs an error unless the class's `__name__` is on its list, where this is the only name for a
+# wrapper around any causal model. Renaming our own class leaves transformers' tables as they are.
+NxgraphForCausalLM.__name__ = "PeftModelForCausalLM"
