@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
-from nxgraph import backends, registry
+from nxgraph import backends, quant, registry
 from nxgraph.api import neuron
 from nxgraph.api.options import LoadOptions, ProgramOptions
 from nxgraph.backends.protocol import Backend, Platform
@@ -37,7 +37,8 @@ def build_programs(
 ) -> Programs:
     """Trace a model for a platform. This needs no weights and no device."""
     dtype = dtypes.canonical(options.get("dtype") or _default_dtype(config, platform))
-    manifest = Manifest(dtype, index, narrow_matrices=platform.on_host, quantize=options.get("quantize"))
+    format = quant.find(options.get("quantize"))
+    manifest = Manifest(dtype, index, narrow_matrices=platform.on_host, format=format)
     traced = TracedModel(registry.lookup(config.model_type), config, manifest, platform.target.tp)
     return Programs(traced, platform, **keywords.select(LimitOptions, options))
 
@@ -127,5 +128,5 @@ def _requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, st
 
 
 def _require_host_memory(programs: Programs, options: LimitOptions, lower_bound: bool) -> None:
-    weights = memory.weight_bytes(programs.model.manifest, narrowest=lower_bound)
+    weights = memory.weight_bytes(programs.model, lower_bound=lower_bound)
     memory.require(weights, *_requested_cache(programs, options))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from nxgraph import quant
 from nxgraph.backends.neuron.hardware import Instance
 from nxgraph.backends.neuron.memory import DoesNotFit, Footprint
 from nxgraph.errors import Error
@@ -46,18 +47,18 @@ def advice(programs_with: ProgramsWith, instance: Instance, free: int) -> str:
 
     model = programs_with().model
     larger_tps = [tp for tp in instance.allowed_tps if tp > model.tp]
-    smaller_weights: dict[str, Any] = {}
+    smaller_weights: list[tuple[str, Any]] = []
     if model.manifest.dtype.itemsize > 2:
-        smaller_weights["dtype"] = "bfloat16"
-    if not model.manifest.quantize:
-        smaller_weights["quantize"] = "int8"
+        smaller_weights.append(("dtype", "bfloat16"))
+    if not model.manifest.format:
+        smaller_weights += [("quantize", name) for name in quant.names()]
     changes = [
         next(filter(None, (fitting(tp=tp) for tp in larger_tps)), None),
         fitting(),
-        *(fitting(**{name: value}) for name, value in smaller_weights.items()),
+        *(fitting(**{name: value}) for name, value in smaller_weights),
     ]
     if not any(changes):  # No single change is enough, so try them all together.
-        changes = [fitting(**{"tp": larger_tps[-1]} if larger_tps else {}, **smaller_weights)]
+        changes = [fitting(**{"tp": larger_tps[-1]} if larger_tps else {}, **dict(smaller_weights))]
     if not any(changes):
         return "It needs an instance with more memory"
     return f"It would fit with {', or '.join(_as_keywords(change) for change in changes if change)}"

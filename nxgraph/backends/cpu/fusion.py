@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nxgraph.backends.cpu.fused import Call, fused_linear, rotary_attention, spinning_all_reduce
-from nxgraph.backends.cpu.lowerings import ACTIVATIONS, NORMS
+from nxgraph.backends.cpu.lowerings import ACTIVATIONS, FORMATS, NORMS
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
 from nxgraph.nn.activations import activation_op
@@ -38,6 +38,7 @@ def _is_layer(node: Node) -> bool:
     """Whether the linear kernel can compute a node. Only a stored weight can be packed while loading."""
     return (
         node.composite in (linear_op, expert_linear_op)
+        and node.attrs["format"] in FORMATS
         and node.named["weight"].op == "weight"
         and 0 not in node.shape
     )

@@ -18,7 +18,11 @@ from nxgraph.nn.norms import layer_norm_op, rms_norm_op
 from nxgraph.nn.paged import paged_attention
 from nxgraph.nn.sampler import choose_op
 from nxgraph.nn.state import PageLayout
+from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.format import Format
+from nxgraph.quant.int8 import INT8
 
+FORMATS = (FLOATS, INT8)  # the weight formats that the kernels read
 TARGETS = [
     f"nxgraph_{name}"
     for name in ("linear", "embedding", "norm", "attention", "choose", "all_reduce", "empty")
@@ -121,8 +125,8 @@ def _linear(
 
 
 @embedding_op.lowering("cpu")
-def _embedding(table: Tensor, ids: Tensor, dtype: DType, **_: Any) -> Tensor | None:
-    if not _has_kernel_for(table, ids) or table.node.op != "weight":
+def _embedding(table: Tensor, ids: Tensor, dtype: DType, format: Format) -> Tensor | None:
+    if not _has_kernel_for(table, ids) or format not in FORMATS or table.node.op != "weight":
         return None
     type, attributes = ((*ids.shape, table.shape[1]), float32), {"rows": len(table)}
     rows = custom_call(
