@@ -1,6 +1,5 @@
-"""What a model's programs take of each core's memory."""
+"""How much of each core's memory a model takes, and whether it fits."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,23 +7,26 @@ from nxgraph.backends.neuron.hardware import GIB, Instance
 from nxgraph.errors import Error
 from nxgraph.graph.node import total_bytes
 from nxgraph.hlo import Module
+from nxgraph.util.units import format_bytes
 
 # An allowance for code, scratch space and the runtime. Only the compiler knows the true figure.
 WORKING_BYTES = GIB
 
 
-def readable(count: float) -> str:
-    unit = min(3, int(math.log(max(abs(count), 1), 1024)))
-    return f"{count / 1024**unit:,.{2 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+def format_size(count: int) -> str:
+    """AWS states Neuron's memory in binary units."""
+    return format_bytes(count, binary=True)
 
 
 class Footprint(NamedTuple):
+    """The bytes that a model takes per core."""
+
     weights: int
     cache: int
 
     @staticmethod
     def of(modules: Sequence[Module]) -> "Footprint":
-        """Programs share their weights, and their aliased inputs are the one KV cache."""
+        """The programs of a model share their weights, and also their aliased inputs: the KV cache."""
         weights = {source: spec for module in modules for source, spec in module.weights.items()}
         caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
         return Footprint(total_bytes(weights.values()), max(caches, default=0))
@@ -33,15 +35,28 @@ class Footprint(NamedTuple):
     def total(self) -> int:
         return self.weights + self.cache + WORKING_BYTES
 
+    def cache_room(self, free: int) -> int:
+        """How many of `free` bytes are left for the KV cache. This is negative if the weights do not fit."""
+        return free - self.weights - WORKING_BYTES
+
+    def fits(self, free: int) -> bool:
+        return self.total <= free
+
+    def require_fit(self, instance: Instance, used: int = 0) -> None:
+        """Raise unless this fits beside other models that take `used` bytes per core."""
+        free = instance.chip.memory - used
+        if not self.fits(free):
+            raise DoesNotFit(self, instance, free)
+
 
 class DoesNotFit(Error):
-    """Only a caller that has the model's config can tell what would fit, so this carries the room."""
+    """The model is too large. A caller that has its config uses `instance` and `free` to add advice."""
 
     def __init__(self, footprint: Footprint, instance: Instance, free: int) -> None:
         others = " that other models leave free" if free < instance.chip.memory else ""
         super().__init__(
-            f"the model does not fit {instance.name}: each core needs {readable(footprint.weights)} for "
-            f"weights, {readable(footprint.cache)} for the KV cache and {readable(WORKING_BYTES)} to work "
-            f"in, and has {readable(free)}{others}"
+            f"the model does not fit {instance.name}: each core needs {format_size(footprint.weights)} for "
+            f"weights, {format_size(footprint.cache)} for the KV cache and {format_size(WORKING_BYTES)} of "
+            f"working space, and has {format_size(free)}{others}"
         )
         self.instance, self.free = instance, free
