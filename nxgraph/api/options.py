@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
-from nxgraph import backends
+from nxgraph import backends, quant
 from nxgraph.errors import Error
 from nxgraph.programs.limits import LimitOptions
+from nxgraph.quant import FormatName
 from nxgraph.util import keywords
 from nxgraph.util.keywords import Keyword
 from nxgraph.util.validation import boolean, count_up_to, folder_path, one_of
@@ -17,7 +18,6 @@ from nxgraph.util.validation import boolean, count_up_to, folder_path, one_of
 Source: TypeAlias = str | os.PathLike[str]
 BackendName: TypeAlias = Literal["auto", "cpu", "gpu", "neuron", "torch-xla"]
 DtypeName: TypeAlias = Literal["float32", "bfloat16", "float16"]
-FormatName: TypeAlias = Literal["int8"]
 
 
 def _either(names: Any) -> str:
@@ -32,10 +32,9 @@ def _dtype(name: str, value: Any) -> str:
     return str(value)
 
 
-def _format(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in get_args(FormatName):
-        raise Error(f"{name} is {_either(FormatName)} or None, not {value!r:.80}")
-    return value
+def _format(_: str, value: Any) -> str:
+    quant.find(value)
+    return str(value)
 
 
 def _draft(name: str, value: Any) -> Source:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nxgraph.backends.neuron.hardware import GIB, Instance
 from nxgraph.errors import Error
 from nxgraph.graph.node import total_bytes
+from nxgraph.graph.recipes import weight_bytes
 from nxgraph.hlo import Module
 from nxgraph.util.units import format_bytes
 
@@ -27,9 +28,8 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(modules: Sequence[Module]) -> "Footprint":
         """The programs of a model share their weights, and also their aliased inputs: the KV cache."""
-        weights = {source: spec for module in modules for source, spec in module.weights.items()}
         caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
-        return Footprint(total_bytes(weights.values()), max(caches, default=0))
+        return Footprint(weight_bytes(*(m.weights for m in modules)), max(caches, default=0))
 
     @property
     def total(self) -> int:
