@@ -13,10 +13,10 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from nxgraph.api.model import Model
 from nxgraph.checkpoint.generation_config import READERS, file_of, read
 from nxgraph.errors import Error
 from nxgraph.integrations.transformers import sampling
+from nxgraph.integrations.transformers.source import LoadedModel
 from nxgraph.integrations.transformers.stepping import PagedCache, unpadded
 
 # They configure torch's cache and compiler, which take no part here.
@@ -45,7 +45,7 @@ def _refuse(arguments: dict[str, Any]) -> None:
 class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     """It has no parameters of its own: `source` is the `nx.Model` that computes."""
 
-    def __init__(self, source: Model) -> None:
+    def __init__(self, source: LoadedModel) -> None:
         config = copy.deepcopy(source.config)
         config._attn_implementation, config.vocab_size = "eager", source.vocab_size
         super().__init__(config)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers.generation import logits_process, stopping_criteria
 
-from nxgraph.api.model import Model
 from nxgraph.engine.request import Request, SamplingParams
+from nxgraph.integrations.transformers.source import LoadedModel
 from nxgraph.integrations.transformers.stepping import unpadded
 
 _IN_GRAPH = (
@@ -73,7 +73,7 @@ def _token_stream(request: Request) -> Iterator[int]:
 
 
 def sample(
-    model: Model, ids: torch.Tensor, mask: torch.Tensor | None, config: Any, streamer: Any
+    model: LoadedModel, ids: torch.Tensor, mask: torch.Tensor | None, config: Any, streamer: Any
 ) -> torch.Tensor:
     """`ids` and the new tokens. Rows that end early are padded."""
     settings = _settings(config, ids.shape[1])

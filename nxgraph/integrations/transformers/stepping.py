@@ -6,9 +6,9 @@ import weakref
 import numpy as np
 import torch
 
-from nxgraph.api.model import Model
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
+from nxgraph.integrations.transformers.source import LoadedModel
 
 
 def unpadded(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
@@ -29,7 +29,7 @@ class PagedCache:
 
     is_compileable, is_croppable = False, True
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self.model = model
         self.ids: torch.Tensor | None = None
         self._parents: dict[int, Request] = {}
