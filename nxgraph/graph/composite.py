@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast, get_args, ov
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.graph.node import Body, Location, Node, Operation, Spec, ordered
+from nxgraph.graph.node import Body, Location, Node, Operation, Spec, ordered, transform
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.tensor import Tensor, placeholder, tensor
 from nxgraph.graph.trace import Trace, current, mistake, op
@@ -92,6 +92,9 @@ class Composite(Operation, Generic[R]):
             return self._inline(operands | attrs)
         nodes = tuple([x.node for x in operands.values()])
         body = self._body(tuple(operands), nodes, attrs)
+        for lookup in body.lookups:  # The check of a model's tables needs them in terms of its own inputs.
+            (indices,) = transform([lookup.indices], dict(zip(body.inputs, nodes, strict=True)).get)
+            current().lookups.append(lookup._replace(indices=indices))
         specs = [output.spec for output in body.outputs]
         if sharding and any(spec.shape != max((x.shape for x in nodes), key=len) for spec in specs):
             raise Error(
@@ -182,7 +185,9 @@ class Composite(Operation, Generic[R]):
             raise self._closure_error("a weight")
         inputs = tuple(x.node for x in arguments.values())
         retrace = functools.partial(self._body, names) if self._by_size else None
-        return Body(self, names, inputs, outputs, isinstance(result, tuple | list), retrace)
+        return Body(
+            self, names, inputs, outputs, isinstance(result, tuple | list), retrace, tuple(trace.lookups)
+        )
 
     def _captured_tensor(self) -> str | None:
         """The name of a tensor that the definition closes over."""

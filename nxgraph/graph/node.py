@@ -44,6 +44,14 @@ class Operation:
         self.lowerings: dict[str, Callable[..., Any]] = {}
 
 
+class Lookup(NamedTuple):
+    """A traced index, before it is clamped into an axis of `size` entries."""
+
+    indices: Node
+    size: int
+    location: Location | None
+
+
 class Body(NamedTuple):
     """A composite's definition, traced: its outputs in terms of one input per operand."""
 
@@ -54,6 +62,7 @@ class Body(NamedTuple):
     returns_tuple: bool
     # Traces the definition for given operands and attributes. Only `by_size` and deferred bodies have this.
     retrace: Callable[[Sequence[Node], dict[str, Any]], Body] | None = None
+    lookups: tuple[Lookup, ...] = ()  # with indices that are computed from `inputs`
 
 
 @dataclass(eq=False, slots=True, repr=False)

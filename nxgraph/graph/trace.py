@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 from nxgraph.errors import Error
-from nxgraph.graph.node import Body, Location, Node, Spec
+from nxgraph.graph.node import Body, Location, Lookup, Node, Spec
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,14 +21,6 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _eager_runner: EagerRunner | None = None
-
-
-class Lookup(NamedTuple):
-    """A traced index, before it is clamped into an axis of `size` entries."""
-
-    indices: Node
-    size: int
-    location: Location | None
 
 
 class Trace:

@@ -7,8 +7,9 @@ import numpy as np
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes, primitives
+from nxgraph.graph.node import Lookup
 from nxgraph.graph.tensor import Operand, Tensor, axis_of, tensor
-from nxgraph.graph.trace import Lookup, current, op
+from nxgraph.graph.trace import current, op
 from nxgraph.ops import collectives, elementwise, shapes
 from nxgraph.ops.broadcasting import broadcast_to, common_shape
 

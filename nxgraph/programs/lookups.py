@@ -8,8 +8,8 @@ import numpy as np
 
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.folding import FOLDABLE, fold
-from nxgraph.graph.node import Node, ordered
-from nxgraph.graph.trace import Lookup, error_at
+from nxgraph.graph.node import Lookup, Node, ordered
+from nxgraph.graph.trace import error_at
 from nxgraph.nn.cache import KEY_POSITIONS
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
-from nxgraph.graph.node import Node, Spec
+from nxgraph.graph.node import Lookup, Node, Spec
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.tensor import Tensor, placeholder
-from nxgraph.graph.trace import Lookup, Trace
+from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest, Weights
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.state import CacheSpec

@@ -72,6 +72,7 @@ MIXERS = [
     lambda x: nx.concatenate([nx.zeros((1, WIDTH)), x[1:]]) + x,
     lambda x: nx.concatenate([2 * x[:1], x[1:]]),
     lambda x: x[::-1],
+    lambda x: nx.composite(lambda y: y - y.mean(0))(x),
     lambda x: x + x[0],
     lambda x: x * x[-1:],
     lambda x: x @ x.T @ x,
@@ -228,6 +229,7 @@ def table(w, rows=8):
     [
         lambda w, ids: nn.embedding(w["small"], ids, nx.split(100), WIDTH),
         lambda w, ids: table(w, 100)[ids],
+        lambda w, ids: nx.composite(lambda rows, at: rows[at + 1])(table(w, 100), ids - 1),
         lambda w, ids: nx.take(table(w, 101), ids + 1, 0),
         lambda w, ids: nx.take_along_axis(table(w, 50), ids[:, None] // 2, 0),
         lambda w, ids: w.tensor("small", [10, 10, WIDTH])[ids // 10, ids % 10],

@@ -9,6 +9,7 @@ class LoadedModel(Protocol):
     name: str
     config: Any
     generation_config: dict[str, Any]
+    tokenizer: Any
     vocab_size: int
     max_length: int
     engine: Engine
