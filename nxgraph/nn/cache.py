@@ -31,7 +31,7 @@ class Cache:
     sequence_lengths: Tensor
     num_keys: int = 0  # the size that stands for a bucket's number of keys while tracing
     spec: CacheSpec = field(default_factory=CacheSpec)
-    reads: tuple[Node, ...] = ()  # one for each pool, so that no write is dropped from the graph
+    reads: tuple[Node, ...] = ()  # one per pool; these are graph outputs, so that no write is dropped
 
     @op
     def attend(
@@ -82,6 +82,8 @@ class Cache:
         x, count = tensor(x), whole_number("the number of previous tokens", count, 1)
         if not x.ndim or len(x) != len(self.positions):
             raise Error(f"cache.previous needs a row for each token of {self.positions}, not {x}")
+        if not x.size:
+            raise Error(f"cache.previous cannot store {x}, which has no entries")
         if x.sharding and x.sharding.axis == 0:
             x = collectives.replicate(x)
         written = self._write(StateSpec(Windowed(count + 1), x.local.shape[1:], x.dtype), x.local)
@@ -98,11 +100,11 @@ class Cache:
         return self.sequence_lengths
 
     def extend_context(self, length: int) -> None:
-        """State that the model handles this many tokens, though its config names fewer."""
+        """Declare that the model handles sequences of this length, though its config gives a shorter one."""
         self.spec.context = max(self.spec.context, length)
 
     def allow_context(self, length: int) -> None:
-        """State that `max_length` may be this large, though its default stays the config's."""
+        """Declare that `max_length` may be this large, though its default stays the config's."""
         self.spec.optional_context = max(self.spec.optional_context, length)
 
     def require_latest(self) -> None:
@@ -113,6 +115,8 @@ class Cache:
 
     def _write(self, spec: StateSpec, *parts: Tensor) -> Node:
         """Declare a new pool, and store these tensors in it side by side along their last axis."""
+        if self.positions.trace is not current():
+            raise Error("the cache works only in the body of a model, not in its head or in a composite")
         self.require_latest()
         self.spec.pools.append(spec)
         operands = tuple(x.node for x in (self.positions, *parts))

@@ -62,12 +62,41 @@ def test_previous_keeps_a_tensors_shape_type_and_split(options):
         (lambda w, ids, cache: cache.previous(nx.ones((3, 2)), 1), "a row for each token"),
         (lambda w, ids, cache: (cache.previous(ids, 1)[0], cache), "out of date"),
         (lambda w, ids, cache: cache.previous(ids[::-1], 1), "mixes tokens"),
+        (lambda w, ids, cache: cache.previous(ids[:, None][:, :0], 1), "no entries"),
+        (lambda w, ids, cache: nx.composite(lambda x: cache.previous(x, 1)[0])(ids), "not in its head or in"),
         (lambda w, ids, cache: nn.causal_conv(w["conv"], ids, cache, size=2), r"takes \[tokens, channels\]"),
     ],
 )
 def test_mistakes_are_named(body, message):
     with pytest.raises(nx.Error, match=message):
         model_of(body)
+
+
+@pytest.mark.parametrize("use", [lambda c, x: c.previous(x, 1), lambda c, x: c.attend(*[x[:, None]] * 3)])
+def test_the_head_cannot_use_the_cache(use):
+    @nx.architecture("stateful")
+    def function(cfg, w, ids, cache):
+        return nn.embedding(w["table"], ids, 8, 8), lambda x: use(cache, x)[0][:, 0], cache
+
+    with pytest.raises(nx.Error, match=r"not in its head.*test_state\.py"):
+        nx.from_config({"model_type": "stateful"})
+
+
+def test_previous_keeps_values_of_every_type():
+    kinds = ["bool", "int8", "uint8", "uint32", "float16", "bfloat16"]
+
+    def body(w, ids, cache):
+        results = []
+        for kind in kinds:
+            earlier, cache = cache.previous((x := (ids % 7).astype(kind)), 2)
+            assert earlier.dtype == x.dtype
+            results.append(earlier.astype("float32"))
+        return nx.concatenate(results, 1), cache
+
+    prompt = np.array(tiny.prompt(19))
+    with model_of(body) as model:
+        expected = [shifted(prompt % 7 > 0 if kind == "bool" else prompt % 7, 2) for kind in kinds]
+        np.testing.assert_array_equal(model.hidden_states(prompt), np.concatenate(expected, 1))
 
 
 @pytest.fixture(scope="module")
