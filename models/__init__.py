@@ -1,1 +1,1 @@
-"""One file for each architecture. Every file here is found by itself."""
+"""One file for each architecture. The registry finds every file here, so there is no list to edit."""

@@ -1,4 +1,4 @@
-"""Gemma 2: four norms a layer, soft caps, and windows in some layers."""
+"""Gemma 2: four norms per layer, soft caps, and windows in some layers."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def decoder(
     rotations: Sequence[Rotate],
     module: str = "model",
 ) -> tuple[Tensor, nn.Cache]:
-    """From the embeddings to the last norm. `module` is transformers' name for it, and so the taps'."""
+    """Run from the embeddings to the last norm. Taps are named under `module`, as in transformers."""
     if cfg.use_bidirectional_attention:
         raise nx.Error("use_bidirectional_attention is not supported: nxgraph runs causal models")
     x = x * cfg.hidden_size**0.5

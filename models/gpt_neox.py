@@ -22,7 +22,7 @@ def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
 
 @nx.architecture("gpt_neox")
 def gpt_neox(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    output = "lm_head" if "lm_head.weight" in w else "embed_out"  # transformers' own name, or the published
+    output = "lm_head" if "lm_head.weight" in w else "embed_out"  # checkpoints use either name
     table, head = w.tied("gpt_neox.embed_in", output, cfg.tie_word_embeddings)
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
     rotate = nn.rotary(cfg, cache, cfg.hidden_size // cfg.num_attention_heads)

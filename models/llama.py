@@ -1,4 +1,4 @@
-"""Llama. Its relatives pass the parts in which they differ."""
+"""Llama, and the decoder loop that its variants share."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,7 +32,7 @@ def llama(
     windows: Sequence[int | None] | None = None,
     rotary: Callable[[Config, nn.Cache, int], Rotate] = rotary,
 ) -> nx.Forward:
-    """A relative passes the parts in which it differs, and each layer's window."""
+    """Run Llama. A variant passes its own `attention`, `mlp` or `rotary`, and each layer's window."""
     table, head = w.tied("model.embed_tokens", "lm_head", cfg.tie_word_embeddings)
     x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
     rotate = rotary(cfg, cache, head_dim(cfg))

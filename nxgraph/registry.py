@@ -20,8 +20,9 @@ A = TypeVar("A", bound=Architecture)
 
 ENTRY_POINTS = "nxgraph.architectures"
 _BUILT_IN = "nxgraph.models"
+# The two tables are kept apart, so that importing a built-in family never replaces a user's function.
 _built_in: dict[str, Architecture] = {}
-_users: dict[str, Architecture] = {}  # These are separate, so that a later built-in import replaces none.
+_users: dict[str, Architecture] = {}
 
 
 def architecture(*model_types: str) -> Callable[[A], A]:

@@ -37,6 +37,8 @@ class _Program(NamedTuple):
 
 
 class Runner:
+    """Runs each batch as a step program and then a head program, which it compiles when first needed."""
+
     def __init__(self, programs: Programs, backend: Backend, read: Reader) -> None:
         self.programs, self.backend, self.read = programs, backend, read
         self.weights: dict[Source, Buffer] = {}
@@ -181,7 +183,7 @@ class Runner:
         )
 
     def _params(self, bucket: HeadBucket, rows: Sequence[SamplingRow], indices: list[int]) -> Buffer | Array:
-        """Greedy parameters rarely change from step to step, so on the CPU the last buffer is kept."""
+        """Pack the sampling parameters. Greedy ones rarely change, so on the CPU their buffer is reused."""
         if bucket.samples or not self._on_host:
             return self._head_layout(bucket).pack_params(rows, indices)
         key = (bucket, *indices, *[row.repetition_penalty for row in rows])

@@ -21,7 +21,7 @@ class Bucketing(enum.Enum):
     RAGGED = enum.auto()
     # A step pays for its bucket's whole length, so prompts get steps of their own. Programs compile on use.
     PADDED = enum.auto()
-    # The same, but compiling is slow. There are few programs, and all are built at load.
+    # Like PADDED, for a slow compiler: there are few programs, and all are built at load.
     AHEAD_OF_TIME = enum.auto()
 
 

@@ -29,8 +29,8 @@ class ScheduledSequence(NamedTuple):
         token_ids = request.tokens[start : start + self.num_tokens] + self.drafts
         return Chunk(token_ids, start, request.rope_length, self.sequence.block_tables)
 
-    def unread(self, offset: int) -> range:
-        """The step's tokens whose results a reading request still lacks. Its chunk starts at `offset`."""
+    def needed_tokens(self, offset: int) -> range:
+        """The step's tokens whose results a request with `reads` still needs. Its chunk is at `offset`."""
         return range(
             offset + max(0, self.request.read_from - self.sequence.num_computed), offset + self.num_tokens
         )
@@ -49,13 +49,17 @@ class ScheduledSequence(NamedTuple):
         if request.reads == "score":
             # The last token has no successor. Its row is still computed, to show whether it is finite.
             following = [*request.tokens[start + 1 : start + 1 + self.num_tokens], 0]
-            return [SamplingRow(n, scored_token=following[n - offset]) for n in self.unread(offset)]
-        return [SamplingRow(n, return_logits=True) for n in self.unread(offset) if request.reads == "logits"]
+            return [SamplingRow(n, scored_token=following[n - offset]) for n in self.needed_tokens(offset)]
+        return [
+            SamplingRow(n, return_logits=True)
+            for n in self.needed_tokens(offset)
+            if request.reads == "logits"
+        ]
 
     def deliver(self, output: StepOutput, offset: int, rows: Sequence[RowOutput]) -> None:
         """Give the request its results. Raises `NotFinite`, or whatever the request's callbacks raise."""
         if self.request.reads:
-            return self._deliver_reads(output, self.unread(offset), rows)
+            return self._deliver_reads(output, self.needed_tokens(offset), rows)
         request = self.request
         for n, (token, logits, _, _) in enumerate(rows):
             if n and (request.finish_reason or request.tokens[-1] != self.drafts[n - 1]):
@@ -66,13 +70,13 @@ class ScheduledSequence(NamedTuple):
                 token = host_sampling.choose(request, logits)
             request.accept(token, logits)
 
-    def _deliver_reads(self, output: StepOutput, unread: range, rows: Sequence[RowOutput]) -> None:
+    def _deliver_reads(self, output: StepOutput, needed: range, rows: Sequence[RowOutput]) -> None:
         request = self.request
-        if not unread:
+        if not needed:
             return
         if request.reads == "hidden":
             assert output.hidden is not None
-            results = output.hidden[unread.start : unread.stop]
+            results = output.hidden[needed.start : needed.stop]
             is_finite = bool(np.isfinite(results).all())
         else:
             results = np.array(
@@ -85,7 +89,7 @@ class ScheduledSequence(NamedTuple):
             if tap.in_head:
                 parts += [row.taps[name] for row in rows]
             else:
-                parts.append(tap.part(output.taps[name], unread, len(request.tokens)))
+                parts.append(tap.part(output.taps[name], needed, len(request.tokens)))
         request.collect(results)
 
 

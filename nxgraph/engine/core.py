@@ -9,8 +9,8 @@ from nxgraph.engine.scheduler import Drafter, Scheduler
 from nxgraph.programs.batch import Batch
 from nxgraph.runner import Runner
 
-# How much of the host's memory reusable pages may take before running requests need more. A pool that grows
-# starts smaller, because all of it is resident.
+# The pools' initial size in host memory. Idle pages stay within it, and only running requests raise it.
+# A growing pool starts smaller, because all of it is resident.
 _FIRST_BYTES = {PoolMemory.LAZY: 2**29, PoolMemory.GROWING: 2**26}
 
 
@@ -40,7 +40,7 @@ class EngineCore:
                 output = self.runner.run(batch)
                 self.scheduler.update(output)
         except BaseException as error:  # A Rust library's panic is no Exception, and callers must hear of it.
-            traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error would keep the pools.
+            traceback.clear_frames(error.__traceback__)  # A kept error would keep the pools alive.
             # The pools were given to the program that failed, so nothing in them can be trusted.
             self.scheduler.reset(error)
             self.runner.discard_pools()

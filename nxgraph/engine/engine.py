@@ -22,7 +22,10 @@ _ENDED_AT_ONCE = 256  # ending a request wakes its callers, so very many would h
 
 
 class Engine:
-    """Thread-safe. The thread lives only while there is work, so an unused model is freed like any object."""
+    """The thread-safe interface to an `EngineCore`, which it runs on a thread of its own.
+
+    The thread lives only while there is work, so an unused model is freed like any object.
+    """
 
     def __init__(self, core: EngineCore) -> None:
         self.core, self._scheduler = core, core.scheduler
@@ -77,7 +80,7 @@ class Engine:
 
     @contextlib.contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Submit these requests for the time of a block. However the block ends, they end with it."""
+        """Submit these requests for a `with` block, and cancel those that are left when it ends."""
         try:
             self.submit(requests)
             yield
@@ -86,7 +89,7 @@ class Engine:
 
     @contextlib.contextmanager
     def watching(self, on_step: Callable[[Batch], object]) -> Iterator[None]:
-        """Show each batch to `on_step` before it runs, on the engine's thread, for the time of a block."""
+        """Show each batch to `on_step` before it runs, on the engine's thread, during a `with` block."""
         self.core.on_step = on_step
         try:
             yield
@@ -97,7 +100,7 @@ class Engine:
         return CacheUsage(self.call(self._scheduler.cache.usage).result())
 
     def resume(self, request: Request) -> None:
-        """Go on with a request that paused because it was `unread`."""
+        """Resume a request that paused because nobody was reading its stream."""
         self._call_if_open(lambda: self._scheduler.resume(request))
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -115,7 +118,7 @@ class Engine:
             self._call_if_open(remove)
 
     def close(self) -> None:
-        """In a forked child this frees nothing, as the devices are the parent's."""
+        """End every request and free the devices. In a forked child they are the parent's, and stay."""
         if self._guard.forked:
             self.closed = True
             return

@@ -35,7 +35,7 @@ class SamplingParams:
     logprobs: int | None = None
     eos: tuple[int, ...] = ()
     banned: tuple[int, ...] = ()
-    # If there are any, they replace the in-graph sampler, and so include its penalties and filters.
+    # Processors replace the in-graph sampler, so they must include the penalties and filters above.
     processors: tuple[Processor, ...] = ()
 
 
@@ -61,7 +61,7 @@ class Request:
 
     done: Future[None] = field(default_factory=Future, init=False)
     ended: bool = field(default=False, init=False)  # unlike `done.done()`, reading it takes no lock
-    unread: bool = field(default=False, init=False)  # set by `watch`, to pause after the current step
+    unread: bool = field(default=False, init=False)  # `watch` sets this to pause a stream that nobody reads
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)

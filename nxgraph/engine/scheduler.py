@@ -36,7 +36,10 @@ class _Blocked(NamedTuple):
 
 
 class Scheduler:
-    """Each call of `schedule` that returns a batch must be followed by `update` or `reset`."""
+    """Chooses the tokens of each step, and gives the requests their results.
+
+    Each call of `schedule` that returns a batch must be followed by `update` or `reset`.
+    """
 
     def __init__(
         self,
@@ -256,10 +259,10 @@ class Scheduler:
         return request
 
     def _still_blocked(self, request: Request) -> bool:
-        """Whether opening the request's sequence, which hashes its whole prompt, would be in vain again."""
+        """Whether the request still cannot fit. This avoids hashing its whole prompt at every step."""
         if not self._blocked or self._blocked.request is not request or not self.running or self.kept:
             return False
-        return any(self.cache.pools[w].available < pages for w, pages in self._blocked.pages.items())
+        return any(self.cache.pools[p].available < pages for p, pages in self._blocked.pages.items())
 
     def _open(self, request: Request, chunk: int) -> bool:
         """Give the request a sequence if its whole prompt fits. Otherwise it would only be preempted."""
@@ -272,7 +275,7 @@ class Scheduler:
         if lacking and self.running:
             self.cache.release(sequence)
             self._blocked = _Blocked(
-                request, {w: self.cache.pools[w].available + lacking[w] for w in lacking}
+                request, {p: self.cache.pools[p].available + lacking[p] for p in lacking}
             )
             return False
         request.sequence, request.parent = sequence, None
@@ -281,7 +284,7 @@ class Scheduler:
     def _reserve(
         self, request: Request, sequence: CachedSequence, count: int, scheduled: Sequence[ScheduledSequence]
     ) -> bool:
-        """Find pages, at the cost of kept requests and then of the youngest, which may be this one."""
+        """Reserve pages, evicting kept requests and then preempting the youngest, which may be this one."""
         while not self.cache.reserve(sequence, sequence.num_computed + count):
             if self.kept:
                 self._evict(next(iter(self.kept)))

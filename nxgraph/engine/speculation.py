@@ -49,7 +49,7 @@ class Lookup:
 
 
 class DraftModel:
-    """Proposes the tokens of a smaller model. That gets the same noise, so it tends to agree when sampling.
+    """Proposes the tokens of a smaller model. It samples with the target's noise, so they tend to agree.
 
     If it fails once, it is closed and proposes nothing more.
     """

@@ -9,9 +9,9 @@ _RESUMED = object()  # stands for the caller of every request that has run befor
 
 
 class WaitingQueue:
-    """Callers take turns, and each one's requests keep their order. Those that have run before go first.
+    """A queue that is round-robin over callers, and first in, first out for each of them.
 
-    No operation but iterating takes longer when more requests wait.
+    Preempted and resumed requests go first. Every operation but iteration takes constant time.
     """
 
     def __init__(self) -> None:

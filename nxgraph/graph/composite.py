@@ -25,7 +25,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _cache_key(value: Any) -> tuple[Any, ...]:
-    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0. It is a TypeError if there is none."""
+    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0. Raises TypeError for an unhashable value."""
     if isinstance(value, tuple):
         return type(value), *map(_cache_key, value)
     if isinstance(value, Tensor):

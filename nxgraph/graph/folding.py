@@ -37,7 +37,7 @@ def expanded(array: Array, axis: int, size: int) -> Array:
 
 
 def _reshaped(array: Array, old: Shape, new: Shape) -> Array:
-    """Reshape a compact array. Of the blocks of axes that it keeps apart, only those that vary expand."""
+    """Reshape a compact array. Axes that the reshape merges are expanded only if one of them varies."""
     ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
     cuts = sorted({1, *ends[0]} & {1, *ends[1]})
     blocks = [[next(cut for cut in cuts if cut >= end) for end in own] for own in ends]

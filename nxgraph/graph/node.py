@@ -95,7 +95,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """What to call the node in a message or a picture."""
+        """The node's name in messages and diagrams."""
         return self.body.composite.name if self.body else self.op
 
     @property

@@ -63,7 +63,7 @@ class Resizer:
     def graph(
         self, outputs: Sequence[Node], expand: Callable[[Node, tuple[Node, ...]], Node | None] | None = None
     ) -> list[Node]:
-        """`expand` gets each old node with its new operands. It returns a replacement, or None."""
+        """Resize a graph. `expand` sees each old node with its new operands, and may return another."""
         new: dict[Node, Node] = {}
         for node in ordered(outputs):
             operands = tuple([new[operand] for operand in node.operands])
@@ -102,7 +102,7 @@ def equal(first: Sequence[Node], second: Sequence[Node], *, values: bool = True)
     """Whether two graphs are the same. Without `values`, their constants may hold different numbers."""
 
     def same(a: Node, b: Node) -> bool:
-        if a.body:  # A new function or NaN equals nothing, but the bodies show what it did.
+        if a.body:  # Function and NaN attributes never compare equal, so the bodies decide for them.
             return all(x == b.attrs.get(name) or callable(x) or x != x for name, x in a.attrs.items())
         if a.op != "constant":
             return a.attrs == b.attrs

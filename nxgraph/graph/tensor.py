@@ -207,7 +207,7 @@ def tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def _depends_only_on_weights(x: Tensor) -> bool:
-    """Such a tensor is the same in every trace, so the separately traced LM head may use it."""
+    """Whether a tensor is the same in every trace, so that the separately traced LM head may use it."""
     operations = {node.op for node in ordered([x.node])}
     return "weight" in operations and "input" not in operations and x.trace.tp == current().tp
 

@@ -20,7 +20,7 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-# Each function once, under the canonical name that the composite carries and that backends match.
+# The functions by canonical name. The composite carries that name, and lowerings choose a kernel by it.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _gelu_erf,
     "gelu_10": lambda x: clip(_gelu_erf(x), -10, 10),

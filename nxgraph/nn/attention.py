@@ -126,9 +126,7 @@ def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor
     (sequences, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
     if visible is not None:
         scores = where(visible, scores, MASKED)
-        v = where(
-            visible.any((1, 2))[..., None, None], v, 0
-        )  # a stale NaN would survive its zero probability
+        v = where(visible.any((1, 2))[..., None, None], v, 0)  # 0 times a stale NaN would be NaN
     probabilities = (
         softmax(scores).astype(v.dtype).reshape(sequences, kv_heads, q_heads // kv_heads, queries, keys)
     )

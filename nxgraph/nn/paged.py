@@ -1,7 +1,7 @@
-"""Writing and reading the pages of one bucket, in the place of a traced model's cache operations."""
+"""Replacing a traced model's cache operations by writes and reads of pages, for one bucket."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nxgraph.graph.composite import composite
 from nxgraph.graph.node import Node
@@ -34,7 +34,7 @@ class Pool(NamedTuple):
 def _write(pool: Tensor, slots: Tensor, *parts: Tensor) -> Tensor:
     """Write each token at its slot of a token-major pool."""
     entries = (concatenate(parts, -1) if len(parts) > 1 else parts[0]).astype(pool.dtype)
-    if len(slots) == 1:  # XLA makes a slice update of a one-row scatter, and copies the pool for each reader.
+    if len(slots) == 1:  # For a one-row scatter, XLA would copy the whole pool for each of its readers.
         slots, entries = concatenate([slots, slots]), concatenate([entries, entries])
     return indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
 
@@ -96,7 +96,7 @@ class PagedState:
         self._page_size = page_size
         # A write waits for its pool's first read, so that attention can do both in one kernel.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
-        self._values: dict[int, tuple[Tensor, Tensor]] = {}  # of the layers whose score function is under way
+        self._values: dict[int, tuple[Tensor, Tensor]] = {}  # by pool, kept from SCORES until VALUES
         self._previous_slots: dict[tuple[Policy, int], tuple[Tensor, Tensor]] = {}
 
     def expand(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
@@ -125,36 +125,18 @@ class PagedState:
             )
         return self.pools[index].pages
 
-    def _attend(
-        self,
-        index: int,
-        q: Tensor,
-        slopes: Tensor | None = None,
-        *,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
+    def _attend(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
         inputs, (pages, policy, layout), (k, v) = self.inputs, self.pools[index], self._unwritten.pop(index)
         places = (inputs.positions, inputs.slots[policy], inputs.block_tables[policy], inputs.sequences)
-        out, pages = paged_attention(q, k, v, pages, *places, slopes, layout, scale, window, softcap)
+        out, pages = paged_attention(q, k, v, pages, *places, slopes, layout, **options)
         self.pools[index] = Pool(pages, policy, layout)
         return out
 
-    def _scores(
-        self,
-        index: int,
-        q: Tensor,
-        slopes: Tensor | None = None,
-        *,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
+    def _scores(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
         inputs, tables = self.inputs, self.inputs.block_tables[self.pools[index].policy]
         keys, values, distances = _read(self._written(index), tables, inputs.sequences, q, inputs.positions)
         self._values[index] = values, distances
-        return attention_scores(q, keys, distances, slopes, scale, softcap)
+        return attention_scores(q, keys, distances, slopes, options["scale"], options["softcap"])
 
     def _by_token(self, scores: Tensor) -> Tensor:
         """Swap a prefill's [1, heads, tokens, keys] with the [tokens, heads, 1, keys] of a score function."""

@@ -31,8 +31,9 @@ def _penalize(logits: Tensor, mask: Tensor, penalty: Tensor) -> Tensor:
 
 
 def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
-    """The greatest float t such that the gaps below t weigh less than `quota`.
+    """Return the greatest float t such that the `weights` of the gaps below t sum to less than `quota`.
 
+    A token's gap is the distance from its logit to the highest one. Top-k and top-p keep the gaps up to t.
     Neuron cannot sort, so this finds t's exponent and then its mantissa, bit by bit and exactly.
     """
 
@@ -49,10 +50,11 @@ def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
 
 
 def _sample(logits: Tensor, params: Tensor, noise: Tensor) -> Tensor:
-    """`params` is [rows, 4]: temperature, top-k, top-p, min-p. `noise` is [rows, 2, block size], exponential.
+    """Draw a token for each row.
 
+    `params` is [rows, 4]: temperature, top-k, top-p, min-p. `noise` is [rows, 2, block size], exponential.
     The entry with the greatest mass / noise wins with a probability in proportion to its mass. Unlike a
-    search of the cumulative sum, this rarely changes its mind when the logits are rounded differently.
+    search of the cumulative sum, this rarely picks another token when the logits are rounded differently.
     """
     (rows, vocab_size), size = logits.shape, noise.shape[-1]
     temperature, top_k, top_p, min_p = (params[:, n : n + 1] for n in range(4))

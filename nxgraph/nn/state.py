@@ -91,8 +91,8 @@ class CacheSpec:
     pools: list[StateSpec] = field(default_factory=list)
     rope: RopeThresholds = field(default_factory=RopeThresholds)
     has_score_function: bool = False
-    context: int = 0  # the tokens that the model says it handles, if its config names fewer
-    optional_context: int = 0  # the same, but only when `max_length` asks for them
+    context: int = 0  # the longest sequence that the model handles, if its config gives a shorter one
+    optional_context: int = 0  # a longer limit that applies only if the user passes `max_length`
 
     @property
     def policies(self) -> list[Policy]:

@@ -20,7 +20,7 @@ _MIN_DEVIATION = 1 / 256  # A column may vary more in the rows that were not sam
 
 
 class Int8(OnlineFormat):
-    """Inputs are padded to whole groups. A group with a value that is not finite gets such a scale too."""
+    """Int8 values with group scales. Inputs are padded to whole groups, and NaN or inf reaches the scale."""
 
     name = "int8"
     rounding = 2**-7
@@ -31,7 +31,7 @@ class Int8(OnlineFormat):
         return {"weight": Spec((*rows, groups * GROUP), int8), "scales": Spec((*rows, groups), bfloat16)}
 
     def quantize(self, matrix: Array, prepare: Callable[[Array], Array] | None = None) -> tuple[Array, ...]:
-        """`prepare` transforms each block of rows before it is quantised."""
+        """Quantise a matrix in blocks of rows. `prepare` transforms each block first."""
         values, scales = (np.empty(*spec) for spec in self.specs(Spec(matrix.shape, matrix.dtype)).values())
         *experts, outputs, inputs = matrix.shape
         height = ceil_div(_BLOCK, inputs)

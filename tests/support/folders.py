@@ -30,7 +30,8 @@ def weights(*, tied=False):
         shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
     random = np.random.default_rng(0)
     tensors = {
-        f"{name}.weight": random.standard_normal(shape, np.float32) / math.sqrt(shape[-1] if shape[1:] else 1)
+        f"{name}.weight": random.standard_normal(shape, np.float32)
+        / math.sqrt(shape[-1] if len(shape) > 1 else 1)
         for name, shape in shapes.items()
     }
     return tensors | ({"lm_head.weight": tensors["model.embed_tokens.weight"].copy()} if tied else {})

@@ -45,7 +45,7 @@ def _is_layer(node: Node) -> bool:
 
 
 def _fusion_key(layer: Node) -> Hashable:
-    """Layers with the same key can share a call."""
+    """Return a key that is equal for linear layers that can share one kernel call."""
     named = layer.named
     return named["x"], named.get("chosen"), named["weight"].dtype
 

@@ -21,7 +21,7 @@ def _path() -> Path | None:
 
 
 def thread_count() -> int:
-    """Threads spin while they wait, so those beyond a container's quota would only use it up."""
+    """The kernels' number of threads. They spin while they wait, so it stays within a container's quota."""
     if given := from_environment("NXGRAPH_THREADS", 1, 1024):
         return given
     return host.core_count()

@@ -42,7 +42,7 @@ _RANK = weight(Rank(), Spec((1,), int32))
 
 
 def _as(x: Tensor | None, dtype: DType = float32) -> Tensor:
-    """The kernels compute in float32 and index in int32."""
+    """Convert an operand for a kernel, which computes in float32 and indexes in int32."""
     if x is None:
         return Tensor(_ABSENT[dtype])
     return x if x.dtype == dtype else x.astype(dtype)

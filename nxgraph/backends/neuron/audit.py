@@ -19,7 +19,7 @@ def audit(module: Module) -> None:
     from nxgraph.hlo.schema import ELEMENT_TYPES
 
     opcodes, floats = set(_OPCODES.split()), {ELEMENT_TYPES[dtype][0] for dtype in FLOATS}
-    calls = {kernel.target for kernel in module.kernels}  # A lowering vouches for the targets that it emits.
+    calls = {kernel.target for kernel in module.kernels}  # Any target that a lowering names is allowed.
     for computation in module.parsed().computations:
         by_id = {instruction.id: instruction for instruction in computation.instructions}
         for instruction in computation.instructions:

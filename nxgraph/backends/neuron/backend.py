@@ -53,7 +53,7 @@ class NeuronBackend:
             return Buffer(tensors)
 
     def allocate(self, spec: Spec) -> Buffer:
-        """The buffer is zeroed: Neuron may move data by multiplying matrices, which would spread a NaN."""
+        """Allocate zeros, since Neuron may move data by multiplying matrices, which would spread a NaN."""
         with self._cores.held():
             tensors, fill = self._tensors(spec), self._cores.nrt.nrt_tensor_memset
             self._cores.each(f"{spec}", lambda rank: fill(tensors.handles[rank], 0, 0, tensors.size))

@@ -56,7 +56,7 @@ def _flags_from_environment() -> list[str]:
 
 
 def _flags(chip: Chip, user_flags: Sequence[str]) -> list[str]:
-    """The last value of a flag wins, so the user can override the defaults but not the chip."""
+    """Order the flags so that the user's override the defaults but not the chip. The last value wins."""
     core_size = ["--logical-nc-config", str(chip.core_size)] if chip.core_size else []
     return [*_DEFAULT_FLAGS, *user_flags, "--target", chip.target, *core_size]
 

@@ -14,7 +14,7 @@ _ACTIVATIONS = {"gelu": "AwsNeuronGelu", "gelu_new": "AwsNeuronGeluApprxTanh", "
 
 
 def platform(tp: int) -> Platform:
-    """The platform is the same for every chip, so one set of modules serves them all."""
+    """Return the platform. It is the same for every chip, so one set of modules serves them all."""
     target = Target("neuron", tp, Rewriter("neuron", opcodes={"erf": _erf}))
     return Platform(target, Bucketing.AHEAD_OF_TIME, page_size=_PAGE_SIZE)
 

@@ -15,7 +15,7 @@ WORKING_BYTES = GIB
 
 
 def format_size(count: int) -> str:
-    """AWS states Neuron's memory in binary units."""
+    """Format a size in binary units, as AWS states Neuron's memory."""
     return format_bytes(count, binary=True)
 
 
@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(modules: Sequence[Module]) -> "Footprint":
-        """The programs of a model share their weights, and also their aliased inputs: the KV cache."""
+        """Measure a model's programs. They share their weights and their aliased inputs, the KV cache."""
         caches = (total_bytes(m.inputs[n] for n in m.aliases.values()) for m in modules)
         return Footprint(weight_bytes(*(m.weights for m in modules)), max(caches, default=0))
 

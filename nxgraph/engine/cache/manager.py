@@ -46,7 +46,7 @@ class CacheUsage(list[Usage]):
 
 
 class KVCacheManager:
-    """Pools with the same policy hold the same tokens, so each policy has one `PagePool`."""
+    """Keeps the block tables. Pools with one policy hold the same tokens, so they share a `PagePool`."""
 
     def __init__(
         self, page_size: int, sizes: PoolSizes, limits: PoolSizes, rope: RopeThresholds, *, reuse: bool = True

@@ -26,6 +26,7 @@ from nxgraph.nn import paged, sampler
 from nxgraph.nn.attention import local_heads
 from nxgraph.nn.state import PageLayout
 from nxgraph.ops.collectives import replicate
+from nxgraph.util.arithmetic import ceil_div
 
 STORAGE = ["float32", "bfloat16", "float16", "int8"]
 PAGE = 16
@@ -49,7 +50,7 @@ class Checkpoint(NamedTuple):
 
     def read(self, stored):
         values = normal(*stored.shape, seed=zlib.crc32(stored.name.encode()))
-        return (values / (math.sqrt(stored.shape[-1]) if stored.shape[1:] else 1)).astype(self.dtype)
+        return (values / (math.sqrt(stored.shape[-1]) if len(stored.shape) > 1 else 1)).astype(self.dtype)
 
 
 class Program:
@@ -288,7 +289,7 @@ class Layer(NamedTuple):
 
     def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False, return_pool=False):
         """Run `steps`, each a list of (sequence, position), on a pool of NaN. Gives each token's result."""
-        width = -(-max(lengths) // PAGE)
+        width = ceil_div(max(lengths), PAGE)
         tables = 1 + normal(len(lengths) * width).argsort().reshape(-1, width).astype(np.int32)
         pool = np.full(
             (tables.size + 1, self.kv_heads, PAGE * (self.key_size + self.value_size)), np.nan, np.float32
