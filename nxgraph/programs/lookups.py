@@ -56,8 +56,13 @@ class Table:
         ids = np.array([[0], [vocab_size - 1]] if self._by_id else [[0]], np.int32)
 
         def fails(length: int) -> bool:
-            blocks = [np.array([length - 1], np.int32)] if self._keys else self._blocks(length)
-            return not all(self._holds(each, block) for block, each in itertools.product(blocks, ids))
+            # The first and last ids are tried at every position, and every id at the last position.
+            last = np.array([length - 1], np.int32)
+            pairs = itertools.chain(
+                itertools.product(ids, [last] if self._keys else self._blocks(length)),
+                itertools.product(self._blocks(vocab_size) if self._by_id else [], [last]),
+            )
+            return not all(itertools.starmap(self._holds, pairs))
 
         if not (self._by_position and fails(length)):
             return length

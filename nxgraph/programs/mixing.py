@@ -265,8 +265,11 @@ class Separation:
             sides.append(_spaced(array, others * side, others * (1 - side), batched))
         return _merged(*sides)
 
-    def _indices(self, node: Node) -> list[Array]:
-        """Some values that an index may take. What depends on the tokens' data is tried at 0 and at 1."""
+    def _indices(self, node: Node) -> tuple[Array, list[Array]]:
+        """Some values of an index: one as ids and positions count up, and some with all tokens alike.
+
+        What depends on the tokens' data is tried at 0 and at 1.
+        """
 
         def is_leaf(each: Node) -> bool:
             has_floats = (
@@ -277,13 +280,14 @@ class Separation:
 
         nodes = ordered([node], skip=is_leaf)
         leaves = [each for each in nodes if is_leaf(each)]
-        return [
-            folding.fold(
-                nodes,
-                {x: np.full([1] * len(x.shape), given if x.op == "input" else n, x.dtype) for x in leaves},
-            )
+        alike = [
+            {x: np.full([1] * len(x.shape), given if x.op == "input" else n, x.dtype) for x in leaves}
             for n, given in ((0, 0), (1, 1), (0, _FAR))
         ]
+        counting = {
+            x: np.arange(x.shape[0]).astype(x.dtype) for x in leaves if x.op == "input" and len(x.shape) == 1
+        }
+        return folding.fold(nodes, alike[0] | counting), [folding.fold(nodes, values) for values in alike]
 
     def _are_evenly_spaced(self, samples: Sequence[Array]) -> bool:
         """Whether each token's index is the one before plus a fixed stride."""
@@ -302,9 +306,9 @@ class Separation:
             return _merged(
                 _spaced(None if table is None else table.squeeze(axis), rank, 0, axis), chooser
             ), False
-        samples = self._indices(node.operands[1])
-        owners = _merged(*(compact(folding.gathered(node, table, each)) for each in samples), chooser)
-        return owners, self._are_evenly_spaced(samples)
+        varied, samples = self._indices(node.operands[1])
+        taken = [compact(folding.gathered(node, table, each)) for each in (varied, *samples)]
+        return _merged(*taken, chooser), self._are_evenly_spaced(samples)
 
     def _scatter(self, node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, bool]:
         """The same for a scatter."""
@@ -314,8 +318,9 @@ class Separation:
         chooser = _spaced(None if arrays[1] is None else arrays[1][:, 0], 0, len(node.shape) - 1)
         new, before = _or_nobody(_merged(arrays[2], chooser), updates), _or_nobody(arrays[0], node)
         shape = np.broadcast_shapes((node.shape[0], *before.shape[1:]), (1, *new.shape[1:]))
-        owners, samples = np.array(np.broadcast_to(before, shape)), self._indices(index)
-        for sample in samples:
+        owners = np.array(np.broadcast_to(before, shape))
+        varied, samples = self._indices(index)
+        for sample in (varied, *samples):
             rows = expanded(sample, 0, index.shape[0])[:, 0].clip(0, len(owners) - 1)
             owners[rows] = written = np.maximum(old := owners[rows], new)
             clash = (owners[rows] != written) | ((old != new) & (old != _NOBODY) & (new != _NOBODY))
