@@ -13,6 +13,12 @@ _TEXT = (
 _RANDOM_TOKENS = 40
 
 
+def _special_ids(model: Model) -> list[int]:
+    """Ids that models often treat specially, and that no ordinary text holds."""
+    named = [getattr(model.config, f"{name}_token_id", None) for name in ("pad", "bos", "eos")]
+    return sorted({0, *(token for token in named if type(token) is int and 0 <= token < model.vocab_size)})
+
+
 class Prompts:
     """The user's prompt, then a fixed text, then as many random tokens as a comparison needs.
 
@@ -25,6 +31,8 @@ class Prompts:
         text = [token for token in text if token < model.vocab_size]
         if len(set(text)) < _RANDOM_TOKENS // 2:  # A toy tokenizer knows few of the words.
             text = self._random(_RANDOM_TOKENS, seed=0)
+        special = _special_ids(model)
+        text[-len(special) :] = special
         self._start: list[int] = ([] if prompt is None else model.encode(prompt)) + text
         self.length = len(self._start)
 

@@ -45,7 +45,13 @@ def results_of(result: Any, source: str) -> list[Tensor]:
 class Composite(Operation, Generic[R]):
     """An operation that is one node of the graph. `nx.composite` makes it."""
 
-    def __init__(self, definition: Callable[..., R], elementwise: bool, by_size: bool) -> None:
+    def __init__(
+        self, definition: Callable[..., R], *, elementwise: bool = False, by_size: bool = False
+    ) -> None:
+        """A `by_size` definition picks its method by the number of tokens, and is traced for each bucket.
+
+        That happens after loading, so it is for the built-in layers only.
+        """
         if not callable(definition):
             raise mistake(f"nx.composite takes a function, not {definition!r}")
         functools.update_wrapper(self, definition, updated=())
@@ -201,21 +207,16 @@ class Composite(Operation, Generic[R]):
 
 
 @overload
-def composite(
-    definition: Callable[..., R], /, *, elementwise: bool = ..., by_size: bool = ...
-) -> Composite[R]: ...
+def composite(definition: Callable[..., R], /, *, elementwise: bool = ...) -> Composite[R]: ...
 @overload
-def composite(
-    *, elementwise: bool = ..., by_size: bool = ...
-) -> Callable[[Callable[..., R]], Composite[R]]: ...
-def composite(definition: Any = None, /, *, elementwise: bool = False, by_size: bool = False) -> Any:
+def composite(*, elementwise: bool = ...) -> Callable[[Callable[..., R]], Composite[R]]: ...
+def composite(definition: Any = None, /, *, elementwise: bool = False) -> Any:
     """Make an operation from a function of tensors. `@operation.lowering(platform)` then gives it a kernel.
 
     Tensors and arrays among its arguments are operands. The other arguments are attributes, and must be
     hashable. If an operand is split among devices, the definition runs and no lowering does, unless the
-    operation is `elementwise` and its operands are split alike. With `by_size`, the definition may choose its
-    method by the number of tokens, and a model traces it again for each bucket.
+    operation is `elementwise` and its operands are split alike.
     """
     if definition is None:
-        return functools.partial(composite, elementwise=elementwise, by_size=by_size)
-    return Composite(definition, elementwise, by_size)
+        return functools.partial(composite, elementwise=elementwise)
+    return Composite(definition, elementwise=elementwise)

@@ -21,7 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"negate": np.negative, "exponential": np.exp, "select": np.where, "convert": np.asarray},
     **{"divide": np.true_divide, "remainder": np.fmod},  # XLA truncates, as the final cast does
 }
-FOLDABLE = {*MOVES, *_FUNCTIONS, "compare", "constant", "gather", "iota"}
+FOLDABLE = {*MOVES, *_FUNCTIONS, "compare", "constant", "gather", "iota", "reduce"}
 
 
 def compact(array: Array) -> Array:
@@ -89,6 +89,12 @@ def _folded(node: Node, arrays: Sequence[Array]) -> Array:
             return np.arange(node.shape[0], dtype=node.dtype)
         case "gather":
             return gathered(node, *arrays)
+        case "reduce":
+            array, axes = arrays[0], tuple(node.attrs["dimensions"])
+            for axis in axes:
+                array = expanded(array, axis, node.operands[0].shape[axis])
+            reducer = getattr(np, node.attrs["reducer"])
+            return np.asarray(reducer.reduce(array, axes, node.dtype, initial=arrays[1][()]))
         case "compare":
             return np.asarray(getattr(operator, node.attrs["direction"].lower())(*arrays))
     if node.op in MOVES:

@@ -1,10 +1,11 @@
 """Mixture-of-experts layers. A token reads only the weights of the experts that it is routed to."""
 
+import functools
 from collections.abc import Sequence
 
 from nxgraph import quant
 from nxgraph.errors import Error
-from nxgraph.graph.composite import composite
+from nxgraph.graph.composite import Composite
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.tensor import Operand, Tensor
 from nxgraph.graph.trace import op
@@ -32,7 +33,7 @@ def route(logits: Operand, k: int, *, renormalize: bool = True) -> tuple[Tensor,
     return shares / shares.sum(-1, keepdims=True) if renormalize else shares, chosen
 
 
-@composite(by_size=True)
+@functools.partial(Composite, by_size=True)
 def expert_linear_op(x: Tensor, *, chosen: Tensor, format: Format, **tensors: Tensor) -> Tensor:
     """Multiply `x` by the `chosen` experts' matrices, which are the format's `tensors`.
 

@@ -8,9 +8,24 @@ import numpy as np
 
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.folding import FOLDABLE, fold
-from nxgraph.graph.node import Lookup, Node, ordered
+from nxgraph.graph.node import Lookup, Node, ordered, transform
 from nxgraph.graph.trace import error_at
-from nxgraph.nn.cache import KEY_POSITIONS
+from nxgraph.nn.cache import KEY_POSITIONS, PREVIOUS, WRITE
+
+
+def _without_state(indices: Node) -> list[Node]:
+    """Replace each result of `cache.previous` by what was stored, as the two take the same values."""
+
+    def is_opaque(node: Node) -> bool:
+        return node.op not in FOLDABLE and node.op not in (PREVIOUS, WRITE)
+
+    def visit(node: Node) -> Node | None:
+        if node.op != PREVIOUS:
+            return None
+        stored, axes = node.operands[0].operands[1], [0, *range(2, len(node.shape))]
+        return Node("broadcast", (stored,), node.type, {"dimensions": axes})
+
+    return transform([indices], visit, keep=filter(is_opaque, ordered([indices], skip=is_opaque)))
 
 
 class Table:
@@ -18,7 +33,7 @@ class Table:
 
     def __init__(self, lookup: Lookup, ids: Node, positions: Node, lengths: Node) -> None:
         self._lookup, self._ids, self._positions, self._lengths = lookup, ids, positions, lengths
-        self._nodes = ordered([lookup.indices], skip=lambda node: node.op not in FOLDABLE)
+        self._nodes = ordered(_without_state(lookup.indices), skip=lambda node: node.op not in FOLDABLE)
         leaves = {node for node in self._nodes if node.op not in FOLDABLE}
         self._keys = [node for node in leaves if node.op == KEY_POSITIONS]
         # An index that depends on weights or activations is clamped, as nothing can be known of it here.

@@ -44,6 +44,7 @@ class _Flow(NamedTuple):
     owners: Array | None = None  # a compact array of each entry's token, or _NOBODY
     counter: Node | None = None  # the node that made it depend on the step's size or order
     mover: Node | None = None  # the node that cut or reordered the tokens, while they are out of order
+    is_copied: bool = False  # whether every token has the same values, so that their order cannot matter
 
 
 class _Conflict(Exception):
@@ -86,6 +87,16 @@ def _spaced(owners: Array | None, before: int, after: int, at: int = 0) -> Array
     return owners.reshape(*owners.shape[:at], *[1] * before, *owners.shape[at:], *[1] * after)
 
 
+def _compared_with_inputs(nodes: Sequence[Node]) -> set[int]:
+    """The numbers that ids or positions are tested against, such as a special token's id."""
+    numbers = set()
+    for node in nodes:
+        if node.op == "compare" and any(x.op == "input" and x.dtype not in FLOATS for x in node.operands):
+            constants = [x for x in ordered(node.operands) if x.op == "constant" and not x.shape]
+            numbers |= {int(x.attrs["value"]) for x in constants if x.dtype not in FLOATS}
+    return numbers
+
+
 class Separation:
     """Checks a graph that was traced with `count` tokens. `counters` are constants that depend on that."""
 
@@ -100,7 +111,7 @@ class Separation:
 
     def layout(self, node: Node) -> tuple[int, int] | None:
         """The axis that holds a result's tokens in order, and how many entries in a row each has there."""
-        owners, counter, mover = self._flows[node]
+        owners, counter, mover, _ = self._flows[node]
         if counter:
             raise error_at(counter.location, self._messages.counts)
         found = None if owners is None else self._layout(owners)
@@ -156,6 +167,10 @@ class Separation:
             for operand in node.operands:
                 self.require_in_order(operand)
             flows = []
+        owned = [flow for flow in flows if flow.owners is not None]
+        is_copied = node.op not in ("input", *CACHE_OPS) and all(flow.is_copied for flow in owned)
+        if not is_copied and all(operand.shape == node.shape for operand in node.operands):
+            flows = [_Flow(counter=flow.counter) if flow.is_copied else flow for flow in flows]
         counter = self._counter(node, flows)
         mover = next((flow.mover for flow in flows if flow.mover), None)
         arrays = [flow.owners for flow in flows]
@@ -174,7 +189,7 @@ class Separation:
                 owners = _spaced(self._order, axis, len(node.shape) - axis - 1)
         elif mover or node.op in ("slice", "reverse", "pad", "gather"):
             mover = None if self._layout(owners) else mover or node
-        return _Flow(owners, counter, mover)
+        return _Flow(owners, counter, mover, is_copied)
 
     def _counter(self, node: Node, flows: Sequence[_Flow]) -> Node | None:
         if node in self._counters or (node.op in ("iota", "constant") and self._spans_tokens(node.shape)):
@@ -276,13 +291,18 @@ class Separation:
                 any(x.dtype in FLOATS for x in (each, *each.operands)) if each.op in FOLDABLE else True
             )
             is_counted = each.op in FOLDABLE and self._flows[each].counter
-            return bool(has_floats or each.op in ("concatenate", "gather")) and not is_counted
+            return bool(has_floats or each.op in ("concatenate", "gather", "reduce")) and not is_counted
 
         nodes = ordered([node], skip=is_leaf)
         leaves = [each for each in nodes if is_leaf(each)]
         alike = [
             {x: np.full([1] * len(x.shape), given if x.op == "input" else n, x.dtype) for x in leaves}
-            for n, given in ((0, 0), (1, 1), (0, _FAR))
+            for n, given in (
+                (0, 0),
+                (1, 1),
+                (0, _FAR),
+                *((0, value) for value in _compared_with_inputs(nodes)),
+            )
         ]
         counting = {
             x: np.arange(x.shape[0]).astype(x.dtype) for x in leaves if x.op == "input" and len(x.shape) == 1

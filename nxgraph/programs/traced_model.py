@@ -18,9 +18,8 @@ from nxgraph.programs.taps import Tap
 from nxgraph.programs.tracing import Graph, Sizes, Traced, trace_model
 from nxgraph.registry import Architecture, Config
 
-# Primes above the largest step. The second set is for a model whose weights have a multiple of the first.
-_SYMBOLS = (Sizes(1031, 1039), Sizes(1051, 1061))
-_PROOF = Sizes(1033, 1049)
+# These primes are above the largest step. The spare ones serve a model that has a multiple of the first.
+_SIZES, _PROOF, _SPARE = Sizes(1031, 1039), Sizes(1033, 1049), Sizes(1051, 1061)
 
 
 def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
@@ -39,9 +38,7 @@ class TracedModel:
         if getattr(config, "is_causal", None) is False:
             raise Error("is_causal=false is not supported: nxgraph runs causal models")
         self._trace = functools.partial(trace_model, function, config, manifest)
-        traced = self._trace(tp, _SYMBOLS[0])
-        if any(n % prime == 0 for w in manifest.declared.values() for n in w.shape for prime in _SYMBOLS[0]):
-            traced = self._trace(tp, _SYMBOLS[1])
+        traced = self._trace(tp, _SIZES)
         self._traced, self._specialized = traced, dict[Sizes, Traced]()
         self.weights = weights_of(traced.outputs)
         self.cache_spec, self.logits_sharding = traced.cache_spec, traced.logits_sharding
@@ -54,10 +51,9 @@ class TracedModel:
         try:
             self.taps = self._separate(traced, counters)
         except Error:
-            if tp == 1:
-                raise
-            # The check cannot follow tokens that are split over devices, so one device's graph decides.
-            traced = self._trace(1, traced.sizes)
+            # The check cannot follow tokens that are split over devices, and takes any multiple of the prime
+            # for an axis of tokens. So a trace for one device, with other primes, decides.
+            traced = self._trace(1, _SPARE)
             self.taps = self._separate(traced, self._compare(traced, 1)[1])
         self._tables = [Table(lookup, *traced.body.inputs) for lookup in traced.lookups]
         for table in self._tables:

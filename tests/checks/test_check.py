@@ -229,3 +229,13 @@ def test_a_loaded_model_is_judged_in_float32():
 def test_real_checkpoints_pass(name):
     report = nx.check(name)
     assert report.ok and report.layers[-1].tolerance < 1e-3, str(report)
+
+
+def test_a_mistake_at_the_padding_id_alone_is_found():
+    def zeroes_padding(cfg, w, ids, cache):
+        x, head, cache = llama.llama(cfg, w, ids, cache)
+        return x * (ids != cfg.pad_token_id)[:, None], head, cache
+
+    nx.architecture("llama")(zeroes_padding)
+    report = nx.check(harness.config("llama", vocab_size=5000, pad_token_id=4321), tp=1)
+    assert report.first_departure == "logits"

@@ -88,6 +88,7 @@ MIXERS = [
     lambda x: nn.rotate(x[:, None], *nn.rotary_angles(nx.arange(len(x)), 4, {"rope_theta": 9}))[:, 0],
     lambda x: x * nx.pad(nx.ones((1, 1)), [(0, len(x) - 1), (0, 0)]),
     lambda x: x * nx.concatenate([nx.zeros(1), nx.ones(len(x) - 1)])[:, None],
+    lambda x, ids: x[nx.where(ids == 151643, 0, nx.arange(len(x)))],
     lambda x: x / len(x),
     lambda x: x * np.log(len(x)),
     lambda x: x * nx.ones(len(x)).sum(),
@@ -176,6 +177,8 @@ SEPARATE = [
     (lambda x: nn.attention(*[x.reshape(-1, 3, 4).swapaxes(0, 1)] * 3).swapaxes(0, 1).flatten(1), True),
     (lambda x, ids: x * x.reshape(-1)[rows(x) * WIDTH + ids % WIDTH][:, None], True),
     (lambda x, ids: x * x[rows(x), ids % WIDTH][:, None], True),
+    (lambda x: nx.flip(nx.flip(x, 0) * 2, 0), True),
+    (lambda x, ids: x + nx.asarray(np.ones((1031, WIDTH)))[ids], False),
     (dense_shares, True),
     (remembering, True),
     (per_head, True),
@@ -251,6 +254,15 @@ def test_a_table_too_small_for_the_ids_is_an_error(middle, tp):
     assert error.value.location == (__file__, middle.__code__.co_firstlineno)
 
 
+def test_a_table_too_small_for_the_previous_ids_is_an_error():
+    def middle(x, w, ids, cache):
+        earlier, cache = cache.previous(ids, 2)
+        return x + table(w, 100)[earlier].sum(1), cache
+
+    with pytest.raises(nx.Error, match="too few for the model's 101 token ids"):
+        toy(middle)
+
+
 def by_distance(w, bucket):
     biases = w.tensor("biases", [3, 8])
     return lambda s, head, q_pos, k_pos: s + biases[head, bucket(q_pos - k_pos)]
@@ -262,6 +274,7 @@ def by_distance(w, bucket):
         (lambda x, w, cache: x + nn.embedding(w["p"], cache.positions, nx.split(8), WIDTH), 8),
         (lambda x, w, cache: x + table(w)[cache.positions + 2], 6),
         (lambda x, w, cache: x + table(w)[cache.positions // 200], 1600),
+        (lambda x, w, cache: x + table(w)[nx.stack([cache.positions] * 2, 1).sum(1)], 4),
         (lambda x, w, cache: x + table(w)[cache.positions % 9], 8),
         (lambda x, w, cache: x + table(w)[(cache.positions / 2).astype("int32")], 16),
         (lambda x, w, ids, cache: x + table(w)[cache.positions + ids % 4], 5),
