@@ -93,6 +93,7 @@ def from_folder(folder: Path, config: Any = None) -> tuple[Any, set[str]]:
     finally:
         set_tqdm_hook(hook)
     module, problems = loaded
+    module.config.use_cache = False  # One pass needs none, and some configs cannot make one.
     return module, set(problems["missing_keys"])
 
 

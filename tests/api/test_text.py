@@ -31,7 +31,9 @@ def gpt2():
 def model(gpt2):
     @nx.architecture("test_reciter")
     def reciter(cfg, w, ids, cache):
-        following = nx.take(np.array(SCRIPT, np.float32), cache.positions)[:, None]
+        following = nx.take(np.array(SCRIPT, np.float32), nx.minimum(cache.positions, len(SCRIPT) - 1))[
+            :, None
+        ]
         return following, lambda x: nx.where(nx.arange(50257) == x, 1.0, 0.0), cache
 
     with nx.from_config({"model_type": "test_reciter", "eos_token_id": 50256}) as model:

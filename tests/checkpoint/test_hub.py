@@ -260,7 +260,7 @@ def test_a_mistake_costs_no_download(hub, config, options, cause):
     write(hub.root / "model/main", weights(), **config)
     with pytest.raises(nx.Error, match=cause):
         nx.load("own/model", **options)
-    assert downloaded(hub) == {"config.json"}
+    assert downloaded(hub) == (set() if cause in ("dtype", "tp", "backend") else {"config.json"})
 
 
 def test_from_config_downloads_only_the_config(hub):

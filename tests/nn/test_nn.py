@@ -29,7 +29,8 @@ every_tp = pytest.mark.parametrize("tp", [1, 2, 3, 4])
 
 
 def test_every_layer_is_tested_here():
-    assert set(nn.__all__) <= set(re.findall(r"\bnn\.(\w+)", Path(__file__).read_text()))
+    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    assert set(nn.__all__) <= set(re.findall(r"\bnn\.(\w+)", tests))
 
 
 def normal(d, *shape):

@@ -102,7 +102,7 @@ def test_previous_keeps_values_of_every_type():
 @pytest.fixture(scope="module")
 def lfm2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lfm2")
-    return folder, harness.save(folder, "lfm2", conv_bias=True)
+    return folder, harness.save(folder, "lfm2", conv_bias=True, num_hidden_layers=3)
 
 
 @pytest.mark.parametrize("options", PATHS, ids=str)

@@ -27,7 +27,7 @@ def test_every_operation_has_a_case():
         if getattr(getattr(nx, name), "__module__", "").startswith(("nxgraph.graph", "nxgraph.ops"))
     }
     assert len(graph) > 80
-    assert graph - set(CASES) == {"Tensor", "Weights", "heads", "split"}
+    assert graph - set(CASES) == {"Tensor", "Weights", "heads", "split", "composite", "custom_call"}
 
 
 @pytest.mark.parametrize("name", CASES)

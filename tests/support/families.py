@@ -29,9 +29,7 @@ CONFIGS: dict[str, dict] = {
     "gpt_neox": _PLAIN | dict(intermediate_size=53, rotary_pct=0.5, layer_norm_eps=1e-2),
     "gptj": _GPT | dict(rotary_dim=6),
     "lfm2": _PLAIN
-    | dict(
-        num_attention_heads=6, num_key_value_heads=3, num_hidden_layers=3, full_attn_idxs=[1], norm_eps=1e-2
-    )
+    | dict(num_attention_heads=6, num_key_value_heads=3, full_attn_idxs=[1], norm_eps=1e-2)
     | dict(intermediate_size=53, block_auto_adjust_ff_dim=False),
     "llama": _GROUPED | dict(head_dim=14),
     "mistral": _GROUPED | dict(sliding_window=WINDOW),

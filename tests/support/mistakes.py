@@ -93,7 +93,7 @@ def with_attend(attend):
 
 
 def longrope_one_token_early(cache, width, p):
-    lengths = cache.lengths(past=p["original_max_position_embeddings"], restart=True)
+    lengths = cache.lengths(past=p["original_max_position_embeddings"], recompute=True)
     return nn.rotary_angles(cache.positions, width, p, lengths + 1)
 
 
