@@ -88,7 +88,7 @@ def _with_bodies(outputs: Sequence[Node], seen: set[Body]) -> Iterator[Node]:
         yield node
 
 
-def paired(first: Sequence[Node], second: Sequence[Node]) -> dict[Node, Node] | None:
+def _paired(first: Sequence[Node], second: Sequence[Node]) -> dict[Node, Node] | None:
     """Match the nodes of two graphs. The result is None if their operations or their edges differ."""
     nodes, others = (list(_with_bodies(outputs, set())) for outputs in (first, second))
     if len(nodes) != len(others) or len(first) != len(second):
@@ -109,5 +109,16 @@ def equal(first: Sequence[Node], second: Sequence[Node], *, values: bool = True)
         ours, theirs = a.attrs["value"], b.attrs["value"]
         return ours.shape == theirs.shape and (not values or ours.tobytes() == theirs.tobytes())
 
-    pairs = paired(first, second)
+    pairs = _paired(first, second)
     return pairs is not None and all(a.type == b.type and same(a, b) for a, b in pairs.items())
+
+
+def varying_constants(first: Sequence[Node], second: Sequence[Node]) -> set[Node]:
+    """The constants of the first graph whose numbers no constant of the second graph holds."""
+
+    def constants(outputs: Sequence[Node]) -> dict[Node, bytes]:
+        nodes = (node for node in _with_bodies(outputs, set()) if node.op == "constant")
+        return {node: np.unique(node.attrs["value"]).tobytes() for node in nodes}
+
+    known = set(constants(second).values())
+    return {node for node, numbers in constants(first).items() if numbers not in known}

@@ -15,8 +15,18 @@ from nxgraph.graph.folding import FOLDABLE, MOVES, compact, expanded
 from nxgraph.graph.node import Node, ordered
 from nxgraph.graph.trace import error_at
 from nxgraph.nn.cache import CACHE_OPS
+from nxgraph.programs.owners import (
+    NOBODY,
+    Conflict,
+    find_layout,
+    merged,
+    of_dot,
+    or_nobody,
+    reduced,
+    tokens_in,
+    with_axes,
+)
 
-_NOBODY = -1
 _FAR = 10**6  # a position beyond any that a function is likely to treat specially
 
 
@@ -41,50 +51,10 @@ KEYS = Messages(
 class _Flow(NamedTuple):
     """What one tensor depends on."""
 
-    owners: Array | None = None  # a compact array of each entry's token, or _NOBODY
+    owners: Array | None = None  # a compact array of each entry's token, or NOBODY
     counter: Node | None = None  # the node that made it depend on the step's size or order
     mover: Node | None = None  # the node that cut or reordered the tokens, while they are out of order
     is_copied: bool = False  # whether every token has the same values, so that their order cannot matter
-
-
-class _Conflict(Exception):
-    """Two tokens meet in one entry."""
-
-
-def _tokens(owners: Array) -> Array:
-    return np.unique(owners[owners != _NOBODY])
-
-
-def _merged(*arrays: Array | None) -> Array | None:
-    """The owners of an elementwise result."""
-    if not (owned := [x for x in arrays if x is not None]):
-        return None
-    first = owned[0]
-    for other in owned[1:]:
-        if other is not first and not np.array_equal(first, other):
-            clash = (first != other) & (first != _NOBODY) & (other != _NOBODY)
-            if clash.any() or not np.array_equal(_tokens(first), _tokens(other)):
-                raise _Conflict
-            first = compact(np.maximum(first, other))
-    return first
-
-
-def _reduced(owners: Array, axes: Sequence[int]) -> Array:
-    owner: Array = owners.max(tuple(axes), keepdims=True)
-    if owner.size != owners.size and ((owners != owner) & (owners != _NOBODY)).any():
-        raise _Conflict
-    return owner.squeeze(tuple(axes))
-
-
-def _or_nobody(owners: Array | None, node: Node) -> Array:
-    return np.full([1] * len(node.shape), _NOBODY, np.int16) if owners is None else owners
-
-
-def _spaced(owners: Array | None, before: int, after: int, at: int = 0) -> Array | None:
-    """Add `before` axes at position `at`, and `after` axes at the end."""
-    if owners is None:
-        return None
-    return owners.reshape(*owners.shape[:at], *[1] * before, *owners.shape[at:], *[1] * after)
 
 
 def _compared_with_inputs(nodes: Sequence[Node]) -> set[int]:
@@ -114,7 +84,7 @@ class Separation:
         owners, counter, mover, _ = self._flows[node]
         if counter:
             raise error_at(counter.location, self._messages.counts)
-        found = None if owners is None else self._layout(owners)
+        found = None if owners is None else find_layout(owners, self._count)
         if owners is not None and not found:
             raise error_at((mover or node).location, self._messages.mixes)
         return found
@@ -123,19 +93,6 @@ class Separation:
         found = self.layout(node)
         if found and node.shape[found[0]] != self._count:
             raise error_at(node.location, self._messages.mixes)
-
-    def _layout(self, owners: Array) -> tuple[int, int] | None:
-        for axis, size in enumerate(owners.shape):
-            if size % self._count == 0:
-                try:
-                    line = _reduced(owners, [other for other in range(owners.ndim) if other != axis])
-                except _Conflict:
-                    return None
-                run = max(1, int((line > 0).argmax()))
-                if size % (run * self._count) == 0:
-                    line = line.reshape(-1, self._count, run)
-                    return (axis, run) if (line == self._order[:, None]).all() else None
-        return None
 
     def _follow(self, outputs: Sequence[Node]) -> None:
         for node in ordered(outputs):
@@ -180,15 +137,15 @@ class Separation:
                 counter = self._counter(node, [flows[0], *flows[2:]]) if by_own_rows else counter
             else:
                 owners = self._owners(node, arrays)
-        except _Conflict:
+        except Conflict:
             raise error_at((mover or node).location, self._messages.mixes) from None
         if owners is None:
             counter = None if counter and self._is_same_for_all(node, counter) else counter
             if not counter and self._count in node.shape:  # each token has a copy of its own
                 axis = node.shape.index(self._count)
-                owners = _spaced(self._order, axis, len(node.shape) - axis - 1)
+                owners = with_axes(self._order, axis, len(node.shape) - axis - 1)
         elif mover or node.op in ("slice", "reverse", "pad", "gather"):
-            mover = None if self._layout(owners) else mover or node
+            mover = None if find_layout(owners, self._count) else mover or node
         return _Flow(owners, counter, mover, is_copied)
 
     def _counter(self, node: Node, flows: Sequence[_Flow]) -> Node | None:
@@ -229,32 +186,32 @@ class Separation:
         if node.op in ("dot", "reduce") and self._spans_tokens(
             [node.operands[0].shape[n] for n in summed[0]]
         ):
-            raise _Conflict
+            raise Conflict
         if all(array is None for array in arrays) or 0 in node.shape:
             return None
         if node.op in MOVES:
             return self._move(node, arrays)
         if node.op == "reduce":
-            return _reduced(_or_nobody(arrays[0], node.operands[0]), summed[0])
+            return reduced(or_nobody(arrays[0], node.operands[0]), summed[0])
         if node.op == "dot":
-            return self._dot(node, arrays)
+            return of_dot(node, arrays)
         if node.op == "all-gather" and arrays[0] is not None and arrays[0].shape[summed[0][0]] > 1:
-            raise _Conflict
-        return _merged(*arrays)
+            raise Conflict
+        return merged(*arrays)
 
     def _move(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:
-        full = [_or_nobody(array, operand) for array, operand in zip(arrays, node.operands, strict=True)]
+        full = [or_nobody(array, operand) for array, operand in zip(arrays, node.operands, strict=True)]
         if node.op == "concatenate":
             # Parts that hold only some of the tokens, as a loop makes them, must all be computed alike.
             parts = zip(node.operands, arrays, strict=True)
-            partial = [part for part, x in parts if x is not None and len(_tokens(x)) < self._count]
+            partial = [part for part, x in parts if x is not None and len(tokens_in(x)) < self._count]
             if len({self._recipe(part) for part in partial}) > 1:
-                raise _Conflict
+                raise Conflict
             (axis,) = node.attrs["dimensions"]
             if not partial and all(array.shape[axis] == 1 for array in full):
-                return _merged(*arrays)
+                return merged(*arrays)
         owners = folding.moved(node, full)
-        return None if (owners == _NOBODY).all() else owners
+        return None if (owners == NOBODY).all() else owners
 
     def _recipe(self, node: Node) -> int:
         """A hash of the arithmetic behind a node, which leaves out how tokens were moved."""
@@ -268,17 +225,6 @@ class Separation:
                     inputs[0] if unchanged else hash((each.composite or each.op, detail, inputs))
                 )
         return self._recipes[node]
-
-    def _dot(self, node: Node, arrays: Sequence[Array | None]) -> Array | None:
-        sides, batched = [], len(node.attrs["batch"][0])
-        for side, (array, operand) in enumerate(zip(arrays, node.operands, strict=True)):
-            batch, summed = node.attrs["batch"][side], node.attrs["contracting"][side]
-            free = [axis for axis in range(len(operand.shape)) if axis not in (*batch, *summed)]
-            if array is not None:
-                array = _reduced(array.transpose([*summed, *batch, *free]), range(len(summed)))
-            others = len(node.shape) - batched - len(free)
-            sides.append(_spaced(array, others * side, others * (1 - side), batched))
-        return _merged(*sides)
 
     def _indices(self, node: Node) -> tuple[Array, list[Array]]:
         """Some values of an index: one as ids and positions count up, and some with all tokens alike.
@@ -321,38 +267,29 @@ class Separation:
     def _gather(self, node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, bool]:
         """The result's owners, and whether counting served only to find each token's own rows."""
         (table, index), axis, rank = arrays, node.attrs["axis"], len(node.operands[1].shape) - 1
-        chooser = _spaced(None if index is None else index[..., 0], axis, len(node.shape) - axis - rank)
+        chooser = with_axes(None if index is None else index[..., 0], axis, len(node.shape) - axis - rank)
         if table is None or table.shape[axis] == 1:
-            return _merged(
-                _spaced(None if table is None else table.squeeze(axis), rank, 0, axis), chooser
+            return merged(
+                with_axes(None if table is None else table.squeeze(axis), rank, 0, axis), chooser
             ), False
         varied, samples = self._indices(node.operands[1])
         taken = [compact(folding.gathered(node, table, each)) for each in (varied, *samples)]
-        return _merged(*taken, chooser), self._are_evenly_spaced(samples)
+        return merged(*taken, chooser), self._are_evenly_spaced(samples)
 
     def _scatter(self, node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, bool]:
         """The same for a scatter."""
         if all(array is None for array in arrays):
             return None, False
         index, updates = node.operands[1:]
-        chooser = _spaced(None if arrays[1] is None else arrays[1][:, 0], 0, len(node.shape) - 1)
-        new, before = _or_nobody(_merged(arrays[2], chooser), updates), _or_nobody(arrays[0], node)
+        chooser = with_axes(None if arrays[1] is None else arrays[1][:, 0], 0, len(node.shape) - 1)
+        new, before = or_nobody(merged(arrays[2], chooser), updates), or_nobody(arrays[0], node)
         shape = np.broadcast_shapes((node.shape[0], *before.shape[1:]), (1, *new.shape[1:]))
         owners = np.array(np.broadcast_to(before, shape))
         varied, samples = self._indices(index)
         for sample in (varied, *samples):
             rows = expanded(sample, 0, index.shape[0])[:, 0].clip(0, len(owners) - 1)
             owners[rows] = written = np.maximum(old := owners[rows], new)
-            clash = (owners[rows] != written) | ((old != new) & (old != _NOBODY) & (new != _NOBODY))
-            if clash.any() or len(_tokens(written)) not in (0, self._count):
-                raise _Conflict
+            clash = (owners[rows] != written) | ((old != new) & (old != NOBODY) & (new != NOBODY))
+            if clash.any() or len(tokens_in(written)) not in (0, self._count):
+                raise Conflict
         return compact(owners), compact(written).shape[0] > 1 and self._are_evenly_spaced(samples)
-
-
-def varying_constants(pairs: dict[Node, Node]) -> set[Node]:
-    """The constants of one trace that hold other numbers in a trace with another token count."""
-
-    def numbers(node: Node) -> bytes:
-        return bytes(np.unique(node.attrs["value"]).tobytes())
-
-    return {a for a, b in pairs.items() if a.op == "constant" and numbers(a) != numbers(b)}

@@ -20,6 +20,7 @@ from nxgraph.registry import Architecture, Config
 
 # These primes are above the largest step. The spare ones serve a model that has a multiple of the first.
 _SIZES, _PROOF, _SPARE = Sizes(1031, 1039), Sizes(1033, 1049), Sizes(1051, 1061)
+_SMALL = (Sizes(13, 1039), Sizes(17, 1039))
 
 
 def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
@@ -55,6 +56,8 @@ class TracedModel:
             # for an axis of tokens. So a trace for one device, with other primes, decides.
             traced = self._trace(1, _SPARE)
             self.taps = self._separate(traced, self._compare(traced, 1)[1])
+        if not self._resizable:
+            self._check_small_steps()
         self._tables = [Table(lookup, *traced.body.inputs) for lookup in traced.lookups]
         for table in self._tables:
             table.require_ids(self.vocab_size)
@@ -64,7 +67,7 @@ class TracedModel:
         proof = self._trace(tp, _PROOF).outputs
         with Trace(tp):
             resized = _resizer(traced.sizes, _PROOF).graph(traced.outputs)
-        counters = mixing.varying_constants(resizing.paired(traced.outputs, proof) or {})
+        counters = resizing.varying_constants(traced.outputs, proof)
         if resizing.equal(resized, proof):
             return True, counters
         if not resizing.equal(traced.outputs, self._trace(tp, traced.sizes).outputs):
@@ -89,6 +92,14 @@ class TracedModel:
             for graph in (traced.body, traced.head)
             for name, node in graph.taps.items()
         }
+
+    def _check_small_steps(self) -> None:
+        """Each bucket will have a trace of its own, and a function may do other things with few tokens."""
+        first, second = (self._trace(1, sizes) for sizes in _SMALL)
+        try:
+            self._separate(first, resizing.varying_constants(first.outputs, second.outputs))
+        except Error:  # A width may be a multiple of one small prime, but hardly of both.
+            self._separate(second, resizing.varying_constants(second.outputs, first.outputs))
 
     def longest(self, length: int) -> int:
         """The most tokens, up to `length`, that the model's position tables allow a sequence."""

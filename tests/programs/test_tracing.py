@@ -89,6 +89,8 @@ MIXERS = [
     lambda x: x * nx.pad(nx.ones((1, 1)), [(0, len(x) - 1), (0, 0)]),
     lambda x: x * nx.concatenate([nx.zeros(1), nx.ones(len(x) - 1)])[:, None],
     lambda x, ids: x[nx.where(ids == 151643, 0, nx.arange(len(x)))],
+    lambda x: nx.stack([row / len(x) for row in x]),
+    lambda x: (nx.cumsum(x, 0) if len(x) < 600 else x) + np.zeros((len(x), 1)),
     lambda x: x / len(x),
     lambda x: x * np.log(len(x)),
     lambda x: x * nx.ones(len(x)).sum(),
