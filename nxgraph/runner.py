@@ -14,7 +14,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
 from nxgraph.hlo import Module
-from nxgraph.nn.sampler import log_softmax
+from nxgraph.nn.sampler import token_logprob
 from nxgraph.programs.batch import (
     Batch,
     HeadLayout,
@@ -174,11 +174,10 @@ class Runner:
     def _row_output(
         self, n: int, row: SamplingRow, token: int, logits: Array, taps: dict[str, Array]
     ) -> RowOutput:
-        scored = row.scored_token is not None and token >= 0
         return RowOutput(
             token,
             logits if row.return_logits else None,
-            float(log_softmax(logits)[row.scored_token]) if scored else None,
+            None if row.scored_token is None or token < 0 else token_logprob(logits, row.scored_token),
             {name: self.programs.model.taps[name].part(x, range(n, n + 1), 0) for name, x in taps.items()},
         )
 

@@ -99,3 +99,10 @@ def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
     result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
     return result
+
+
+def token_logprob(logits: Array, token: int) -> float:
+    """`log_softmax(logits)[token]`, with one temporary array in place of three."""
+    shifted = logits - logits.max()
+    own = shifted[token]
+    return float(own - np.log(np.exp(shifted, out=shifted).sum()))

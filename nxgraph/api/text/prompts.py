@@ -39,10 +39,15 @@ def to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _are_plain_ints(values: Sequence[Any]) -> bool:
+    """A quick test for the usual form of a long prompt, which spares a loop in Python."""
+    return set(map(type, values)) == {int}
+
+
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether they came as a batch. Every item counts, since any may be a bad prompt."""
     prompts = to_python(prompts)
-    if not isinstance(prompts, list | tuple) or not prompts:
+    if not isinstance(prompts, list | tuple) or not prompts or _are_plain_ints(prompts):
         return [prompts], False
     items = list(map(to_python, prompts))
     if any(isinstance(item, list | tuple) for item in items):
@@ -119,6 +124,8 @@ class PromptEncoder:
         if len(ids) > self._limit:
             raise Error(f"the prompt has {len(ids)} tokens, more than the limit of {self._limit}")
         last = self._vocab_size - 1
+        if _are_plain_ints(ids) and min(ids) >= 0 and max(ids) <= last:
+            return list(ids)
         for token in ids:
             if not isinstance(token, int | np.integer) or isinstance(token, bool) or not 0 <= token <= last:
                 raise Error(f"{token!r:.80} is not a token id: the vocabulary has ids from 0 to {last}")
