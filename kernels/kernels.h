@@ -14,7 +14,6 @@ using Index = int64_t;
 // int8 is packed as 16-bit elements, each a pair of neighbours along the depth.
 constexpr Index kStrip = 32;
 constexpr Index kGroup = 32;  // int8 weights that share a scale
-constexpr Index kPage = 16;   // tokens in a page of the KV pool
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -67,25 +66,6 @@ struct Linear {
   Index fan_out;  // consecutive rows that share one row of x
 };
 
-struct Rotary {
-  const float *cos, *sin;  // [tokens, pairs]
-  Index pairs;
-  bool interleaved;
-};
-
-struct Attention {
-  const float *q, *k, *v;
-  float *pool, *out;
-  const int32_t *positions, *slots, *tables;
-  const int32_t* sequences;  // each token's row of `tables`, or null if there is only one
-  const float* slopes;       // or null
-  Rotary rotary;
-  Index tokens, heads, kv_heads, key_size, value_size, pages, num_tables, table_width;
-  Index window;  // 0 for none
-  float scale;
-  float softcap;  // 0 for none
-};
-
 // As in nxgraph/nn/sampler.py.
 struct Sampling {
   const uint8_t* mask;
@@ -95,6 +75,7 @@ struct Sampling {
   Index rows, vocabulary, block_size;
 };
 
+struct Attention;
 class Threads;
 
 struct Kernels {
@@ -106,6 +87,9 @@ struct Kernels {
   void (*attention)(const Attention&, Threads&);
   void (*choose)(const Sampling&, Threads&);
 };
+
+// The best build that this CPU runs, unless NXGRAPH_ISA names a lesser one.
+const Kernels& kernels();
 
 namespace baseline {
 extern const Kernels kKernels;

@@ -5,6 +5,8 @@
 //
 // The pool has the layout KEYS_TRANSPOSED of nxgraph/nn/state.py: within a page, each KV head holds its
 // values [kPage, value_size], then its keys [key_size, kPage].
+#include "../attention.h"
+
 #include "functions.h"
 #include "isa.h"
 #include "tiles.h"

@@ -59,7 +59,7 @@ class XlaBackend:
         if self._kernels:
             target, layout = Target(kind, tp, self._kernels.rewriter()), PageLayout.KEYS_TRANSPOSED
             self.platform = Platform(
-                target, Bucketing.RAGGED, PoolMemory.LAZY, cpu.lowerings.PAGE_SIZE, layout
+                target, Bucketing.RAGGED, PoolMemory.LAZY, cpu.attention.PAGE_SIZE, layout
             )
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE

@@ -11,7 +11,7 @@ from folders import CONFIG, weights, write
 
 import nxgraph as nx
 from nxgraph.api.loading import read_config
-from nxgraph.backends.cpu.library import thread_count
+from nxgraph.native import thread_count
 from nxgraph.util import control_groups, host
 
 

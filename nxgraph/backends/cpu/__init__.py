@@ -4,10 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import lowerings
+from nxgraph.backends.cpu import attention, lowerings
 from nxgraph.backends.cpu.fusion import fuse
-from nxgraph.backends.cpu.library import library, thread_count
 from nxgraph.graph.rewriter import Rewriter
+from nxgraph.native import library, thread_count
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ def kernels() -> Kernels | None:
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
         threads=threads,
-        handlers={target: loaded[target] for target in lowerings.TARGETS},
+        handlers={target: loaded[target] for target in (*lowerings.TARGETS, *attention.TARGETS)},
     )

@@ -7,8 +7,6 @@ from nxgraph.graph.composite import Composite, composite
 from nxgraph.graph.node import Node
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.activations import activation_op
-from nxgraph.nn.paged import paged_attention
-from nxgraph.nn.rotary import rotate_op
 
 
 class Call(NamedTuple):
@@ -50,15 +48,6 @@ def fused_linear(
     first = activation_op(first, activation) if activation else first
     first = first * others.pop() if gated else first
     return first if residual is None else first + residual, *others
-
-
-@composite
-def rotary_attention(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, **attention: Any
-) -> tuple[Tensor, Tensor]:
-    """Rotate the queries and keys, then do paged attention."""
-    q, k = (rotate_op(x, cos, sin, interleaved) for x in (q, k))
-    return paged_attention(q, k, **attention)
 
 
 @composite

@@ -9,15 +9,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nxgraph.backends.cpu.fused import Call, fused_linear, rotary_attention, spinning_all_reduce
+from nxgraph.backends.cpu.attention import fuse_rotary
+from nxgraph.backends.cpu.fused import Call, fused_linear, spinning_all_reduce
 from nxgraph.backends.cpu.lowerings import ACTIVATIONS, FORMATS, NORMS
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
 from nxgraph.nn.activations import activation_op
 from nxgraph.nn.experts import expert_linear_op
 from nxgraph.nn.linear import linear_op
-from nxgraph.nn.paged import paged_attention
-from nxgraph.nn.rotary import rotate_op
 
 
 @dataclass(frozen=True)
@@ -106,13 +105,6 @@ def _collectives_form_a_chain(nodes: Sequence[Node]) -> bool:
     return True
 
 
-def _has_rotations(attention: Node) -> bool:
-    """Whether the queries and the keys were just rotated by the same angles."""
-    q, k = attention.named["q"], attention.named["k"]
-    rotated = q.composite is rotate_op and k.composite is rotate_op
-    return rotated and q.operands[1:] == k.operands[1:] and q.attrs == k.attrs and q.dtype == float32
-
-
 def _operands(node: Node, new: dict[Node, Node], prefix: str = "") -> dict[str, Node]:
     """A composite's operands other than `x`, in the new graph."""
     # A sibling layer's weights may not have been visited yet, but weights never change.
@@ -135,12 +127,6 @@ def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
     return fused_linear.deferred(operands, attrs, specs, layers[0].location).results()
 
 
-def _rotary_attention(node: Node, new: dict[Node, Node]) -> Node:
-    q, k = node.named["q"], node.named["k"]
-    operands = _operands(node, new) | _operands(q, new) | {"q": new[q.named["x"]], "k": new[k.named["x"]]}
-    return rotary_attention.deferred(operands, node.attrs | q.attrs, node.type, node.location)
-
-
 def fuse(outputs: list[Node], tp: int, threads: int) -> list[Node]:
     """Match patterns in the old graph, and build their composites on the operands of the new one."""
     nodes = ordered(outputs)
@@ -153,8 +139,8 @@ def fuse(outputs: list[Node], tp: int, threads: int) -> list[Node]:
         elif fusion := fusions.get(node):
             if node not in new:  # The first of several sibling layers makes the call for them all.
                 new |= zip(fusion.layers if fusion.plain else [node], _fused_linear(fusion, new), strict=True)
-        elif node.composite is paged_attention and _has_rotations(node):
-            new[node] = _rotary_attention(node, new)
+        elif attention := fuse_rotary(node, new):
+            new[node] = attention
         elif node.op == "all-reduce" and may_spin and node.operands[0] in fusions:
             new[node] = spinning_all_reduce.deferred(
                 {"x": new[node.operands[0]]}, {}, node.type, node.location

@@ -7,11 +7,11 @@ import weakref
 
 import numpy as np
 
-from nxgraph.backends.cpu.library import library
 from nxgraph.graph import dtypes
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.recipes import derive
+from nxgraph.native import library
 from nxgraph.util.arithmetic import ceil_div
 
 # As in kernels/kernels.h.

@@ -1,101 +1,22 @@
 """Each CPU kernel and fusion against its portable definition, and its independence of rows and chunks."""
 
 import dataclasses
-import math
-import zlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
+from kernel_programs import Program, assert_matches_portable, normal, run, seeded
 
 import nxgraph as nx
-from nxgraph import backends, nn, quant
+from nxgraph import nn
 from nxgraph.backends import cpu
 from nxgraph.backends.cpu import fused
 from nxgraph.backends.cpu.lowerings import ACTIVATIONS
-from nxgraph.checkpoint.shards import shards
-from nxgraph.graph.node import Spec, ordered
-from nxgraph.graph.tensor import placeholder
-from nxgraph.graph.trace import Trace
-from nxgraph.graph.weights import Manifest
-from nxgraph.hlo import lower
-from nxgraph.nn import paged, sampler
-from nxgraph.nn.attention import local_heads
-from nxgraph.nn.state import PageLayout
-from nxgraph.ops.collectives import replicate
-from nxgraph.util.arithmetic import ceil_div
+from nxgraph.nn import sampler
 
 STORAGE = ["float32", "bfloat16", "float16", "int8"]
-PAGE = 16
-
-
-def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-class Checkpoint(NamedTuple):
-    """Holds any tensor that is asked for: seeded by its name, and scaled to keep results near 1."""
-
-    dtype: np.dtype
-
-    def spec(self, name):
-        return Spec((), self.dtype)
-
-    def read(self, stored):
-        values = normal(*stored.shape, seed=zlib.crc32(stored.name.encode()))
-        return (values / (math.sqrt(stored.shape[-1]) if len(stored.shape) > 1 else 1)).astype(self.dtype)
-
-
-class Program:
-    """`function(weights, *tensors)`, compiled for arrays like `arrays`."""
-
-    def __init__(self, function, arrays, *, kernels=True, storage="bfloat16", compute="float32", tp=1):
-        checkpoint = Checkpoint(np.dtype("bfloat16" if storage == "int8" else storage))
-        manifest = Manifest(np.dtype(compute), checkpoint, True, quant.FORMATS.get(storage))
-        self.backend = backends.create("cpu", tp, kernels=kernels)
-        target = self.backend.platform.target
-        with Trace(tp):
-            inputs = [placeholder(Spec(array.shape, array.dtype)) for array in arrays]
-            outputs = [replicate(y).node for y in function(nx.Weights(manifest), *inputs)]
-        self.nodes = ordered(target.rewrite(outputs, tp))
-        self.module = lower("test", [x.node for x in inputs], outputs, target)
-        self.weights = [
-            self.backend.put(shards(source, checkpoint.read, tp)) for source in self.module.weights
-        ]
-        (self.executable,) = self.backend.compile([self.module], keep=False)
-
-    def __call__(self, *arrays):
-        return [np.array(self.backend.get(y)) for y in self.executable([*arrays, *self.weights])]
-
-    @property
-    def work(self):
-        """The operations that compute, with kernels under their own names."""
-        idle = ("input", "weight", "constant", "reshape", "get-tuple-element")
-        names = [node.attrs.get("target", node.name) for node in self.nodes if node.op not in idle]
-        return [name.replace("nxgraph_", "kernel:") for name in names]
-
-
-def run(function, *arrays, **options):
-    return Program(function, arrays, **options)(*arrays)
-
-
-def assert_matches_portable(function, *arrays, work, tolerance=1e-5, **options):
-    """Only `work` is left after the rewrite, and it errs by at most `tolerance` of the largest result."""
-    tuned = Program(function, arrays, **options)
-    assert work is None or tuned.work == work
-    if options.get("storage") == "int8":  # inputs are rounded to 16 bits
-        tolerance = max(tolerance, 1e-4)
-    for ours, theirs in zip(tuned(*arrays), run(function, *arrays, kernels=False, **options), strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
-        assert np.abs(ours - theirs).max() <= tolerance * max(np.abs(theirs).max(), 1)
 
 
 def block(w, x):
@@ -260,128 +181,6 @@ def test_norms(shape):
         return *rms, nn.layer_norm(w["c"], x), nn.layer_norm(w["d"], x, bias=False), nn.layer_norm(None, x)
 
     assert_matches_portable(norms, normal(*shape) + 1, work=["kernel:norm"] * 6)
-
-
-class Layer(NamedTuple):
-    """An attention layer."""
-
-    kv_heads: int = 2
-    group: int = 3
-    key_size: int = 20
-    value_size: int = 12
-    pairs: int = 8
-    interleaved: bool = False
-    window: int | None = None
-    softcap: float | None = None
-    alibi: bool = False
-    scale: float | None = None
-
-    def __call__(self, w, q, k, v, cos, sin, pool, positions, slots, tables, sequences=None):
-        if self.pairs:
-            q, k = (nn.rotate(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
-        slopes = nn.alibi_slopes(q.shape[1]) if self.alibi else None
-        options = dict(scale=self.scale, window=self.window, softcap=self.softcap, slopes=slopes)
-        local = local_heads(q, k, v, **options)
-        places = (positions, slots, tables, sequences)
-        return paged.paged_attention(
-            q, k, v, pool, *places, local.slopes, PageLayout.KEYS_TRANSPOSED, **local.options
-        )
-
-    def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False, return_pool=False):
-        """Run `steps`, each a list of (sequence, position), on a pool of NaN. Gives each token's result."""
-        width = ceil_div(max(lengths), PAGE)
-        tables = 1 + normal(len(lengths) * width).argsort().reshape(-1, width).astype(np.int32)
-        pool = np.full(
-            (tables.size + 1, self.kv_heads, PAGE * (self.key_size + self.value_size)), np.nan, np.float32
-        )
-        tables = np.pad(tables, [(0, 0), (0, spare_pages)])
-        sizes = [(self.kv_heads * self.group, self.key_size), (self.kv_heads, self.key_size)]
-        sizes += [(self.kv_heads, self.value_size), (self.pairs,), (self.pairs,)]
-        inputs = [normal(len(lengths), max(lengths), *size, seed=n) for n, size in enumerate(sizes)]
-        programs, results = {}, {}
-        for step in steps:
-            sequences, positions = np.array(step, np.int32).T.copy()
-            slots = tables[sequences, positions // PAGE] * PAGE + positions % PAGE
-            arrays = [*(x[sequences, positions] for x in inputs), pool, positions, slots, tables]
-            arrays += [] if one_table else [sequences]
-            if len(step) not in programs:
-                programs[len(step)] = Program(self, arrays, kernels=kernels)
-                assert ("kernel:attention" in programs[len(step)].work) == kernels
-                assert not (kernels and "rotate" in programs[len(step)].work)
-            out, pool = programs[len(step)](*arrays)
-            results |= zip(step, out, strict=True)
-        if return_pool:
-            return pool
-        return np.stack([results[token] for token in sorted(results)])
-
-
-def tokens_of(lengths):
-    return [(sequence, position) for sequence, length in enumerate(lengths) for position in range(length)]
-
-
-def chunks(tokens, size):
-    return [tokens[start : start + size] for start in range(0, len(tokens), size)]
-
-
-@st.composite
-def layers(draw):
-    key_size = draw(st.integers(1, 70))
-    return Layer(
-        kv_heads=draw(st.integers(1, 3)),
-        group=draw(st.integers(1, 7)),
-        key_size=key_size,
-        value_size=draw(st.integers(1, 70)),
-        pairs=draw(st.integers(0, key_size // 2)),
-        interleaved=draw(st.booleans()),
-        window=draw(st.none() | st.integers(1, 150)),
-        softcap=draw(st.sampled_from([None, 2.0, 50.0])),
-        alibi=draw(st.booleans()),
-    )
-
-
-@seeded(10)
-@given(layers(), st.lists(st.integers(1, 160), min_size=1, max_size=3))
-@example(Layer(), [300])
-@example(Layer(kv_heads=1, group=29, window=5), [140])
-def test_attention(layer, lengths):
-    steps, one_table = [tokens_of(lengths)], len(lengths) == 1
-    expected = layer.attend(lengths, steps, kernels=False, one_table=one_table)
-    np.testing.assert_allclose(
-        layer.attend(lengths, steps, one_table=one_table), expected, atol=1e-5, equal_nan=False
-    )
-
-
-def test_the_kernel_writes_its_pool_in_the_declared_layout():
-    layer, steps = Layer(pairs=0), chunks(tokens_of([37, 5]), 21)
-    ours, declared = (layer.attend([37, 5], steps, kernels=each, return_pool=True) for each in (True, False))
-    np.testing.assert_array_equal(ours, declared)
-
-
-def test_rotary_attention_is_defined_by_what_it_replaces(monkeypatch):
-    layer, steps = Layer(interleaved=True), [tokens_of([20])]
-    expected = layer.attend([20], steps)
-    monkeypatch.delitem(fused.rotary_attention.lowerings, "cpu")
-    # The definition rotates portably, and its paged attention is then lowered inside the body.
-    monkeypatch.setattr(Program, "work", ["kernel:attention"])
-    np.testing.assert_allclose(layer.attend([20], steps), expected, atol=1e-5, equal_nan=False)
-
-
-def test_attention_with_scores_in_the_millions():
-    layer, steps = Layer(scale=1e5), [tokens_of([140])]
-    expected = layer.attend([140], steps, kernels=False, one_table=True)
-    np.testing.assert_allclose(layer.attend([140], steps), expected, atol=1e-5, equal_nan=False)
-
-
-@pytest.mark.parametrize("layer", [Layer(), Layer(group=1, window=37, softcap=5.0, alibi=True)])
-def test_attention_does_not_depend_on_chunks_neighbours_or_tables(layer):
-    lengths = [290, 1, 129]
-    tokens = tokens_of(lengths)
-    whole = layer.attend(lengths, [tokens])
-    assert np.isfinite(whole).all()
-    np.testing.assert_array_equal(layer.attend(lengths, chunks(tokens, 1)), whole)
-    np.testing.assert_array_equal(layer.attend(lengths, chunks(tokens, 35), spare_pages=3), whole)
-    in_turns = sorted(tokens, key=lambda token: token[1])
-    np.testing.assert_array_equal(layer.attend(lengths, chunks(in_turns, 5)), whole)
 
 
 def sample(w, *operands):

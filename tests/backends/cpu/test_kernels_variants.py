@@ -4,9 +4,9 @@ import hashlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import test_attention_kernels as attention_tests
 import test_kernels as kernel_tests
 
 from nxgraph.backends.cpu import kernels
@@ -17,7 +17,7 @@ INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 def python(*arguments, **environment):
     done = subprocess.run(
         [sys.executable, *arguments],
-        env=os.environ | environment,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
         capture_output=True,
         text=True,
         check=False,
@@ -29,8 +29,10 @@ def python(*arguments, **environment):
 def digest():
     """Of linear layers, prefill and decode that are large enough to be divided among threads."""
     results = kernel_tests.run(kernel_tests.block, kernel_tests.normal(200, 45))
-    tokens = kernel_tests.tokens_of([300])
-    results.append(kernel_tests.Layer().attend([300], [tokens[:295], *kernel_tests.chunks(tokens[295:], 1)]))
+    tokens = attention_tests.tokens_of([300])
+    results.append(
+        attention_tests.Layer().attend([300], [tokens[:295], *attention_tests.chunks(tokens[295:], 1)])
+    )
     return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
 
 
@@ -42,7 +44,9 @@ def test_results_do_not_depend_on_the_thread_count(threads):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(kernels().isa)])
 def test_a_lesser_instruction_set(isa):
     check = f"from nxgraph.backends.cpu import kernels; assert kernels().isa == {isa!r}"
-    tests = f"import pytest; exit(pytest.main(['-xq', {str(Path(kernel_tests.__file__))!r}]))"
+    tests = (
+        f"import pytest; exit(pytest.main(['-xq', {kernel_tests.__file__!r}, {attention_tests.__file__!r}]))"
+    )
     python("-c", f"{check}; {tests}", NXGRAPH_ISA=isa)
 
 

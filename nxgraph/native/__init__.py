@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import sys
 from pathlib import Path
 
 from nxgraph.util import host
@@ -16,7 +15,7 @@ def _path() -> Path | None:
     if override := os.environ.get("NXGRAPH_KERNELS"):  # another build, such as that of scripts/sanitize
         return Path(override)
     # An editable install gives the package two folders: the sources, and what was built.
-    paths = [Path(folder, _NAME) for folder in sys.modules["nxgraph.backends.cpu"].__path__]
+    paths = [Path(folder, _NAME) for folder in __path__]
     return next((path for path in paths if path.exists()), None)
 
 
