@@ -21,8 +21,12 @@ _private: Any = _jax
 _client: Any = xla_client
 guard = ForkGuard("XLA")  # its clients share threads, so a child cannot make one of its own either
 
-# XLA hands large dots and reductions to YNNPACK, whose maximum and minimum drop NaN. It gets only the dots.
-_CPU_OPTIONS = [("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")]
+_CPU_OPTIONS = [
+    # XLA hands large dots and reductions to YNNPACK, whose maximum and minimum drop NaN. It gets only dots.
+    ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+    # The default schedule converts all the weights first, into fresh memory of twice their size.
+    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
+]
 
 
 def hlo_text(proto: bytes) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nxgraph.backends import cpu, disk_cache, handlers, pjrt
+from nxgraph.backends.cpu import portable
 from nxgraph.backends.protocol import Bucketing, Buffer, Executable, Platform, PoolMemory
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
@@ -63,8 +64,9 @@ class XlaBackend:
             )
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
-            target = Target(kind, tp, Rewriter(kind)) if kernels else Target(kind, tp)
-            self.platform = Platform(target, pool_memory=memory)
+            # No composite has a lowering for "portable".
+            rewriter = Rewriter(kind if kernels else "portable", composites=portable.LOWERINGS if on_cpu else {})
+            self.platform = Platform(Target(kind, tp, rewriter), pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}
 

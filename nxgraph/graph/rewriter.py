@@ -16,8 +16,9 @@ Lowering: TypeAlias = Callable[..., Any]
 class Rewriter:
     """Rewrites the graphs of one model or jitted function for a platform.
 
-    `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes. The
-    rewriter keeps each lowering and library as it first found them, so all of a model's buckets agree.
+    `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes, and
+    `composites` has some to use in place of the platform's. The rewriter keeps each lowering and library as
+    it first found them, so all of a model's buckets agree.
     """
 
     def __init__(
@@ -26,9 +27,10 @@ class Rewriter:
         *,
         fuse: Callable[[list[Node], int], list[Node]] | None = None,
         opcodes: Mapping[str, Lowering] | None = None,
+        composites: Mapping[Operation, Lowering] | None = None,
     ) -> None:
         self.platform, self._fuse, self._opcodes = platform, fuse, opcodes or {}
-        self._lowerings: dict[Operation, Lowering | None] = {}
+        self._lowerings: dict[Operation, Lowering | None] = dict(composites or {})
         self._libraries: dict[str, Library] = {}
 
     def __call__(self, outputs: list[Node], tp: int) -> list[Node]:

@@ -48,6 +48,8 @@ def instruction_fields(node: Node, tp: int) -> dict[str, Any]:
             return {"padding_config": {"dimensions": edges}}
         case "all-reduce" | "all-gather":
             return {"replica_groups": [{"replica_ids": range(tp)}], "dimensions": attrs.get("dimensions", [])}
+        case "topk":
+            return {"k": attrs["k"], "largest": True}
         case "dot":
             return _dot(node)
         case "gather":

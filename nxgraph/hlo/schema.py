@@ -26,7 +26,7 @@ _MESSAGES = {
         ScatterNumbers scatter_dimension_numbers 48, ReplicaGroup[] replica_groups 49,
         Precision precision_config 51, bool constrain_layout 56, Shape[] operand_shapes_with_layout 57,
         string comparison_direction 63, Attributes frontend_attributes 68,
-        OperandAlias[] output_operand_aliasing 74, int32 custom_call_api_version 77""",
+        OperandAlias[] output_operand_aliasing 74, int32 custom_call_api_version 77, int64 k 81, bool largest 85""",
     "Shape": """int32 element_type 2, int64[] dimensions 3, Shape[] tuple_shapes 4, Layout layout 5,
         bool[] is_dynamic_dimension 6""",
     "Layout": "int64[] minor_to_major 1",

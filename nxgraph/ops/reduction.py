@@ -4,6 +4,7 @@ import math
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes, primitives
+from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import FLOATS
 from nxgraph.graph.sharding import PADDING
 from nxgraph.graph.tensor import Axes, Operand, Tensor, axes_of, axis_of, tensor
@@ -138,11 +139,16 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
 
 @op
 def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
-    """Return the last axis's `k` greatest entries, NaN first, and their indices. The graph grows with `k`."""
+    """Return the last axis's `k` greatest entries, NaN first, and their indices. Ties keep their order."""
     x = tensor(x)
-    size = x.shape[axis_of(x, -1)]
-    if k not in range(1, size + 1) or isinstance(k, float):
+    if k not in range(1, x.shape[axis_of(x, -1)] + 1) or isinstance(k, float):
         raise Error(f"cannot take the top {k} of {x}")
+    return top_k_op(x, int(k))
+
+
+def _top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Take the greatest entry `k` times, as Neuron cannot sort. The graph grows with `k`."""
+    size = x.shape[-1]
     index, free = shapes.arange(size), shapes.ones(x.shape, bool)
     nan, values, indices = elementwise.isnan(x), [], []
     least = min(elementwise.where(nan, dtypes.limits(x.dtype)[1], x), -1, keepdims=True)
@@ -153,3 +159,8 @@ def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
         values.append(best)
         indices.append(first)
     return shapes.concatenate(values, -1), shapes.concatenate(indices, -1)
+
+
+top_k_op = composite(_top_k)
+# Inlining it in the graph, not in the HLO, keeps the order of instructions that compiled folders have.
+top_k_op.lowering("neuron")(_top_k)
