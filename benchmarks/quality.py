@@ -8,7 +8,7 @@ import nxgraph as nx
 from benchmarks import common, results, text
 from benchmarks.common import GPT2, PYTHIA, SMOL
 from benchmarks.tables import table, verdict
-from nxgraph.engine.request import log_softmax
+from nxgraph.nn.sampler import log_softmax
 
 WINDOW = 512
 MOST_KL, MOST_PERPLEXITY_CHANGE = 0.005, 0.01

@@ -12,7 +12,7 @@ import numpy as np
 
 from nxgraph.engine.request import Processor, SamplingParams
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampler import log_softmax
+from nxgraph.nn.sampler import likeliest, log_softmax
 
 Ids: TypeAlias = Sequence[int] | Array
 _TOP_H_CANDIDATES = 100
@@ -139,19 +139,18 @@ def _entropies(logprobs: Array) -> Array:
     return entropies
 
 
-def _keep_mass(mass: float, ranks: Array, logits: Array) -> Array:
-    """Keeps tokens from the lowest rank up until they have this probability, and the ties of the last."""
-    allowed = np.flatnonzero(logits != -np.inf)
-    order = allowed[np.argsort(ranks[allowed])]
-    count = (np.exp(log_softmax(logits[order])).cumsum() < mass).sum()
-    return _keep(ranks <= ranks[order[min(count, len(order) - 1)]], logits)
+def _last_needed(mass: float, logits: Array) -> int:
+    """The index of the token with which these logits, taken in order, reach this probability."""
+    return min(int(np.searchsorted(np.exp(log_softmax(logits)).cumsum(), mass)), len(logits) - 1)
 
 
 def _top_h(share: float, _: Array, logits: Array) -> Array:
-    order = np.argsort(-logits)[:_TOP_H_CANDIDATES]
+    order = likeliest(logits, _TOP_H_CANDIDATES)
     entropy = _entropies(log_softmax(logits[order])).cumsum()
     count = max(1, (entropy <= share * entropy[-1]).sum())
-    return _keep(np.isin(np.arange(len(logits)), order[:count]), logits)
+    kept = np.full_like(logits, -np.inf)
+    kept[order[:count]] = logits[order[:count]]
+    return kept
 
 
 def _top_k(count: int, _: Array, logits: Array) -> Array:
@@ -160,7 +159,8 @@ def _top_k(count: int, _: Array, logits: Array) -> Array:
 
 
 def _top_p(mass: float, _: Array, logits: Array) -> Array:
-    return _keep_mass(mass, -logits, logits)
+    descending = -np.sort(-logits[logits != -np.inf])
+    return _keep(logits >= descending[_last_needed(mass, descending)], logits)
 
 
 def _min_p(share: float, _: Array, logits: Array) -> Array:
@@ -169,7 +169,9 @@ def _min_p(share: float, _: Array, logits: Array) -> Array:
 
 def _typical(mass: float, _: Array, logits: Array) -> Array:
     logprobs = log_softmax(logits)
-    return _keep_mass(mass, np.abs(logprobs + _entropies(logprobs).sum()), logits)
+    ranks, allowed = np.abs(logprobs + _entropies(logprobs).sum()), np.flatnonzero(logits != -np.inf)
+    order = allowed[np.argsort(ranks[allowed])]
+    return _keep(ranks <= ranks[order[_last_needed(mass, logits[order])]], logits)
 
 
 def _epsilon(least: float, _: Array, logits: Array) -> Array:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from nxgraph.api.running import require_success, run_all
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
@@ -41,13 +39,4 @@ def read_taps(engine: Engine, tokens: list[int], names: str | Sequence[str] | No
 
 
 def _run(engine: Engine, requests: Sequence[Request]) -> list[Array]:
-    def wait(index: int) -> Array:
-        request = requests[index]
-        request.join()
-        chunks, request.results = (
-            request.results,
-            [],
-        )  # Free each request's chunks as soon as they are joined.
-        return np.concatenate(chunks)
-
-    return require_success(run_all(engine, requests, wait))
+    return require_success(run_all(engine, requests, lambda n: requests[n].take_result()))

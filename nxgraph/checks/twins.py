@@ -120,5 +120,5 @@ def cached_logits(model: Model, tokens: list[int]) -> Array:
                 request.done.result()
             model.engine.cancel([parent for parent in parents if parent])
             parents = step
-            parts += list(np.concatenate(step[1].results))
+            parts += list(step[1].take_result())
     return np.stack(parts)

@@ -8,6 +8,7 @@ import numpy as np
 from nxgraph.engine import host_sampling
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.engine.request import Request
+from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampler import NOT_FINITE
 from nxgraph.programs.batch import Chunk, RowOutput, Sampling, SamplingRow, StepOutput
 
@@ -74,14 +75,13 @@ class ScheduledSequence(NamedTuple):
         request = self.request
         if not needed:
             return
+        results: Array | Sequence[object]
         if request.reads == "hidden":
             assert output.hidden is not None
             results = output.hidden[needed.start : needed.stop]
             is_finite = bool(np.isfinite(results).all())
         else:
-            results = np.array(
-                [row.logprob if request.reads == "score" else row.logits for row in rows], np.float32
-            )
+            results = [row.logprob if request.reads == "score" else row.logits for row in rows]
             is_finite = all(row.token != NOT_FINITE for row in rows)
         if not is_finite and request.taps is None:  # Taps are how users find where a NaN comes from.
             raise NotFinite

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampler import block_size, log_softmax
+from nxgraph.nn.sampler import block_size, likeliest, token_logprobs
 from nxgraph.programs.taps import Tap
 
 _DRAWN_AT_ONCE = 16  # Noise is drawn for this many positions, as starting a generator is slow.
@@ -65,7 +65,7 @@ class Request:
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
-    results: list[Array] = field(default_factory=list, init=False)
+    result: Array | None = field(default=None, init=False)  # what `reads` collects, one row per position
     sequence: CachedSequence | None = field(default=None, init=False)
     may_reuse_prefix: bool = field(default=True, init=False)
     _drawn: tuple[int, Array] | None = field(default=None, init=False)
@@ -134,21 +134,31 @@ class Request:
     def accept(self, token: int, logits: Array | None) -> None:
         self.tokens.append(token)
         if logits is not None and self.params.logprobs is not None:
-            logprobs, count = log_softmax(logits), min(self.params.logprobs, len(logits))
-            best = np.argpartition(-logprobs, count - 1)[:count] if count else ()
-            self.logprobs.append(float(logprobs[token]))
-            self.top_logprobs.append(
-                {int(n): float(logprobs[n]) for n in sorted(best, key=lambda n: -logprobs[n])}
-            )
+            best = likeliest(logits, self.params.logprobs).tolist()
+            own, *others = token_logprobs(logits, [token, *best])
+            self.logprobs.append(own)
+            self.top_logprobs.append(dict(zip(best, others, strict=True)))
         if (self.watch and self.watch(token)) or token in self.params.eos:
             self.finish_reason = "stop"
         elif not self.budget:
             self.finish_reason = "length"
 
-    def collect(self, results: Array) -> None:
-        """Take the hidden states, logits or scores of the next positions."""
-        self.read_from += len(results)
+    def collect(self, rows: Array | Sequence[Any]) -> None:
+        """Copy the hidden states, logits or scores of the next positions into `result`."""
+        remaining = len(self.tokens) - self.read_from
+        if self.result is None:
+            self.result = np.empty((remaining, *np.shape(rows[0])), np.float32)
+        for at, row in enumerate(rows, len(self.result) - remaining):
+            self.result[at] = row
+        self.read_from += len(rows)
         if self.read_from == len(self.tokens):
             self.finish_reason = "length"
-            results = results[:-1] if self.reads == "score" else results  # The last token has no successor.
-        self.results.append(np.array(results, np.float32))
+            if self.reads == "score":  # The last token has no successor.
+                self.result = self.result[:-1]
+
+    def take_result(self) -> Array:
+        """Wait for the end, and hand over what was read. A kept request then no longer holds it."""
+        self.join()
+        result, self.result = self.result, None
+        assert result is not None
+        return result

@@ -101,8 +101,23 @@ def log_softmax(logits: Array) -> Array:
     return result
 
 
-def token_logprob(logits: Array, token: int) -> float:
-    """`log_softmax(logits)[token]`, with one temporary array in place of three."""
+def token_logprobs(logits: Array, tokens: list[int]) -> list[float]:
+    """`log_softmax(logits)[tokens]`, with one temporary array in place of three."""
     shifted = logits - logits.max()
-    own = shifted[token]
-    return float(own - np.log(np.exp(shifted, out=shifted).sum()))
+    own = shifted[tokens]
+    result: list[float] = (own - np.log(np.exp(shifted, out=shifted).sum())).tolist()
+    return result
+
+
+def token_logprob(logits: Array, token: int) -> float:
+    return token_logprobs(logits, [token])[0]
+
+
+def likeliest(logits: Array, count: int) -> Array:
+    """The ids of the `count` greatest logits, greatest first. Of equal logits, the lower id comes first."""
+    if not (count := min(count, len(logits))):
+        return np.zeros(0, np.intp)
+    # Each of `count` parts has a logit that reaches the floor, so only those that reach it need sorting.
+    floor = logits[: len(logits) // count * count].reshape(count, -1).max(1).min()
+    ids = np.flatnonzero(logits >= floor)
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]

@@ -66,7 +66,7 @@ def require_cache(cache: int, room: int, option: str) -> None:
 
 
 def require_results(sizes: list[int]) -> None:
-    """Require room for results of these sizes. Concatenating the largest briefly needs a second copy."""
+    """Require room for results of these sizes. The largest counts twice, as it is copied in parts."""
     if (size := sum(sizes) + max(sizes)) > (room := host.available_memory()):
         raise Error(
             f"the results need {format_bytes(size)} of memory, and {format_bytes(room)} is available"

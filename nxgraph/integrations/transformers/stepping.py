@@ -64,12 +64,11 @@ class PagedCache:
                 requests[n] = distinct[key]
         self._compute(list(distinct.values()))
 
+        results = {request: request.take_result() for request in distinct.values()}
         logits = np.zeros((len(rows), last, self.model.vocab_size), np.float32)
         for n, request in requests.items():
-            begun = counts[n] > 0
-            logits[n, begun] = np.concatenate(request.results)[counts[n, begun] - 1 - starts[n]]
-        for request in distinct.values():
-            request.results = []
+            for column in np.flatnonzero(counts[n]):
+                logits[n, column] = results[request][counts[n, column] - 1 - starts[n]]
         self.ids, self._parents = ids, requests
         return torch.from_numpy(logits)
 
