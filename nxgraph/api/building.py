@@ -84,7 +84,7 @@ def build_runner(
                 return _load_weights(
                     checked_programs(None), device, functools.partial(random_tensor, weights)
                 )
-            if weights.to_download(weights.weight_files()):
+            if weights.to_download(weights.weight_files):
                 # A model that cannot run costs no download.
                 require_fit(checked_programs(None, lower_bound=True))
             checkpoint = Checkpoint(weights)

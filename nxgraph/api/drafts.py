@@ -32,7 +32,7 @@ def find(source: Source | None, target_tokenizer: Any) -> Draft:
     if source == "lookup":
         return "lookup"
     folder = Folder.find(source)
-    config = parse_config(folder.config())
+    config = parse_config(folder.config)
     tokenizer = None if target_tokenizer is None else load_tokenizer(folder, config)
     if tokenizer is not None:
         require_same_tokens(tokenizer, target_tokenizer)

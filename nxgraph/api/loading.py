@@ -23,14 +23,19 @@ from nxgraph.util.validation import whole_number
 @keywords.documented(LoadOptions)
 def load(source: Source, **options: Unpack[LoadOptions]) -> Model:
     """Load a model from a Hugging Face Hub id or a folder. docs/generation.md has each option's default."""
+    return load_with_folder(source, options)[0]
+
+
+def load_with_folder(source: Source, options: Mapping[str, Any]) -> tuple[Model, Folder]:
+    """The model, and the folder that it came from."""
     options = check_options(options)
     folder = Folder.find(source, options["revision"])
-    config = parse_config(folder.config())
+    config = parse_config(folder.config)
     tokenizer = load_tokenizer(folder, config)
     generation_config = load_generation_config(folder, config, tokenizer)
     engine = _start_engine(source, config, folder, tokenizer, options)
     memory.loaded[engine] = str(source)
-    return Model(str(source), engine, tokenizer, generation_config)
+    return Model(str(source), engine, tokenizer, generation_config), folder
 
 
 @keywords.documented(LoadOptions)
@@ -55,7 +60,7 @@ def read_config(source: Any, revision: str | None = None) -> Any:
         raise Error(f"only a Hub id has a revision: leave out revision={revision!r:.80}")
     if isinstance(source, str | os.PathLike):
         file = os.path.expanduser(source)
-        source = read_json(Path(file)) if os.path.isfile(file) else Folder.find(source, revision).config()
+        source = read_json(Path(file)) if os.path.isfile(file) else Folder.find(source, revision).config
     elif hasattr(source, "to_dict"):  # It leaves out a model type that transformers does not know.
         source = source.to_dict() | {"model_type": getattr(source, "model_type", None)}
     if not isinstance(source, Mapping):

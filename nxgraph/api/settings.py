@@ -80,6 +80,11 @@ def for_prompts(
     return result
 
 
+def _checked(name: str, value: Any) -> Any:
+    """Check a setting that has the same bounds in a call as in a generation config."""
+    return generation_config.READERS[name](name, value)
+
+
 def _sampling_params(
     given: Mapping[str, Any], read: Callable[[str], Any], length: int, room: int, index: int
 ) -> SamplingParams:
@@ -108,7 +113,7 @@ def _sampling_params(
     temperature = value("temperature", 1) if samples or read("do_sample") else 0
     if samples and given.get("temperature") is None:
         temperature = temperature or 1  # A checkpoint's 0 must not cancel the caller's top_k.
-    temperature = real_number("temperature", temperature, 0, 1e30)
+    temperature = _checked("temperature", temperature)
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None
     return SamplingParams(
@@ -117,8 +122,8 @@ def _sampling_params(
         temperature=temperature,
         top_k=whole_number("top_k", value("top_k", 0, used=temperature > 0), 0),
         top_p=real_number("top_p", value("top_p", 1, used=temperature > 0), 0, 1),
-        min_p=real_number("min_p", value("min_p", 0, used=temperature > 0), 0, 1),
-        repetition_penalty=real_number("repetition_penalty", value("repetition_penalty", 1), 1e-6, 1e6),
+        min_p=_checked("min_p", value("min_p", 0, used=temperature > 0)),
+        repetition_penalty=_checked("repetition_penalty", value("repetition_penalty", 1)),
         key=int.from_bytes(hashlib.sha256(f"{seed} {stream}".encode()).digest()[:8]),
         logprobs=None if logprobs is None else whole_number("logprobs", logprobs, 0),
         eos=tuple(read("eos_token_id") or ()),

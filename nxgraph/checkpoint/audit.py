@@ -29,8 +29,7 @@ def audit(manifest: Manifest, checkpoint: Checkpoint, config: Any = None) -> Non
             wrong.append((f"quantised {key}", f": it is {header.type_name}, which nxgraph does not read"))
         elif list(header.shape) != shape:
             wrong.append((f"misshapen {key}", f": it is {list(header.shape)}, the model needs {shape}"))
-    ignored = tuple(f"{key}." for name in manifest.ignored for key in checkpoint.spellings(name))
-    extra = [key for key in checkpoint.headers if key not in used and not f"{key}.".startswith(ignored)]
+    extra = manifest.not_ignored((key for key in checkpoint.headers if key not in used), checkpoint.spellings)
     harmless = leftovers(extra, used, checkpoint.wrapper, config)
     unused = _by_layers((key, "") for key in extra if key not in harmless)
     candidates = [key for key, _ in unused]

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,9 @@ class Folder:
             self.snapshot.download(absent)
         return [self.path / name for name in names if name in self]
 
+    @cached_property
     def config(self) -> dict[str, Any]:
+        """The values of config.json. They are read once, so callers must not change them."""
         if "config.json" not in self:
             raise Error(f"{self} has no config.json{self._contents_hint()}")
         values = read_json(self.path / "config.json")
@@ -94,7 +97,7 @@ class Folder:
             names.WEIGHTS_NAME,
             names.WEIGHTS_INDEX_NAME,
         ]
-        if (chosen := self.config().get("transformers_weights")) is not None:
+        if (chosen := self.config.get("transformers_weights")) is not None:
             if not str(chosen).endswith((".safetensors", ".safetensors.index.json")):
                 raise Error(f"transformers_weights must name a safetensors file or index, not {chosen!r:.80}")
             choices = [require_inside(chosen, "transformers_weights")]
@@ -104,6 +107,7 @@ class Folder:
             raise Error(f"the weights of {self} are not in the Hub's cache, and the Hub cannot be reached")
         raise Error(f"{self} has none of {', '.join(choices)}{self._contents_hint()}")
 
+    @cached_property
     def weight_files(self) -> dict[str, set[str]]:
         """Map each weight file to the tensors that the index lists for it. Only the index is fetched."""
         name = self._weights_name()

@@ -1,5 +1,6 @@
 """A checkpoint's generation config. transformers decides which keys exist and where they come from."""
 
+import copy
 import functools
 import json
 import math
@@ -54,7 +55,7 @@ def _legacy_values(folder: Folder, config: Any) -> dict[str, Any]:
     if config.model_type not in transformers.CONFIG_MAPPING:  # Its top_k may mean something else.
         return {}
     try:
-        found = transformers.GenerationConfig.from_model_config(folder.config())
+        found = transformers.GenerationConfig.from_model_config(copy.deepcopy(folder.config))
         return dict(json.loads(found.to_json_string(ignore_metadata=True)))
     except Exception as error:  # Its checks can raise any exception.
         raise Error(f"the generation settings in {folder}/config.json are not valid: {error}") from None

@@ -18,7 +18,7 @@ _COMPARED_AT_ONCE = 2**20
 class Checkpoint:
     def __init__(self, folder: Folder | Path) -> None:
         folder = folder if isinstance(folder, Folder) else Folder(folder)
-        listed = folder.weight_files()
+        listed = folder.weight_files
         readers = [files.reader(name) for name in listed]
         self._files = [read(path) for read, path in zip(readers, folder.fetch(*listed), strict=True)]
         self._file_of = {key: file for file in self._files for key in file.headers}

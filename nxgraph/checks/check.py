@@ -12,7 +12,6 @@ from nxgraph.api import loading
 from nxgraph.api.model import Model
 from nxgraph.api.options import LoadOptions
 from nxgraph.checkpoint import save
-from nxgraph.checkpoint.folder import Folder
 from nxgraph.checks import references, thresholds, twins
 from nxgraph.checks.comparing import Checker
 from nxgraph.checks.prompts import Prompts
@@ -62,8 +61,9 @@ def _opened(
         twins.require_same_function(source)
         yield source, None
     elif isinstance(source, str | os.PathLike):
-        with loading.load(source, **options) as model:
-            yield model, Folder.find(source, options.get("revision")).path
+        model, folder = loading.load_with_folder(source, options)
+        with model:
+            yield model, folder.path
     elif reference is None:
         with loading.from_config(source, **options) as model:
             yield model, None

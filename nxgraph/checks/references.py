@@ -39,9 +39,7 @@ def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report
     def build(config: Any) -> Any:
         module, missing = load(folder or scratch, None if config is model.config else config)
         if manifest.index is None:  # With no checkpoint to audit, a forgotten bias is zero on both sides.
-            ignored = tuple(f"{name}." for name in manifest.ignored)
-            missing = {name for name in missing if not f"{name}.".startswith(ignored)}
-            if forgotten := torch_side().randomise(module, missing):
+            if forgotten := torch_side().randomise(module, set(manifest.not_ignored(missing))):
                 report.note(f"the model does not declare the reference's {and_more(forgotten)}")
         return module
 

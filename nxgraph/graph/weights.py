@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, Protocol, TypeAlias, get_args
 
@@ -54,6 +54,11 @@ class Manifest:
     format: WeightFormat | None = None  # the format of the matrices, or None for plain floats
     declared: dict[str, Stored] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
+
+    def not_ignored(self, keys: Iterable[str], spellings: Callable[[str], list[str]] = lambda name: [name]) -> list[str]:
+        """The keys that are not at or under an ignored name. `spellings` gives the keys that a name may have."""
+        prefixes = tuple(f"{key}." for name in self.ignored for key in spellings(name))
+        return [key for key in keys if not f"{key}.".startswith(prefixes)]
 
 
 def sizes_and_sharding(shape: Sequence[Size]) -> tuple[Shape, Sharding | None]:

@@ -164,7 +164,10 @@ def sliced(x: Tensor, bounds: Sequence[tuple[int, int, int]]) -> Tensor:
 
 
 def slice_axis(x: Tensor, start: int, stop: int, axis: int) -> Tensor:
-    return sliced(x, [(start, stop, 1) if n == axis else (0, size, 1) for n, size in enumerate(x.shape)])
+    if stop - start == x.shape[axis]:
+        return x
+    collectives.require_whole(x, [axis], "slice")
+    return Tensor(primitives.slice_in_dim(x.node, start, stop, axis), x.sharding)
 
 
 @op

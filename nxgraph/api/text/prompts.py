@@ -86,12 +86,19 @@ class PromptEncoder:
         def render(escape: Callable[[str], str]) -> str:
             return chat_template.render(self._required_tokenizer(), prompt, escape, **variables)
 
-        text = render(self._escaper.escape)
+        escaper, risky = self._escaper, list[str]()
+
+        def escape(text: str) -> str:
+            if (escaped := escaper.escape(text)) != escaper.defuse(text):
+                risky.append(text)
+            return escaped
+
+        text = render(escape)
         self._check_text(text.replace(ESCAPE, ""))
         # A template that deletes words from a message could join what is left into a special token.
-        if self._escaper.count(text) > self._escaper.count(render(self._escaper.defuse)):
+        if risky and escaper.count(text) > escaper.count(render(escaper.defuse)):
             raise Error("the model's chat template would edit the text of a message into a special token")
-        return self._checked_ids(self._escaper.encode(text))
+        return self._checked_ids(escaper.encode(text))
 
     @cached_property
     def _escaper(self) -> Escaper:
