@@ -29,6 +29,7 @@ T = TypeVar("T")
 _Options: TypeAlias = tuple[str, int, bool]  # backend, tp, kernels
 
 _PROGRAMS_KEPT = 128
+_USUAL_TYPES = frozenset(dtypes.FLOATS + dtypes.INTEGERS)
 
 
 class _LruCache(Generic[T]):
@@ -84,6 +85,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _to_numpy(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray and leaf.dtype in _USUAL_TYPES:
+        return leaf
     if isinstance(leaf, Tensor):
         raise mistake(escaped(leaf))
     return dtypes.as_array(leaf) if _is_array(leaf) else leaf
@@ -93,9 +96,7 @@ def _traced(leaf: Any) -> Any:
     return placeholder(Spec(leaf.shape, leaf.dtype)) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _describe(leaf: Any) -> tuple[Any, Any]:
-    if isinstance(leaf, np.ndarray):
-        return leaf.shape, leaf.dtype
+def _describe_static(leaf: Any) -> tuple[Any, Any]:
     try:
         hash(leaf)
     except TypeError:
@@ -172,7 +173,7 @@ class Jitted:
         self._programs: _LruCache[Callable[[list[dtypes.Array]], Any]] = _LruCache()
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
-        return Lowered(self._trace(tree.map_leaves(_to_numpy, (args, kwargs)))[0])
+        return Lowered(self._trace(args, kwargs)[0])
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """The result as tensors, which show their shape, type and sharding. Nothing is compiled."""
@@ -184,14 +185,19 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing():
             return self._function(*args, **kwargs)
-        arguments = tree.map_leaves(_to_numpy, (args, kwargs))
-        program = self._programs.get(
-            tree.signature(_describe, arguments),
-            lambda: self._compiler.program(*self._trace(arguments)),
-        )
-        return program([leaf for leaf in tree.leaves(arguments) if isinstance(leaf, np.ndarray)])
+        arrays: list[dtypes.Array] = []
 
-    def _trace(self, arguments: Any) -> tuple[Module, Any]:
+        def describe(leaf: Any) -> tuple[Any, Any]:
+            if not isinstance(leaf := _to_numpy(leaf), np.ndarray):
+                return _describe_static(leaf)
+            arrays.append(leaf)
+            return leaf.shape, leaf.dtype
+
+        key = tree.signature(describe, args), tree.signature(describe, kwargs) if kwargs else None
+        return self._programs.get(key, lambda: self._compiler.program(*self._trace(args, kwargs)))(arrays)
+
+    def _trace(self, args: Any, kwargs: Any) -> tuple[Module, Any]:
+        arguments = tree.map_leaves(_to_numpy, (args, kwargs))
         target = self._compiler.backend.platform.target
         with Trace(target.tp):
             args, kwargs = traced = tree.map_leaves(_traced, arguments)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nxgraph.errors import Error
-from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Spec
+from nxgraph.graph.dtypes import Array, DType
+from nxgraph.graph.node import Shape, Spec
 from nxgraph.util.forking import ForkGuard
 from nxgraph.util.importing import keeping_random_state
 
@@ -21,6 +21,10 @@ _private: Any = _jax
 _client: Any = xla_client
 guard = ForkGuard("XLA")  # its clients share threads, so a child cannot make one of its own either
 
+_COPY, _SHARE = (
+    _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+    _private.HostBufferSemantics.ZERO_COPY,
+)
 _CPU_OPTIONS = [
     # XLA hands large dots and reductions to YNNPACK, whose maximum and minimum drop NaN. It gets only dots.
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
@@ -67,11 +71,13 @@ def devices(kind: str, count: int) -> "Devices":
 
 
 @functools.lru_cache(maxsize=4096)
-def _abstract(spec: Spec) -> Any:
-    return jax.core.ShapedArray(*spec)
+def _abstract(shape: Shape, dtype: DType) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
 
 
 def _replicated(devices: Sequence[Any]) -> Any:
+    if len(devices) == 1:  # jaxlib would call back into Python for each array on a mesh.
+        return jax.sharding.SingleDeviceSharding(devices[0])
     mesh = jax.sharding.Mesh(np.array(devices), ("tp",))
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
 
@@ -104,22 +110,25 @@ class Devices:
 
     def put(self, shards: Sequence[Array], *, copy: bool = True) -> Any:
         """Without `copy`, a CPU device may keep the arrays themselves, which must then never change."""
-        spec, kinds = Spec(shards[0].shape, shards[0].dtype), _private.HostBufferSemantics
-        kind = kinds.IMMUTABLE_ONLY_DURING_CALL if copy else kinds.ZERO_COPY
+        abstract, kind = _abstract(shards[0].shape, shards[0].dtype), _COPY if copy else _SHARE
+        if len(self._devices) == 1:
+            return _private.batched_device_put(
+                abstract, self._sharding, shards, self._devices, True, copy, kind
+            )
         parts = [
-            _private.batched_device_put(_abstract(spec), sharding, [shard], [device], True, copy, kind)
+            _private.batched_device_put(abstract, sharding, [shard], [device], True, copy, kind)
             for shard, device, sharding in zip(shards, self._devices, self._alone, strict=True)
         ]
-        if len(parts) == 1:
-            return parts[0]
-        return _private.ArrayImpl(_abstract(spec), self._sharding, parts, committed=True, _skip_checks=True)
+        return _private.ArrayImpl(abstract, self._sharding, parts, committed=True, _skip_checks=True)
 
     def get(self, buffer: Any, rank: int) -> Array:
         return np.asarray(buffer._arrays[rank] if rank else buffer)
 
     def wrappers(self, outputs: Sequence[Spec]) -> list[Any]:
         """Return the handlers that turn a program's results into buffers."""
-        return [pxla.global_aval_to_result_handler(_abstract(spec), self._sharding, True) for spec in outputs]
+        return [
+            pxla.global_aval_to_result_handler(_abstract(*spec), self._sharding, True) for spec in outputs
+        ]
 
     def run(self, executable: Any, arguments: Sequence[Any], wrappers: Sequence[Any]) -> list[Any]:
         count = len(self._devices)

@@ -65,7 +65,9 @@ class XlaBackend:
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
             # No composite has a lowering for "portable".
-            rewriter = Rewriter(kind if kernels else "portable", composites=portable.LOWERINGS if on_cpu else {})
+            rewriter = Rewriter(
+                kind if kernels else "portable", composites=portable.LOWERINGS if on_cpu else {}
+            )
             self.platform = Platform(Target(kind, tp, rewriter), pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}

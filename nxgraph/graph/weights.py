@@ -55,7 +55,9 @@ class Manifest:
     declared: dict[str, Stored] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
 
-    def not_ignored(self, keys: Iterable[str], spellings: Callable[[str], list[str]] = lambda name: [name]) -> list[str]:
+    def not_ignored(
+        self, keys: Iterable[str], spellings: Callable[[str], list[str]] = lambda name: [name]
+    ) -> list[str]:
         """The keys that are not at or under an ignored name. `spellings` gives the keys that a name may have."""
         prefixes = tuple(f"{key}." for name in self.ignored for key in spellings(name))
         return [key for key in keys if not f"{key}.".startswith(prefixes)]

@@ -139,7 +139,9 @@ def test_the_command_keeps_a_hub_id_and_its_revision(stand_ins, old, monkeypatch
 
 
 def test_the_error_comes_before_any_weights_are_looked_for(old, monkeypatch):
-    monkeypatch.setattr(Folder, "weight_files", property(lambda self: pytest.fail("it looked for the weights")))
+    monkeypatch.setattr(
+        Folder, "weight_files", property(lambda self: pytest.fail("it looked for the weights"))
+    )
     monkeypatch.setenv("NXGRAPH_NEURONX_CC", "true")  # It does nothing, like the placeholder on PyPI.
     with pytest.raises(nx.Error, match=r"(?s)is not a working Neuron compiler.*\nnxgraph compile "):
         nx.load(CHECKPOINT, compiled=old)

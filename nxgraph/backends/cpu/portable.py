@@ -11,7 +11,6 @@ from nxgraph.graph.rewriter import Lowering
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import emit
 from nxgraph.nn.linear import linear_op
-from nxgraph.ops.contraction import einsum
 from nxgraph.ops.elementwise import isnan, where
 from nxgraph.ops.indexing import take_along_axis
 from nxgraph.ops.reduction import top_k_op
