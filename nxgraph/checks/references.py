@@ -39,7 +39,8 @@ def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report
     def build(config: Any) -> Any:
         module, missing = load(folder or scratch, None if config is model.config else config)
         if manifest.index is None:  # With no checkpoint to audit, a forgotten bias is zero on both sides.
-            if forgotten := torch_side().randomise(module, set(manifest.not_ignored(missing))):
+            missing = set(manifest.not_ignored(missing))
+            if forgotten := torch_side().randomise(module, missing):
                 report.note(f"the model does not declare the reference's {and_more(forgotten)}")
         return module
 

@@ -1,5 +1,6 @@
 """The `nxgraph` command: a thin layer over the library."""
 
+import gc
 import io
 import os
 import signal
@@ -19,6 +20,8 @@ from nxgraph.cli.neuron import commands as neuron_commands
 
 # These libraries read their variables when they are imported, which happens later.
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CPP_MIN_LOG_LEVEL": "3"}
+# Imports make many objects and little garbage. Python's default would scan them all several times.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 @click.group(
@@ -42,6 +45,7 @@ def run(arguments: Sequence[str], *, own_process: bool = False) -> int:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
@@ -56,4 +60,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:  # It has been reported, and Python would report it again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # Python would scan every object again on its way out.
     sys.exit(code)

@@ -58,7 +58,7 @@ class Manifest:
     def not_ignored(
         self, keys: Iterable[str], spellings: Callable[[str], list[str]] = lambda name: [name]
     ) -> list[str]:
-        """The keys that are not at or under an ignored name. `spellings` gives the keys that a name may have."""
+        """The keys that are not at or under an ignored name. `spellings` gives a name's possible keys."""
         prefixes = tuple(f"{key}." for name in self.ignored for key in spellings(name))
         return [key for key in keys if not f"{key}.".startswith(prefixes)]
 

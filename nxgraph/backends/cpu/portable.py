@@ -32,12 +32,12 @@ def _barrier(x: Tensor) -> Tensor:
 
 
 def _stored(x: Tensor) -> Tensor:
-    """Make XLA compute `x` once. It repeats cheap operations in every loop that reads them, but no division."""
+    """Make XLA compute `x` once. It repeats cheap operations inside their readers, but never a division."""
     return x / _barrier(ones((), float32))
 
 
 def _times_row(matrix: Tensor, row: Tensor, terms: int) -> Tensor:
-    """Compute `matrix @ row`. One loop reads the matrix in order, converts it in registers, and adds terms."""
+    """Compute `matrix @ row`. One loop reads the matrix in order, converts it and makes partial sums."""
     shape = (-1, terms, _LANES)
     sums = (matrix.reshape(len(matrix), *shape) * _stored(row.reshape(shape))).sum(2).flatten(1)
     return _barrier(sums) @ _barrier(ones(sums.shape[1], float32))  # XLA's dot is quicker than its reduce.
