@@ -11,6 +11,7 @@ import numpy as np
 
 from nxgraph import backends
 from nxgraph.api.options import BackendName, DeviceOptions
+from nxgraph.backends.host_call import HostCall
 from nxgraph.backends.protocol import Backend, Bucketing, Executable
 from nxgraph.checkpoint.shards import shards
 from nxgraph.errors import Error
@@ -149,11 +150,13 @@ class _Compiler:
             key = (self._options, module.fingerprint)
             executable = _executables.get(key, lambda: backend.compile([module], keep=False)[0])
         ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
+        call = HostCall(backend, executable, module.inputs, ranks)
 
         def run(inputs: list[dtypes.Array]) -> Any:
             guard.check()
-            outputs = executable([np.array(x, order="C", copy=None) for x in inputs] + ranks)
-            arrays = [np.array(backend.get(output)) for output in outputs]
+            arrays = call(inputs)
+            if type(result) is _Output:
+                return arrays[0]
             return tree.map_leaves(
                 lambda leaf: arrays[leaf.number] if type(leaf) is _Output else leaf, result
             )

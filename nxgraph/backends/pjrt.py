@@ -25,6 +25,7 @@ _COPY, _SHARE = (
     _private.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
     _private.HostBufferSemantics.ZERO_COPY,
 )
+_ALIGNMENT = 64  # XLA copies an array that is aligned less well.
 _CPU_OPTIONS = [
     # XLA hands large dots and reductions to YNNPACK, whose maximum and minimum drop NaN. It gets only dots.
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
@@ -109,7 +110,7 @@ class Devices:
         return self._client.deserialize_executable(serialized, self._list, self._options)
 
     def put(self, shards: Sequence[Array], *, copy: bool = True) -> Any:
-        """Without `copy`, a CPU device may keep the arrays themselves, which must then never change."""
+        """Without `copy`, a CPU device may keep the arrays themselves, which must not change during a run."""
         abstract, kind = _abstract(shards[0].shape, shards[0].dtype), _COPY if copy else _SHARE
         if len(self._devices) == 1:
             return _private.batched_device_put(
@@ -120,6 +121,15 @@ class Devices:
             for shard, device, sharding in zip(shards, self._devices, self._alone, strict=True)
         ]
         return _private.ArrayImpl(abstract, self._sharding, parts, committed=True, _skip_checks=True)
+
+    def shared(self, spec: Spec) -> tuple[Array, Any] | None:
+        """An array and a buffer that are the same memory, if this is a single device that allows it."""
+        if self._client.platform != "cpu" or len(self._devices) > 1:
+            return None
+        memory = np.zeros(spec.nbytes + _ALIGNMENT, np.uint8)
+        array = np.ndarray(*spec, buffer=memory, offset=-memory.ctypes.data % _ALIGNMENT)
+        buffer = self.put([array], copy=False)
+        return (array, buffer) if buffer.unsafe_buffer_pointer() == array.ctypes.data else None
 
     def get(self, buffer: Any, rank: int) -> Array:
         return np.asarray(buffer._arrays[rank] if rank else buffer)

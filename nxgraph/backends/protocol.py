@@ -84,3 +84,11 @@ class CopiesRows(Protocol):
 
     def copy_row(self, buffers: Sequence[Buffer], source: int, destination: int) -> None:
         """`x[destination] = x[source]`, in place, in each buffer."""
+
+
+@runtime_checkable
+class SharesMemory(Protocol):
+    """A backend whose programs may read the host's arrays in place."""
+
+    def shared(self, spec: Spec) -> tuple[Array, Buffer] | None:
+        """An array and a buffer that are the same memory, or None. Write to it only between runs."""

@@ -112,6 +112,9 @@ class XlaBackend:
             (self._allocators[spec],) = self.compile([module], keep=False)
         return self._allocators[spec]([])[0]
 
+    def shared(self, spec: Spec) -> tuple[Array, Buffer] | None:
+        return self._devices.shared(spec)
+
     def get(self, buffer: Buffer, rank: int = 0) -> Array:
         return self._devices.get(buffer, rank)
 

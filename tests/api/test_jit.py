@@ -256,3 +256,16 @@ def test_mistakes_outside_a_trace():
     with pytest.raises(nx.Error, match="tp"):
         nx.jit(abs, tp=0)(X)
     assert_array_equal(same(X), X)
+
+
+def test_calls_that_share_input_buffers_keep_their_own_values():
+    identity = nx.jit(lambda x, scale, empty: (x, x * scale, empty))
+    double = nx.jit(lambda x: x * 2)
+
+    def call(n):
+        x = np.full((3, 2), n, np.float32).T
+        return identity(x, np.float32(n), X[:0])[:2], double(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        for n, ((same, squared), doubled) in enumerate(list(pool.map(call, range(200)))):
+            assert (same == n).all() and (squared == n * n).all() and (doubled == 2 * n).all()
