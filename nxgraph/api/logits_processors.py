@@ -15,6 +15,8 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampler import likeliest, log_softmax
 
 Ids: TypeAlias = Sequence[int] | Array
+# The length of a prefix, then the prefix, then the token that follows it.
+_Biases: TypeAlias = dict[int, dict[tuple[int, ...], dict[int, float]]]
 _TOP_H_CANDIDATES = 100
 
 
@@ -32,7 +34,7 @@ def build(params: SamplingParams, read: Callable[[str], Any], prompt_length: int
             in_graph.append(processors[-1])
 
     if biases := read("sequence_bias"):
-        add(_bias, {tuple(ids): bias for ids, bias in biases})
+        add(_bias, _by_prefix({tuple(ids): bias for ids, bias in biases}))
     if (penalty := read("encoder_repetition_penalty")) not in (None, 1):
         add(_penalize, 1 / penalty, prompt_length)
     if params.repetition_penalty != 1:
@@ -42,7 +44,8 @@ def build(params: SamplingParams, read: Callable[[str], Any], prompt_length: int
     if size := read("encoder_no_repeat_ngram_size"):
         add(_ban_ngrams, size, prompt_length)
     if words := read("bad_words_ids"):
-        add(_bias, {tuple(ids): -np.inf for ids in words if len(ids) > 1 or ids[0] not in params.eos})
+        banned = {tuple(ids): -np.inf for ids in words if len(ids) > 1 or ids[0] not in params.eos}
+        add(_bias, _by_prefix(banned))
     if params.min_new_tokens:
         add(_ban, params.eos, range(prompt_length + params.min_new_tokens), host_only=False)
     if forces_bos := (bos := read("forced_bos_token_id")) is not None and prompt_length == 1:
@@ -78,12 +81,19 @@ def _within(ids: Ids, logits: Array) -> Array:
     return within
 
 
-def _bias(biases: Mapping[tuple[int, ...], float], tokens: Array, logits: Array) -> Array:
-    """Adds each bias to the last token of its sequence, if the others came just before."""
-    recent = tuple(tokens[-max(map(len, biases), default=1) :].tolist())
+def _by_prefix(biases: Mapping[tuple[int, ...], float]) -> _Biases:
+    table: _Biases = {}
     for ids, bias in biases.items():
-        if ids[-1] < len(logits) and (len(ids) == 1 or recent[1 - len(ids) :] == ids[:-1]):
-            logits[ids[-1]] += bias
+        table.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], {})[ids[-1]] = bias
+    return table
+
+
+def _bias(biases: _Biases, tokens: Array, logits: Array) -> Array:
+    """Adds each bias to the last token of its sequence, if the others came just before."""
+    for length, by_prefix in biases.items():
+        if found := by_prefix.get(tuple(tokens[-length:].tolist()) if length else ()):
+            ids = _within(list(found), logits)
+            logits[ids] += np.array([found[token] for token in ids.tolist()], np.float32)
     return logits
 
 
@@ -126,7 +136,7 @@ def _favour_eos(eos: Ids, start: int, factor: float, tokens: Array, logits: Arra
 
 def _temperature(temperature: float, _: Array, logits: Array) -> Array:
     scaled: Array = (logits.astype(np.float64) - logits.max()) / temperature
-    return scaled
+    return scaled.astype(np.float32)  # numpy's exp is several times quicker in float32.
 
 
 def _keep(wanted: Array, logits: Array) -> Array:
@@ -141,7 +151,8 @@ def _entropies(logprobs: Array) -> Array:
 
 def _last_needed(mass: float, logits: Array) -> int:
     """The index of the token with which these logits, taken in order, reach this probability."""
-    return min(int(np.searchsorted(np.exp(log_softmax(logits)).cumsum(), mass)), len(logits) - 1)
+    totals = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
+    return int(np.searchsorted(totals, mass * totals[-1]))
 
 
 def _top_h(share: float, _: Array, logits: Array) -> Array:
