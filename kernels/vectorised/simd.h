@@ -156,4 +156,20 @@ NX_INLINE Ints dot_pairs(Ints a, Ints b) {
 
 #endif
 
+// The nearest float16 values, with ties to even.
+NX_INLINE Vec round_to_float16(Vec v) {
+  // Adding 2^13 times a value's power of two leaves 11 of its bits. Subnormals share the least exponent.
+  const Vec size = abs(v), shift = max(Vec(Ints(size) & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
+  const Vec rounded = size >= 65520.f ? splat(kInfinity) : size + shift - shift;
+  return Vec(Words(rounded) | (Words(v) & 0x80000000));
+}
+
+// The nearest values of a float type, as float32.
+NX_INLINE Vec round_to(Type type, Vec v) {
+  if (type == Type::kFloat16) return round_to_float16(v);
+  if (type != Type::kBFloat16) return v;
+  const Words bits = Words(v);
+  return v == v ? Vec((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(__builtin_nanf(""));
+}
+
 }  // namespace nxgraph::NX_ISA

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 
 from nxgraph.graph.custom_call import custom_call, lowering_trace
-from nxgraph.graph.dtypes import DType, float32, int32
+from nxgraph.graph.dtypes import DType, bfloat16, float16, float32, int32
 from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.trace import emit
 from nxgraph.native import library
+
+# The number of each float type in kernels/kernels.h.
+TYPES = {float32: 0, bfloat16: 1, float16: 2}
 
 # An optional operand that is absent is passed with no elements.
 _ABSENT = {
@@ -22,7 +26,17 @@ def operand(x: Tensor | None, dtype: DType = float32) -> Tensor:
     """Convert an operand for a kernel, which computes in float32 and indexes in int32."""
     if x is None:
         return Tensor(_ABSENT[dtype])
+    inner = x.node.operands[0] if x.node.op == "reshape" else x.node
+    if inner.attrs.get("exact") and dtype == float32:
+        return Tensor(inner.operands[0]).reshape(x.shape)
     return x if x.dtype == dtype else x.astype(dtype)
+
+
+def rounded(y: Tensor, dtype: DType) -> Tensor:
+    """Convert a float32 result that a kernel has rounded to `dtype`. The next kernel takes `y` itself."""
+    if dtype == float32:
+        return y
+    return Tensor(emit("convert", (y.node,), Spec(y.shape, dtype), exact=True))
 
 
 def has_kernel_for(*arguments: Any) -> bool:
