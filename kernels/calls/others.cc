@@ -6,19 +6,19 @@ namespace nxgraph {
 namespace {
 
 ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, float eps, float offset,
-                Index replicas) {
+ Index type, Index replicas) {
   const Index width = x.dimensions().back();
   Threads threads(replicas);
-  kernels().norm({NormKind(kind), optional<float>(weight), optional<float>(bias), eps, offset},
+  kernels().norm({NormKind(kind), optional<float>(weight), optional<float>(bias), eps, offset, Type(type)},
                  x.typed_data(), x.element_count() / width, width, out->typed_data(), threads);
   return ffi::Error::Success();
 }
 
 ffi::Error choose(U8 mask, F32 logits, F32 penalties, F32 params, F32 noise, ffi::Result<S32> out,
-                  Index replicas) {
+ ffi::RemainingRets margins, Index replicas) {
   Threads threads(replicas);
   kernels().choose({mask.typed_data(), logits.typed_data(), penalties.typed_data(), optional<float>(params),
-                    noise.typed_data(), out->typed_data(), logits.dimensions()[0], logits.dimensions()[1],
+                    noise.typed_data(), out->typed_data(), margins.empty() ? nullptr : (*margins.get<F32>(0))->typed_data(), logits.dimensions()[0], logits.dimensions()[1],
                     noise.dimensions().back()},
                    threads);
   return ffi::Error::Success();
@@ -40,10 +40,11 @@ ffi::Error empty(ffi::Result<Any>) { return ffi::Error::Success(); }
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_norm, norm, ffi::Ffi::Bind()
     .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>()
-    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("replicas"));
+    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("type")
+    .Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_choose, choose, ffi::Ffi::Bind()
-    .Arg<U8>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().Attr<Index>("replicas"));
+    .Arg<U8>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().RemainingRets().Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_all_reduce, sum_replicas, ffi::Ffi::Bind()
     .Ctx<ffi::RunId>().Arg<F32>().Arg<S32>().Ret<F32>().Attr<Index>("replicas"));

@@ -7,10 +7,11 @@
 
 namespace nxgraph::NX_ISA {
 
-void pack(const Unpacked& from, void* to, Threads& threads);
+void measure(const Unpacked& from, Index* offsets, Threads& threads);
+void pack(const Unpacked& from, const Index* offsets, const Matrix* exact, void* to, Threads& threads);
+void quantize(const Matrix& from, const Unpacked& to, Threads& threads);
 void linear(const Linear& call, Threads& threads);
-void embedding(const Matrix& table, Index depth, const int32_t* ids, Index rows, float* out);
-void norm_row(const Norm& norm, const float* x, Index width, float* out);
+void embedding(const Matrix& table, const int32_t* ids, Index rows, Type type, float* out, Threads& threads);
 void norm(const Norm& norm, const float* x, Index rows, Index width, float* out, Threads& threads);
 void attention(const Attention& call, Threads& threads);
 void choose(const Sampling& call, Threads& threads);

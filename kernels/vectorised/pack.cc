@@ -1,33 +1,177 @@
-// Lays a matrix out in strips, as kernels.h describes, while weights load.
+// Lays a matrix out in the strips of formats.h, while weights load.
+#include <new>
+
+#include "formats.h"
 #include "isa.h"
-#include "tiles.h"
 
 namespace nxgraph::NX_ISA {
 namespace {
 
-template <class T>
-void pack_as(const Unpacked& from, T* to, Threads& threads) {
-  constexpr Index kPiece = 128;  // of the depth: what is read and written at once stays in the first cache
-  threads.for_each(ceil_div(from.outputs, kStrip), [from, to](Index strip) {
-    for (Index begin = 0; begin < from.depth; begin += kPiece) {
-      const Index end = min(begin + kPiece, from.depth);
-      for (Index i = 0; i < kStrip; ++i) {
-        const Index output = strip * kStrip + i;
-        const T* row = static_cast<const T*>(from.data) + min(output, from.outputs - 1) * from.output_stride;
-        T* column = to + strip * from.depth * kStrip + (from.bfloat16 ? BFloat16::slot(i) : i);
-        for (Index k = begin; k < end; ++k) {
-          column[k * kStrip] = output < from.outputs ? row[k * from.depth_stride] : 0;
-        }
+// One strip's rows of a tensor. A last strip that is not full repeats the last row.
+struct StripRows {
+  const uint8_t* rows[kStrip];
+  Index stride;
+
+  StripRows(const Unpacked& from, const Strided& tensor, Index index) : stride(tensor.column_stride) {
+    const Index strips = ceil_div(from.outputs, kStrip);
+    const uint8_t* expert = static_cast<uint8_t*>(tensor.data) + index / strips * tensor.expert_stride;
+    for (Index i = 0; i < kStrip; ++i) {
+      rows[i] = expert + min(index % strips * kStrip + i, from.outputs - 1) * tensor.output_stride;
+    }
+  }
+
+  // Writes the columns from `begin` to `end` as [columns / Run, kStrip, Run]. Those past `width` are 0.
+  template <class T, Index Run>
+  void transpose(Index begin, Index end, Index width, uint8_t* out) const {
+    constexpr Index kSize = Run * sizeof(T);
+    const Index stride = this->stride, whole = stride == sizeof(T) ? min(end, width) / Run * Run : begin;
+    for (Index i = 0; i < kStrip; ++i) {
+      const uint8_t* row = rows[i];
+      uint8_t* to = out + i * kSize;
+      Index k = begin;
+      for (; k < whole; k += Run, to += kStrip * kSize) std::memcpy(to, row + k * sizeof(T), kSize);
+      for (; k < end; k += Run, to += kStrip * kSize) {
+        T run[Run];
+        for (Index n = 0; n < Run; ++n) run[n] = k + n < width ? load<T>(row + (k + n) * stride) : 0;
+        std::memcpy(to, run, kSize);
       }
     }
-  });
+  }
+};
+
+// It goes a span at a time, so that what is read and written stays in the first cache.
+template <class T, Index Run>
+void pack_floats(const Unpacked& from, Index index, uint8_t* out) {
+  const StripRows rows(from, from.weight, index);
+  for (Index k = 0; k < from.depth; k += kSpan) {
+    const Index end = min(k + kSpan, round_up(from.depth, 4));
+    rows.transpose<T, Run>(k, end, from.depth, out + k * kStrip * sizeof(T));
+  }
 }
+
+template <class Format, Index Run>
+void pack_groups(const Unpacked& from, Index index, uint8_t* out) {
+  constexpr Index kWidth = Format::kScales / kStrip;  // the bytes of one output's group
+  const StripRows values(from, from.weight, index), scales(from, from.scales, index);
+  for (Index group = 0; group < ceil_div(from.depth, kGroup); ++group, out += Format::kBytes) {
+    values.transpose<uint8_t, Run>(group * kWidth, (group + 1) * kWidth, (group + 1) * kWidth, out);
+    for (Index i = 0; i < kStrip; ++i) {
+      std::memcpy(out + Format::kScales + 2 * Format::scale_slot(i), scales.rows[i] + group * scales.stride, 2);
+    }
+  }
+}
+
+// The first of the eight consecutive high bytes that a sample of the weights has most often, signs aside.
+uint8_t best_base(const uint8_t* weights, Index count) {
+  Index counts[128] = {}, base = 0, most = 0;
+  for (Index i = 0; i < count; i += 7) ++counts[weights[2 * i + 1] & 0x7f];
+  for (Index first = 0; first <= 128 - 8; ++first) {
+    Index inside = 0;
+    for (Index i = first; i < first + 8; ++i) inside += counts[i];
+    if (inside > most) most = inside, base = first;  // Of equals, the lowest leaves room for tiny weights.
+  }
+  return base;
+}
+
+// Codes a plain block as three lines. Returns false if a high byte is not in the table.
+bool encode(const uint8_t* block, uint8_t base, uint8_t* out) {
+  Bytes outside{};
+  for (Index at = 0; at < kLine; at += sizeof(Bytes)) {
+    Bytes codes{};
+    NX_UNROLL for (int pair = 0; pair < 2; ++pair) {
+      const uint8_t* from = block + 2 * (pair * kLine + at);
+      const Halves a = load<Halves>(from), b = load<Halves>(from + sizeof(Halves));
+      const Bytes low = unzip(a & 0xff, b & 0xff), high = unzip(a >> 8, b >> 8), step = (high & 0x7f) - base;
+      outside |= step & 0xf8;
+      codes |= Bytes(Halves(step | (nibbles<1>(high) & 8)) << 4 * pair);
+      std::memcpy(out + (1 + pair) * kLine + at, &low, sizeof low);
+    }
+    std::memcpy(out + at, &codes, sizeof codes);
+  }
+  return !any(Ints(outside) != 0);
+}
+
+// Returns the strip's size, and writes it unless `out` is null.
+Index pack_bfloat16(const Unpacked& from, Index index, uint8_t* out) {
+  using Format = BFloat16Blocks;
+  const Index blocks = ceil_div(from.depth, Format::kDepth), header = Format::header_bytes(from.depth);
+  const Scratch<uint8_t> plain(blocks * Format::kPlainBytes);
+  pack_floats<uint16_t, 2>(from, index, plain);
+  const uint8_t base = best_base(plain, from.depth / 2 * 2 * kStrip);
+  if (out) {
+    std::memset(out, 0, header);
+    for (int code = 0; code < 16; ++code) out[code] = (base + code % 8) | code / 8 << 7;
+  }
+  Index size = header;
+  for (Index n = 0; n < blocks; ++n) {
+    const uint8_t* block = plain + n * Format::kPlainBytes;
+    uint8_t coded[Format::kBytes];
+    if (encode(block, base, coded)) {
+      if (out) std::memcpy(out + size, coded, Format::kBytes);
+      size += Format::kBytes;
+    } else {
+      if (out) std::memcpy(out + size, block, Format::kPlainBytes), out[16 + n / 8] |= 1 << n % 8;
+      size += Format::kPlainBytes;
+    }
+  }
+  return size;
+}
+
+Index strip_bytes(const Unpacked& from, Index index) {
+  switch (from.storage) {
+    case Storage::kFloat32:
+      return Float32Blocks::strip_bytes(from.depth);
+    case Storage::kFloat16:
+      return Float16Blocks::strip_bytes(from.depth);
+    case Storage::kInt8:
+      return Int8Blocks::strip_bytes(from.depth);
+    case Storage::kInt4:
+      return Int4Blocks::strip_bytes(from.depth);
+    default:
+      return pack_bfloat16(from, index, nullptr);
+  }
+}
+
+void pack_strip(const Unpacked& from, Index index, uint8_t* out) {
+  switch (from.storage) {
+    case Storage::kFloat32:
+      return pack_floats<uint32_t, 1>(from, index, out);
+    case Storage::kFloat16:
+      return pack_floats<uint16_t, 1>(from, index, out);
+    case Storage::kInt8:
+      return pack_groups<Int8Blocks, 2>(from, index, out);
+    case Storage::kInt4:
+      return pack_groups<Int4Blocks, 4>(from, index, out);
+    default:
+      pack_bfloat16(from, index, out);
+  }
+}
+
+Index count_strips(const Unpacked& from) { return from.experts * ceil_div(from.outputs, kStrip); }
+Index count_columns(const Unpacked& from) { return from.means ? from.experts * from.depth : 0; }
 
 }  // namespace
 
-void pack(const Unpacked& from, void* to, Threads& threads) {
-  if (from.element_bytes == 4) return pack_as(from, static_cast<uint32_t*>(to), threads);
-  pack_as(from, static_cast<uint16_t*>(to), threads);
+// A packed matrix is its `Matrix`, its offsets, its means and deviations, and its strips.
+// `offsets` gets one more entry than there are strips, which is the size of the whole.
+void measure(const Unpacked& from, Index* offsets, Threads& threads) {
+  const Index strips = count_strips(from);
+  threads.for_each(strips, [&](Index i) { offsets[i + 1] = strip_bytes(from, i); });
+  offsets[0] = round_up(sizeof(Matrix) + strips * sizeof(Index) + 2 * count_columns(from) * sizeof(float), kLine);
+  for (Index i = 0; i < strips; ++i) offsets[i + 1] += offsets[i];
+}
+
+void pack(const Unpacked& from, const Index* offsets, const Matrix* exact, void* to, Threads& threads) {
+  const Index strips = count_strips(from), columns = count_columns(from);
+  uint8_t *start = static_cast<uint8_t*>(to), *free = start + sizeof(Matrix);
+  const auto append = [&](const auto* values, Index count) {
+    if (!count) return decltype(values){};
+    free += count * sizeof *values;
+    return static_cast<decltype(values)>(std::memcpy(free - count * sizeof *values, values, count * sizeof *values));
+  };
+  new (to) Matrix{from.storage, from.experts, from.outputs, from.depth, append(offsets, strips),
+                  append(from.means, columns), append(from.deviations, columns), exact};
+  threads.for_each(strips, [&](Index i) { pack_strip(from, i, start + offsets[i]); });
 }
 
 }  // namespace nxgraph::NX_ISA

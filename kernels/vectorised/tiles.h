@@ -3,6 +3,7 @@
 // result.
 #pragma once
 
+#include "matrix.h"
 #include "simd.h"
 
 namespace nxgraph::NX_ISA {
@@ -28,27 +29,8 @@ NX_INLINE void for_each_tile(Index rows, const Tile& tile, Index row = 0) {
   if constexpr (Rows > 1) for_each_tile<Rows - 1>(rows, tile, row);
 }
 
-// Each format reads vector `v` of the weights at `from`.
 struct Float32 {
-  using Element = float;
   static NX_INLINE Vec read(const float* from, int v) { return load(from + v * kLanes); }
-};
-
-struct Float16 {
-  using Element = uint16_t;
-  static NX_INLINE Vec read(const uint16_t* from, int v) { return load_float16(from + v * kLanes); }
-};
-
-// Two vectors share their 32-bit words, so that a shift widens one and a mask the other.
-struct BFloat16 {
-  using Element = uint16_t;
-  static constexpr Index slot(Index i) {
-    return i / (2 * kLanes) * 2 * kLanes + i % kLanes * 2 + i / kLanes % 2;
-  }
-  static NX_INLINE Vec read(const uint16_t* from, int v) {
-    const Words words = load<Words>(from + v / 2 * 2 * kLanes);
-    return Vec(v % 2 ? words & 0xffff0000 : words << 16);
-  }
 };
 
 template <int Rows, int Panels>

@@ -1,0 +1,228 @@
+// Linear layers, with the norm before them and the bias, activation, gate and residual after them.
+// One task is a block of rows times a strip of outputs.
+#include "../functions.h"
+#include "../isa.h"
+#include "../rows.h"
+#include "products.h"
+
+namespace nxgraph::NX_ISA {
+namespace {
+
+constexpr Index kBlockRows = NX_BLOCK;
+
+// Rows that go to one expert. A dense layer has only expert 0.
+struct Block {
+  Index first, count, expert;
+};
+
+// The rows, in the form that one projection reads.
+struct Input {
+  Product product;
+  Index row_bytes;
+  uint8_t* rows;
+  float* offsets;  // int4 only: each row's product with the matrix's means
+  bool shared;     // with the projection before
+};
+
+class Pass {
+ public:
+  // It computes the first `tokens` of the call's tokens.
+  Pass(const Linear& call, Index tokens)
+      : call_(call),
+        rows_(tokens * call.rows),
+        order_(rows_),
+        blocks_(rows_),
+        inputs_(call.count),
+        prepared_(plan_inputs()),
+        offsets_(call.count * rows_),
+        block_count_(plan_blocks()) {
+    uint8_t* free = prepared_;
+    for (Index i = 0; i < call.count; ++i) {
+      Input& input = inputs_[i];
+      input.rows = input.shared ? inputs_[i - 1].rows : free;
+      input.offsets = call.projections[i].matrix->means ? offsets_ + i * rows_ : nullptr;
+      if (!input.shared) free += rows_ * input.row_bytes;
+    }
+  }
+
+  Index rows() const { return rows_; }
+  Index blocks() const { return block_count_; }
+
+  void prepare(Index row) const {
+    const Index depth = call_.depth, padded = round_up(depth, kSpan);
+    const Scratch<float> x(2 * padded);
+    const float* source = call_.x + order_[row] * call_.inputs / call_.rows * depth;
+    if (call_.norm.kind == NormKind::kNone) {
+      std::memcpy(x, source, depth * sizeof(float));
+    } else {
+      norm_row(call_.norm, source, depth, x);
+    }
+    for (Index k = depth; k < padded; ++k) x[k] = x[padded + k] = 0;
+    const Block* block = blocks_;
+    while (row >= block->first + block->count) ++block;
+    for (Index i = 0; i < call_.count; ++i) {
+      const Input& input = inputs_[i];
+      if (input.shared) continue;
+      if (input.offsets) input.offsets[row] = standardize(*call_.projections[i].matrix, block->expert, x, x + padded);
+      const float* values = input.offsets ? x + padded : x;
+      const Index size = input.product.span_bytes;
+      uint8_t* out = input.rows + block->first * input.row_bytes + (row - block->first) * size;
+      for (Index k = 0; k < depth; k += kSpan, out += block->count * size) input.product.prepare(values + k, out);
+    }
+  }
+
+  // Computes one strip of a projection's outputs for a block of rows, with its gate's partner if it has one.
+  void compute(Index block_number, Index i, Index strip) const {
+    const Block& block = blocks_[block_number];
+    const Projection& projection = call_.projections[i];
+    const Index outputs = projection.matrix->outputs, column = strip * kStrip, width = min(kStrip, outputs - column);
+    const Type type = projection.type;
+    alignas(kLine) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
+    multiply(block, i, strip, sums);
+    if (call_.gated) multiply(block, i + 1, strip, ups);
+    for (Index row = 0; row < block.count; ++row) {
+      const Index at = order_[block.first + row] * outputs + column;
+      for (Index n = 0; n < width; n += kLanes) {
+        Vec y = round_to(type, load(sums + row * kStrip + n));
+        if (call_.activation != Activation::kNone) y = round_to(type, activate(call_.activation, y));
+        if (call_.gated) y = round_to(type, y * round_to(type, load(ups + row * kStrip + n)));
+        if (call_.residual) y = round_to(type, y + load_first(call_.residual + at + n, width - n));
+        store_first(projection.out + at + n, y, width - n);
+      }
+    }
+  }
+
+ private:
+  // Chooses each projection's product, and returns the bytes that the prepared rows need.
+  Index plan_inputs() const {
+    Index bytes = 0;
+    for (Index i = 0; i < call_.count; ++i) {
+      const Storage storage = call_.projections[i].matrix->storage;
+      const Product product = storage >= Storage::kInt8 ? integer_product(storage) : float_product(storage, call_.type);
+      const bool shared = i && storage != Storage::kInt4 && product.prepare == inputs_[i - 1].product.prepare;
+      inputs_[i] = {product, ceil_div(call_.depth, kSpan) * product.span_bytes, nullptr, nullptr, shared};
+      if (!shared) bytes += rows_ * inputs_[i].row_bytes;
+    }
+    return bytes;
+  }
+
+  // Sorts the rows by expert, cuts them into blocks, and returns how many.
+  Index plan_blocks() const {
+    const Index experts = call_.projections->matrix->experts;
+    Index placed = 0, count = 0;
+    for (Index expert = 0; expert < experts; ++expert) {
+      Index first = placed;
+      for (Index row = 0; row < rows_; ++row) {
+        if (!call_.chosen || clamp_index(call_.chosen[row], experts) == expert) order_[placed++] = row;
+      }
+      for (; first < placed; first += kBlockRows) {
+        blocks_[count++] = {first, min(kBlockRows, placed - first), expert};
+      }
+    }
+    return count;
+  }
+
+  // Writes x * deviations, and returns x . means.
+  static float standardize(const Matrix& matrix, Index expert, const float* x, float* out) {
+    const Index depth = matrix.depth;
+    const float *means = matrix.means + expert * depth, *deviations = matrix.deviations + expert * depth;
+    Vec offset{};
+    for (Index k = 0; k < depth; k += kLanes) {
+      store(out + k, load(x + k) * load_first(deviations + k, depth - k));
+      offset = fma(load(x + k), load_first(means + k, depth - k), offset);
+    }
+    return sum_lanes(offset);
+  }
+
+  // sums[rows, kStrip] = rows @ strip.T + bias
+  void multiply(const Block& block, Index i, Index strip, float* sums) const {
+    const Projection& projection = call_.projections[i];
+    const Input& input = inputs_[i];
+    const Index column = strip * kStrip, width = min(kStrip, projection.matrix->outputs - column);
+    if (projection.bias) {
+      __builtin_prefetch(projection.bias + column);
+      __builtin_prefetch(projection.bias + column + width - 1);
+    }
+    for (Index row = 0; row < block.count; ++row) {
+      const Vec offset = splat(input.offsets ? input.offsets[block.first + row] : 0);
+      NX_UNROLL for (Index n = 0; n < kStrip; n += kLanes) store(sums + row * kStrip + n, offset);
+    }
+    input.product.multiply(input.rows + block.first * input.row_bytes, block.count,
+                           projection.matrix->strip(block.expert, strip), call_.depth, sums);
+    for (Index n = 0; projection.bias && n < width; n += kLanes) {
+      const Vec bias = load_first(projection.bias + column + n, width - n);
+      for (float* sum = sums + n; sum < sums + block.count * kStrip; sum += kStrip) store(sum, load(sum) + bias);
+    }
+  }
+
+  const Linear& call_;
+  const Index rows_;
+  const Scratch<Index> order_;
+  const Scratch<Block> blocks_;
+  const Scratch<Input> inputs_;
+  const Scratch<uint8_t> prepared_;
+  const Scratch<float> offsets_;
+  const Index block_count_;
+};
+
+// In a draft's head, the strips with the highest logits are computed again from the exact weights.
+constexpr Index kHeadOutputs = 1 << 14, kRescoredStrips = 8;
+
+bool is_draft_head(const Linear& call) {
+  const Matrix& matrix = *call.projections->matrix;
+  return matrix.exact && matrix.outputs >= kHeadOutputs && call.count == 1 && !call.chosen && !call.residual &&
+         call.activation == Activation::kNone;
+}
+
+void rescore(const Linear& call, Index row, Threads& threads) {
+  Projection exact = *call.projections;
+  exact.matrix = exact.matrix->exact;
+  exact.out += row * exact.matrix->outputs;
+  float tops[kRescoredStrips];
+  Index strips[kRescoredStrips];
+  for (Index n = 0; n < kRescoredStrips; ++n) tops[n] = -kInfinity, strips[n] = n;
+  for (Index strip = 0; strip < exact.matrix->strips(); ++strip) {
+    Vec highest = splat(-kInfinity);
+    NX_UNROLL for (Index i = strip * kStrip; i < (strip + 1) * kStrip; i += kLanes) {
+      highest = max(load_first(exact.out + i, exact.matrix->outputs - i, -kInfinity), highest);
+    }
+    if (!any(highest > tops[0])) continue;
+    const float top = max_lanes(highest);
+    Index n = 0;  // `tops` stays in rising order.
+    for (; n + 1 < kRescoredStrips && top > tops[n + 1]; ++n) tops[n] = tops[n + 1], strips[n] = strips[n + 1];
+    tops[n] = top, strips[n] = strip;
+  }
+  if (tops[0] == -kInfinity) return;  // The logits are not finite.
+  Linear one = call;
+  one.x += row * call.depth;
+  one.tokens = one.inputs = one.rows = 1;
+  one.projections = &exact;
+  const Pass pass(one, 1);
+  pass.prepare(0);
+  threads.for_each(kRescoredStrips, [&](Index n) { pass.compute(0, 0, strips[n]); });
+}
+
+}  // namespace
+
+void linear(const Linear& call, Threads& threads) {
+  const Index results = call.gated ? 1 : call.count, width = call.rows * call.projections->matrix->outputs;
+  const Index tokens = max(without_repeats(call.x, call.inputs * call.depth, call.tokens),
+                           max(without_repeats(call.residual, width, call.tokens),
+                               without_repeats(call.chosen, call.rows, call.tokens)));
+  const Pass pass(call, tokens);
+  threads.for_each(pass.rows(), pass.rows() * call.depth, [&](Index row) { pass.prepare(row); });
+
+  Index strips = 0;
+  for (Index i = 0; i < results; ++i) strips += call.projections[i].matrix->strips();
+  threads.for_each(pass.blocks() * strips, [&](Index task) {
+    Index i = 0, strip = task % strips;
+    while (strip >= call.projections[i].matrix->strips()) strip -= call.projections[i++].matrix->strips();
+    pass.compute(task / strips, i, strip);
+  });
+  for (Index row = 0; is_draft_head(call) && row < pass.rows(); ++row) rescore(call, row, threads);
+  for (Index i = 0; i < results; ++i) {
+    repeat_last(call.projections[i].out, call.rows * call.projections[i].matrix->outputs, tokens, call.tokens);
+  }
+}
+
+}  // namespace nxgraph::NX_ISA
