@@ -21,7 +21,8 @@ struct Attention {
   const float* slopes;       // or null
   Rotary rotary;
   Index tokens, heads, kv_heads, key_size, value_size, pages, num_tables, table_width;
-  Index window;  // 0 for none
+  Index pool_heads, first_head;  // this layer has `kv_heads` of the pool's heads
+  Index window;                  // 0 for none
   float scale;
   float softcap;  // 0 for none
 };

@@ -136,12 +136,12 @@ class Runner:
         return program
 
     def _copy_page(self, copy: PageCopy) -> None:
-        indices = [n for n, state in enumerate(self.programs.pools.states) if state.policy == copy.policy]
+        indices = self.programs.pools.arrange(self._sizes).buffers_of(copy.policy)
         pools = [self.pools[index] for index in indices]
         if isinstance(self.backend, CopiesRows):
             return self.backend.copy_row(pools, copy.source, copy.destination)
         program = self._program(
-            ("copy", copy.policy.window), (), lambda: self.programs.copy_page(copy.policy, self._sizes)
+            ("copy", copy.policy), (), lambda: self.programs.copy_page(copy.policy, self._sizes)
         )
         _, *copied = program(np.array([copy.source, copy.destination], np.int32), *pools)
         for index, pool in zip(indices, copied, strict=True):

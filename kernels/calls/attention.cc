@@ -8,7 +8,8 @@ namespace {
 
 ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S32 tables, S32 sequences,
                      F32 slopes, F32 cos, F32 sin, ffi::Result<F32> out, ffi::Result<F32> new_pool,
-                     float scale, Index window, float softcap, Index interleaved, Index replicas) {
+                     Index first_head, float scale, Index window, float softcap, Index interleaved,
+                     Index replicas) {
   if (pool.typed_data() != new_pool->typed_data()) {
     return ffi::Error::InvalidArgument("the KV pool must be aliased with its result");
   }
@@ -33,6 +34,8 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
                        pool.dimensions()[0],
                        tables.dimensions()[0],
                        tables.dimensions()[1],
+                       pool.dimensions()[1],
+                       first_head,
                        window,
                        scale,
                        softcap},
@@ -48,8 +51,8 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
     .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
     .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
-    .Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap").Attr<Index>("interleaved")
-    .Attr<Index>("replicas"));
+    .Attr<Index>("first_head").Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap")
+    .Attr<Index>("interleaved").Attr<Index>("replicas"));
 // clang-format on
 
 #pragma GCC visibility pop

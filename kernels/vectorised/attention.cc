@@ -124,7 +124,8 @@ class Pass {
 
  private:
   float* values_in(Index page, Index head) const {
-    return call_.pool + (clamp_index(page, call_.pages) * call_.kv_heads + head) * head_floats_;
+    return call_.pool +
+           (clamp_index(page, call_.pages) * call_.pool_heads + call_.first_head + head) * head_floats_;
   }
 
   float* queries(Index head, Index token) const {
@@ -256,9 +257,23 @@ void attend_split(const Pass& pass, const Run& run, Index heads, Threads& thread
   }
 }
 
+// Whether a token has the same inputs as the one before it, as the padding of a step does.
+bool repeats_previous(const Attention& call, Index token) {
+  const auto same = [&](const auto* rows, Index width) {
+    return !rows || !width ||
+           !std::memcmp(rows + token * width, rows + (token - 1) * width, width * sizeof *rows);
+  };
+  return same(call.positions, 1) && same(call.slots, 1) && same(call.sequences, 1) &&
+         same(call.q, call.heads * call.key_size) && same(call.k, call.kv_heads * call.key_size) &&
+         same(call.v, call.kv_heads * call.value_size) && same(call.rotary.cos, call.rotary.pairs) &&
+         same(call.rotary.sin, call.rotary.pairs);
+}
+
 }  // namespace
 
-void attention(const Attention& call, Threads& threads) {
+void attention(const Attention& padded, Threads& threads) {
+  Attention call = padded;
+  while (call.tokens > 1 && repeats_previous(call, call.tokens - 1)) --call.tokens;
   const Pass pass(call);
   threads.for_each(call.kv_heads, call.tokens * call.heads * call.key_size,
                    [&](Index head) { pass.write(head); });
@@ -268,6 +283,10 @@ void attention(const Attention& call, Threads& threads) {
     for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, threads);
   } else {
     threads.for_each(count * call.kv_heads, [&](Index i) { attend_whole(pass, runs[i % count], i / count); });
+  }
+  const Index width = call.heads * call.value_size;
+  for (Index token = call.tokens; token < padded.tokens; ++token) {
+    std::memcpy(call.out + token * width, call.out + (call.tokens - 1) * width, width * sizeof(float));
   }
 }
 

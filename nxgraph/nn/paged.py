@@ -26,7 +26,10 @@ class StepInputs(NamedTuple):
 
 
 class Pool(NamedTuple):
-    pages: Tensor
+    """Where one layer's state lies among the buffers of a step."""
+
+    buffer: int
+    first_head: int  # Layers that share a buffer each have some of its heads.
     policy: Policy
     layout: PageLayout
 
@@ -75,24 +78,35 @@ def paged_attention(
     sequences: Tensor | None,
     slopes: Tensor | None,
     layout: PageLayout,
+    first_head: int,
     scale: float,
     window: int | None,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Write the tokens and attend, as one operation that a kernel can replace. Returns the new pool too."""
-    transposed = layout is PageLayout.KEYS_TRANSPOSED
-    pool = _write(_to_token_major(pool, k.shape[-1], v.shape[-1]) if transposed else pool, slots, k, v)
-    keys, values, distances = _read(pool, tables, sequences, q, positions)
+    transposed, end = layout is PageLayout.KEYS_TRANSPOSED, first_head + k.shape[1]
+    own = _to_token_major(pool[:, first_head:end], k.shape[-1], v.shape[-1]) if transposed else pool
+    own = _write(own, slots, k, v)
+    keys, values, distances = _read(own, tables, sequences, q, positions)
     scores = attention_scores(q, keys, distances, slopes, scale, softcap)
     out = weighted_values(scores, values, visible_keys(distances, window))
-    return out, _to_keys_transposed(pool, k.shape[-1]) if transposed else pool
+    if transposed:
+        own = concatenate([pool[:, :first_head], _to_keys_transposed(own, k.shape[-1]), pool[:, end:]], 1)
+    return out, own
 
 
 class PagedState:
-    """Expands the cache operations of one step. Afterwards `pools` holds the written pools."""
+    """Expands the cache operations of one step. Afterwards `buffers` holds the written pools."""
 
-    def __init__(self, inputs: StepInputs, pools: Sequence[Pool], page_size: int, num_keys: int) -> None:
-        self.inputs, self.pools, self.num_keys = inputs, list(pools), num_keys
+    def __init__(
+        self,
+        inputs: StepInputs,
+        buffers: Sequence[Tensor],
+        pools: Sequence[Pool],
+        page_size: int,
+        num_keys: int,
+    ) -> None:
+        self.inputs, self.buffers, self.pools, self.num_keys = inputs, list(buffers), pools, num_keys
         self._page_size = page_size
         # A write waits for its pool's first read, so that attention can do both in one kernel.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
@@ -120,16 +134,18 @@ class PagedState:
         pool = self.pools[index]
         assert pool.layout is PageLayout.TOKEN_MAJOR, "only paged_attention knows other layouts"
         if parts := self._unwritten.pop(index, ()):
-            self.pools[index] = pool._replace(
-                pages=_write(pool.pages, self.inputs.slots[pool.policy], *parts)
+            self.buffers[pool.buffer] = _write(
+                self.buffers[pool.buffer], self.inputs.slots[pool.policy], *parts
             )
-        return self.pools[index].pages
+        return self.buffers[pool.buffer]
 
     def _attend(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
-        inputs, (pages, policy, layout), (k, v) = self.inputs, self.pools[index], self._unwritten.pop(index)
+        inputs, (buffer, first_head, policy, layout) = self.inputs, self.pools[index]
+        k, v = self._unwritten.pop(index)
         places = (inputs.positions, inputs.slots[policy], inputs.block_tables[policy], inputs.sequences)
-        out, pages = paged_attention(q, k, v, pages, *places, slopes, layout, **options)
-        self.pools[index] = Pool(pages, policy, layout)
+        out, self.buffers[buffer] = paged_attention(
+            q, k, v, self.buffers[buffer], *places, slopes, layout, first_head, **options
+        )
         return out
 
     def _scores(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:

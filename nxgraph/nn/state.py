@@ -48,6 +48,7 @@ class PageLayout(enum.Enum):
     TOKEN_MAJOR = enum.auto()
     # For the CPU's attention kernel. A pool is [pages, heads, page size * (value width + key width)].
     # Each head holds its values as [page size, value width], then its keys as [key width, page size].
+    # Several layers may share one buffer, whose heads are then those of one layer after another.
     KEYS_TRANSPOSED = enum.auto()
 
 

@@ -2,14 +2,30 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from nxgraph.backends.protocol import Platform
 from nxgraph.graph.dtypes import FLOATS, DType, float32, int32
-from nxgraph.graph.node import Spec, total_bytes
+from nxgraph.graph.node import Spec, with_size
+from nxgraph.nn.paged import Pool
 from nxgraph.nn.state import CacheSpec, PageLayout, Policy, StateSpec
 from nxgraph.programs.batch import PoolSizes
 from nxgraph.programs.limits import Limits
 from nxgraph.util.arithmetic import ceil_div
+
+# Linux refuses any one allocation that is larger than the machine's memory, even if it is never touched.
+_MAX_SHARED_BYTES = 3 * 2**29
+
+
+class Arrangement(NamedTuple):
+    """A step's buffers, and the place of each pool in them."""
+
+    specs: list[Spec]
+    pools: list[Pool]
+
+    def buffers_of(self, policy: Policy) -> list[int]:
+        return sorted({pool.buffer for pool in self.pools if pool.policy == policy})
 
 
 class Pools:
@@ -34,14 +50,33 @@ class Pools:
         """The size of one token in this pool."""
         return math.prod(state.shape) * self.dtype(state).itemsize
 
-    def specs(self, sizes: PoolSizes) -> list[Spec]:
-        def shape(state: StateSpec) -> tuple[int, ...]:
-            if self.layout(state) is PageLayout.TOKEN_MAJOR:
-                return sizes[state.policy], self.page_size, *state.shape
-            heads, width = state.shape
-            return sizes[state.policy], heads, self.page_size * width
+    def arrange(self, sizes: PoolSizes) -> Arrangement:
+        """Like pools in the kernel's layout share a buffer, as each buffer adds to the time of a step."""
+        specs: list[Spec] = []
+        pools: list[Pool] = []
+        latest: dict[Hashable, int] = {}
+        for state in self.states:
+            spec, layout = self._spec(state, sizes[state.policy]), self.layout(state)
+            kind = (state.policy, spec.dtype, spec.shape[2:], layout)
+            buffer = latest.get(kind) if layout is PageLayout.KEYS_TRANSPOSED else None
+            if buffer is None or specs[buffer].nbytes + spec.nbytes > _MAX_SHARED_BYTES:
+                buffer, first_head = len(specs), 0
+                specs.append(spec)
+            else:
+                first_head = specs[buffer].shape[1]
+                specs[buffer] = spec._replace(shape=with_size(spec.shape, 1, first_head + spec.shape[1]))
+            latest[kind] = buffer
+            pools.append(Pool(buffer, first_head, state.policy, layout))
+        return Arrangement(specs, pools)
 
-        return [Spec(shape(state), self.dtype(state)) for state in self.states]
+    def specs(self, sizes: PoolSizes) -> list[Spec]:
+        return self.arrange(sizes).specs
+
+    def _spec(self, state: StateSpec, pages: int) -> Spec:
+        if self.layout(state) is PageLayout.TOKEN_MAJOR:
+            return Spec((pages, self.page_size, *state.shape), self.dtype(state))
+        heads, width = state.shape
+        return Spec((pages, heads, self.page_size * width), self.dtype(state))
 
     def full_sizes(self, limits: Limits, step_tokens: int) -> PoolSizes:
         """The pages that `limits.kv_tokens` need. A window needs fewer, whatever the sequences' lengths."""
@@ -58,7 +93,8 @@ class Pools:
         return {policy: min(size, 1 + ceil_div(tokens, self.page_size)) for policy, size in full.items()}
 
     def bytes_for(self, tokens: int, full: PoolSizes) -> int:
-        return total_bytes(self.specs(self.sizes_for(tokens, full)))
+        sizes = self.sizes_for(tokens, full)
+        return sum(sizes[state.policy] * self.page_size * self.state_bytes(state) for state in self.states)
 
     def tokens_within(self, memory: int, full: PoolSizes, most: int) -> int:
         """The most tokens, up to `most`, whose pages fit in this many bytes."""

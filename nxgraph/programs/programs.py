@@ -11,7 +11,7 @@ from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.hlo import Module, lower
 from nxgraph.nn import sampler
-from nxgraph.nn.paged import PagedState, Pool
+from nxgraph.nn.paged import PagedState
 from nxgraph.nn.state import Policy
 from nxgraph.ops import indexing
 from nxgraph.ops.shapes import pad
@@ -70,14 +70,14 @@ class Programs:
         layout, pools = self.step_layout(bucket), self.pools
         with Trace(self.model.tp):
             integers = placeholder(layout.spec)
-            before = [placeholder(spec) for spec in pools.specs(sizes or self.pool_sizes)]
-            described = [
-                Pool(x, s.policy, pools.layout(s)) for x, s in zip(before, pools.states, strict=True)
-            ]
-            state = PagedState(layout.unpack(integers), described, pools.page_size, self._num_keys(bucket))
+            specs, places = pools.arrange(sizes or self.pool_sizes)
+            before = [placeholder(spec) for spec in specs]
+            state = PagedState(
+                layout.unpack(integers), before, places, pools.page_size, self._num_keys(bucket)
+            )
             hidden, *tapped = self.model.forward(state, taps)
             hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
-            outputs = [hidden, *(pool.pages for pool in state.pools), *tapped]
+            outputs = [hidden, *state.buffers, *tapped]
             return self._lower(_name(bucket, taps), [integers, *before], outputs, _in_place(before))
 
     def head(self, bucket: HeadBucket, taps: Sequence[str] = ()) -> Module:
@@ -98,8 +98,8 @@ class Programs:
         """
         with Trace(self.model.tp):
             pair = placeholder(Spec((2,), int32))
-            specs = zip(self.pools.specs(sizes), self.pools.states, strict=True)
-            pools = [placeholder(spec) for spec, state in specs if state.policy == policy]
+            arranged = self.pools.arrange(sizes)
+            pools = [placeholder(arranged.specs[n]) for n in arranged.buffers_of(policy)]
             copied = [
                 indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools
             ]

@@ -172,7 +172,7 @@ def test_lower_names_the_buckets(model):
     assert model.lower().module.name == "step_1x64"
     page = Page(model.lower())
     assert "0.input_layernorm" in page.pieces
-    assert ", 2 × float32[" in page.text  # the layers' pools
+    assert ", float32[129, 2, 256])" in page.text  # one buffer for both layers' pools
     with pytest.raises(nx.Error, match=r"no bucket 'decode': it has .*step_1x64"):
         model.lower("decode")
 

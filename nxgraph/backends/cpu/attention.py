@@ -58,6 +58,7 @@ def _attention(
     operands += [operand(named[name], int32) for name in ("positions", "slots", "tables", "sequences")]
     operands += [operand(x) for x in (named["slopes"], cos, sin)]
     attributes = {
+        "first_head": named["first_head"],
         "scale": float(named["scale"]),
         "window": min(int(named["window"] or 0), 1 << 30),
         "softcap": float(named["softcap"] or 0),

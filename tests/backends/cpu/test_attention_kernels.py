@@ -40,7 +40,7 @@ class Layer(NamedTuple):
         local = local_heads(q, k, v, **options)
         places = (positions, slots, tables, sequences)
         return paged.paged_attention(
-            q, k, v, pool, *places, local.slopes, PageLayout.KEYS_TRANSPOSED, **local.options
+            q, k, v, pool, *places, local.slopes, PageLayout.KEYS_TRANSPOSED, 1, **local.options
         )
 
     def attend(self, lengths, steps, *, kernels=True, spare_pages=0, one_table=False, return_pool=False):
@@ -48,7 +48,7 @@ class Layer(NamedTuple):
         width = ceil_div(max(lengths), PAGE)
         tables = 1 + normal(len(lengths) * width).argsort().reshape(-1, width).astype(np.int32)
         pool = np.full(
-            (tables.size + 1, self.kv_heads, PAGE * (self.key_size + self.value_size)), np.nan, np.float32
+            (tables.size + 1, self.kv_heads + 2, PAGE * (self.key_size + self.value_size)), np.nan, np.float32
         )
         tables = np.pad(tables, [(0, 0), (0, spare_pages)])
         sizes = [(self.kv_heads * self.group, self.key_size), (self.kv_heads, self.key_size)]
@@ -138,3 +138,10 @@ def test_attention_does_not_depend_on_chunks_neighbours_or_tables(layer):
     np.testing.assert_array_equal(layer.attend(lengths, chunks(tokens, 35), spare_pages=3), whole)
     in_turns = sorted(tokens, key=lambda token: token[1])
     np.testing.assert_array_equal(layer.attend(lengths, chunks(in_turns, 5)), whole)
+
+
+def test_padding_that_repeats_the_last_token_gets_its_result():
+    layer, tokens = Layer(), tokens_of([20, 3])
+    # Of a repeated token's results, `attend` keeps the last.
+    padded = layer.attend([20, 3], [tokens[:9] + tokens[8:9] * 7, tokens[9:] + tokens[-1:] * 2])
+    np.testing.assert_array_equal(padded, layer.attend([20, 3], [tokens]))
