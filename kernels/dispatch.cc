@@ -108,7 +108,9 @@ const Kernels& kernels() {
 
 #pragma GCC visibility push(default)
 extern "C" const char* nxgraph_isa() { return kernels().isa; }
-extern "C" const char* nxgraph_usable_isa(size_t n) { return n < usable().size() ? usable()[n].isa : nullptr; }
+extern "C" const char* nxgraph_usable_isa(size_t n) {
+  return n < usable().size() ? usable()[n].isa : nullptr;
+}
 extern "C" const char* nxgraph_sources_hash() { return NX_SOURCES_HASH; }
 extern "C" void nxgraph_set_threads(int count) { thread_count = count; }
 #pragma GCC visibility pop

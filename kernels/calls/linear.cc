@@ -36,11 +36,10 @@ ffi::Error linear(Any table, F32 x, F32 residual, S32 chosen, ffi::RemainingRets
   const Index inputs = x.element_count() / depth / tokens;
   const Index rows = chosen.element_count() ? chosen.element_count() / tokens : inputs;
   Threads threads(replicas);
-  kernels().linear(
-      {x.typed_data(), Type(type), tokens, depth, inputs, rows, first, projections.data(),
-       Index(projections.size()), Activation(activation), gated != 0, optional<float>(residual),
-       optional<int32_t>(chosen)},
-      threads);
+  kernels().linear({x.typed_data(), Type(type), tokens, depth, inputs, rows, first, projections.data(),
+                    Index(projections.size()), Activation(activation), gated != 0, optional<float>(residual),
+                    optional<int32_t>(chosen)},
+                   threads);
   return ffi::Error::Success();
 }
 

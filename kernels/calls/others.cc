@@ -6,7 +6,7 @@ namespace nxgraph {
 namespace {
 
 ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, float eps, float offset,
- Index type, Index replicas) {
+                Index type, Index replicas) {
   const Index width = x.dimensions().back();
   Threads threads(replicas);
   kernels().norm({NormKind(kind), optional<float>(weight), optional<float>(bias), eps, offset, Type(type)},
@@ -15,11 +15,12 @@ ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, f
 }
 
 ffi::Error choose(U8 mask, F32 logits, F32 penalties, F32 params, F32 noise, ffi::Result<S32> out,
- ffi::RemainingRets margins, Index replicas) {
+                  ffi::RemainingRets margins, Index replicas) {
   Threads threads(replicas);
   kernels().choose({mask.typed_data(), logits.typed_data(), penalties.typed_data(), optional<float>(params),
-                    noise.typed_data(), out->typed_data(), margins.empty() ? nullptr : (*margins.get<F32>(0))->typed_data(), logits.dimensions()[0], logits.dimensions()[1],
-                    noise.dimensions().back()},
+                    noise.typed_data(), out->typed_data(),
+                    margins.empty() ? nullptr : (*margins.get<F32>(0))->typed_data(), logits.dimensions()[0],
+                    logits.dimensions()[1], noise.dimensions().back()},
                    threads);
   return ffi::Error::Success();
 }

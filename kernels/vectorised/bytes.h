@@ -19,7 +19,9 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return Bytes(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
-NX_INLINE Bytes look_up(Bytes table, Bytes i) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(i))); }
+NX_INLINE Bytes look_up(Bytes table, Bytes i) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(i)));
+}
 
 #elif defined(__AVX2__)
 
@@ -29,7 +31,9 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return Bytes(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
-NX_INLINE Bytes look_up(Bytes table, Bytes i) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(i))); }
+NX_INLINE Bytes look_up(Bytes table, Bytes i) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(i)));
+}
 
 #elif defined(__x86_64__)
 

@@ -24,6 +24,10 @@ void widen(const Matrix& matrix, Index expert, Index strip, float* out) {
                         : matrix.storage == Storage::kBFloat16 ? widen_strip<BFloat16Blocks>
                                                                : widen_strip<Int8Blocks>;
   widen_as(matrix.strip(expert, strip), depth, out);
+  for (Index k = expert * depth; matrix.means && k < (expert + 1) * depth; ++k, out += kStrip) {
+    for (Index i = 0; i < kStrip; i += kLanes)
+      store(out + i, matrix.means[k] + matrix.deviations[k] * load(out + i));
+  }
 }
 
 void embedding(const Matrix& table, const int32_t* ids, Index rows, Type type, float* out, Threads& threads) {

@@ -14,7 +14,7 @@ constexpr Index kLine = 64;
 struct Span {
   const uint8_t* data;
   Index blocks;
-  uint32_t plain = 0;             // bfloat16 only: a bit for each block that keeps its 16 bits
+  uint32_t plain = 0;              // bfloat16 only: a bit for each block that keeps its 16 bits
   const uint8_t* table = nullptr;  // bfloat16 only: the high byte of each code
 };
 
@@ -70,14 +70,16 @@ struct Float16Blocks : Blocks<4, 4 * kStrip * 2> {
 struct BFloat16Blocks {
   static constexpr Index kDepth = 4, kBytes = 3 * kLine, kPlainBytes = 4 * kLine;
 
-  static NX_INLINE Index header_bytes(Index depth) { return round_up(16 + 4 * ceil_div(depth, kSpan), kLine); }
+  static NX_INLINE Index header_bytes(Index depth) {
+    return round_up(16 + 4 * ceil_div(depth, kSpan), kLine);
+  }
 
   template <class Visit>
   static NX_INLINE void for_each_span(const uint8_t* strip, Index depth, const Visit& visit) {
     const uint8_t* data = strip + header_bytes(depth);
     for (Index k = 0; k < depth; k += kSpan) {
-      const Span span{data, ceil_div(min(kSpan, depth - k), kDepth), load<uint32_t>(strip + 16 + k / kSpan * 4),
-                      strip};
+      const Span span{data, ceil_div(min(kSpan, depth - k), kDepth),
+                      load<uint32_t>(strip + 16 + k / kSpan * 4), strip};
       const Index bytes = span.blocks * kBytes + __builtin_popcount(span.plain) * (kPlainBytes - kBytes);
       visit(span, bytes);
       data += bytes;
@@ -179,9 +181,11 @@ NX_INLINE void read_span(Span span, int first, const EachBlock& each_block, cons
 // Writes a span as float32 [inputs, kStrip].
 template <class Format>
 NX_INLINE void widen_span(const Span& span, float* out) {
-  read_span<Format, kStripVecs>(span, 0, [] {}, [&](Index k, const auto& read) __attribute__((always_inline)) {
-    NX_UNROLL for (int v = 0; v < kStripVecs; ++v) store(out + k * kStrip + v * kLanes, read(v));
-  });
+  read_span<Format, kStripVecs>(
+      span, 0, [] {},
+      [&](Index k, const auto& read) __attribute__((always_inline)) {
+        NX_UNROLL for (int v = 0; v < kStripVecs; ++v) store(out + k * kStrip + v * kLanes, read(v));
+      });
 }
 
 // Writes a strip as float32 [depth rounded up to kGroup, kStrip]. It does not read int4.

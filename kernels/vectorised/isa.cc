@@ -5,6 +5,7 @@
 
 namespace nxgraph::NX_ISA {
 
-extern const Kernels kKernels = {NX_NAME(NX_ISA), measure, pack, quantize, linear, embedding, norm, attention, choose};
+extern const Kernels kKernels = {NX_NAME(NX_ISA), measure, pack,      quantize, linear,
+                                 embedding,       norm,    attention, choose};
 
 }  // namespace nxgraph::NX_ISA

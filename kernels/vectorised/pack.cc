@@ -56,7 +56,8 @@ void pack_groups(const Unpacked& from, Index index, uint8_t* out) {
   for (Index group = 0; group < ceil_div(from.depth, kGroup); ++group, out += Format::kBytes) {
     values.transpose<uint8_t, Run>(group * kWidth, (group + 1) * kWidth, (group + 1) * kWidth, out);
     for (Index i = 0; i < kStrip; ++i) {
-      std::memcpy(out + Format::kScales + 2 * Format::scale_slot(i), scales.rows[i] + group * scales.stride, 2);
+      std::memcpy(out + Format::kScales + 2 * Format::scale_slot(i), scales.rows[i] + group * scales.stride,
+                  2);
     }
   }
 }
@@ -157,7 +158,8 @@ Index count_columns(const Unpacked& from) { return from.means ? from.experts * f
 void measure(const Unpacked& from, Index* offsets, Threads& threads) {
   const Index strips = count_strips(from);
   threads.for_each(strips, [&](Index i) { offsets[i + 1] = strip_bytes(from, i); });
-  offsets[0] = round_up(sizeof(Matrix) + strips * sizeof(Index) + 2 * count_columns(from) * sizeof(float), kLine);
+  offsets[0] =
+      round_up(sizeof(Matrix) + strips * sizeof(Index) + 2 * count_columns(from) * sizeof(float), kLine);
   for (Index i = 0; i < strips; ++i) offsets[i + 1] += offsets[i];
 }
 
@@ -167,10 +169,17 @@ void pack(const Unpacked& from, const Index* offsets, const Matrix* exact, void*
   const auto append = [&](const auto* values, Index count) {
     if (!count) return decltype(values){};
     free += count * sizeof *values;
-    return static_cast<decltype(values)>(std::memcpy(free - count * sizeof *values, values, count * sizeof *values));
+    return static_cast<decltype(values)>(
+        std::memcpy(free - count * sizeof *values, values, count * sizeof *values));
   };
-  new (to) Matrix{from.storage, from.experts, from.outputs, from.depth, append(offsets, strips),
-                  append(from.means, columns), append(from.deviations, columns), exact};
+  new (to) Matrix{from.storage,
+                  from.experts,
+                  from.outputs,
+                  from.depth,
+                  append(offsets, strips),
+                  append(from.means, columns),
+                  append(from.deviations, columns),
+                  exact};
   threads.for_each(strips, [&](Index i) { pack_strip(from, i, start + offsets[i]); });
 }
 

@@ -18,7 +18,11 @@ constexpr float kLeastDeviation = 1 / 256.f;  // A column may vary more in the r
 
 // The mean of each column, and its spread relative to the others once every row has the same spread.
 void column_statistics(const Matrix& from, Index expert, float* means, float* deviations, Threads& threads) {
-  const Index depth = from.depth, strips = min(kSampledStrips, from.strips());
+  const Index depth = from.depth, whole = from.outputs / kStrip, strips = min(kSampledStrips, whole);
+  if (!strips) {  // These rows are too few to say anything of the columns.
+    for (Index k = 0; k < depth; ++k) means[k] = 0, deviations[k] = 1;
+    return;
+  }
   const Index size = round_up(depth, kGroup) * kStrip;
   const Scratch<float> sample(strips * size), sums(strips * depth), weights(depth);
   // Calls strip_sums(n, strip, out) for each sampled strip, then done(k, the mean over all their rows).
@@ -31,7 +35,7 @@ void column_statistics(const Matrix& from, Index expert, float* means, float* de
     }
   };
   const auto sum_columns = [&](Index n, float* strip, float* out) {
-    widen(from, expert, n * from.strips() / strips, strip);
+    widen(from, expert, n * whole / strips, strip);
     for (Index k = 0; k < depth; ++k, strip += kStrip) {
       Vec total{};
       for (int v = 0; v < kStripVecs; ++v) {
@@ -62,7 +66,8 @@ void column_statistics(const Matrix& from, Index expert, float* means, float* de
   };
   for (int round = 0; round < kBalancingRounds; ++round) {
     float total = 0;
-    over_rows(balance_rows, [&](Index k, float variance) { total += deviations[k] = __builtin_sqrtf(variance); });
+    over_rows(balance_rows,
+              [&](Index k, float variance) { total += deviations[k] = __builtin_sqrtf(variance); });
     for (Index k = 0; k < depth; ++k) {
       deviations[k] = total > 0 ? max(deviations[k] * depth / total, kLeastDeviation) : 1;
       weights[k] = 1 / (deviations[k] * deviations[k]);
@@ -122,7 +127,8 @@ void quantize_strip(const Matrix& from, Index expert, Index strip, const Unpacke
     Vec weights[kStripVecs][kGroup];
     for (Index i = 0, k = group * kGroup; i < kGroup; ++i, ++k) {
       const float mean = k < depth ? means[k] : 0, inverse = k < depth ? 1 / deviations[k] : 0;
-      for (int v = 0; v < kStripVecs; ++v) weights[v][i] = (load(floats + k * kStrip + v * kLanes) - mean) * inverse;
+      for (int v = 0; v < kStripVecs; ++v)
+        weights[v][i] = (load(floats + k * kStrip + v * kLanes) - mean) * inverse;
     }
     for (Index v = 0, first = strip * kStrip; v < kStripVecs; ++v, first += kLanes) {
       Words words[4];
@@ -141,7 +147,8 @@ void quantize_strip(const Matrix& from, Index expert, Index strip, const Unpacke
 
 void quantize(const Matrix& from, const Unpacked& to, Threads& threads) {
   for (Index expert = 0; expert < from.experts; ++expert) {
-    column_statistics(from, expert, to.means + expert * from.depth, to.deviations + expert * from.depth, threads);
+    column_statistics(from, expert, to.means + expert * from.depth, to.deviations + expert * from.depth,
+                      threads);
     threads.for_each(from.strips(), [&](Index strip) { quantize_strip(from, expert, strip, to); });
   }
 }

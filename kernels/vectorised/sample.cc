@@ -9,11 +9,11 @@ namespace nxgraph::NX_ISA {
 namespace {
 
 constexpr int32_t kInfiniteGap = 0x7f800000, kNoToken = 0x7fffffff, kNotFinite = -1;
-constexpr float kMasked = -3e38f;
+constexpr float kMasked = -3e38f, kMaxMargin = 16;
 constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
 constexpr Index kStep = kChains * kLanes;
 
-Index first_argmax(const float* x, Index count) {
+float highest(const float* x, Index count) {
   Vec tops[kChains];
   for (Vec& top : tops) top = splat(-kInfinity);
   for (Index i = 0; i < count; i += kStep) {
@@ -21,11 +21,31 @@ Index first_argmax(const float* x, Index count) {
       tops[c] = max(load_first(x + i + c * kLanes, count - i - c * kLanes, -kInfinity), tops[c]);
     }
   }
-  const float top = max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+  return max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+}
+
+Index first_argmax(const float* x, Index count) {
+  const float top = highest(x, count);
   Index i = 0;
   while (i + kLanes <= count && !any(load(x + i) == top)) i += kLanes;
   while (i < count && x[i] != top) ++i;
   return i < count ? i : 0;
+}
+
+float runner_up(const float* x, Index count, Index winner) {
+  return max(highest(x, winner), highest(x + winner + 1, count - winner - 1));
+}
+
+// The margin is how much the logits would have to change for another token to win.
+struct Choice {
+  Index token;
+  float margin;
+};
+
+// The winner's margin is the logarithm of its lead.
+Choice race(const float* speeds, Index count) {
+  const Index winner = first_argmax(speeds, count);
+  return {winner, __builtin_logf(speeds[winner] / max(runner_up(speeds, count, winner), 0.f))};
 }
 
 float sum(const float* x, Index count) {
@@ -106,24 +126,26 @@ int32_t find_gap(Tokens tokens, double target, int32_t high, Index up_to_high, c
 }
 
 // Two exponential races: among `block_size` blocks of ids, then within the winner.
-Index draw(const float* masses, Index count, const float* noise, Index block_size) {
+Choice draw(const float* masses, Index count, const float* noise, Index block_size) {
   const Scratch<float> speeds(block_size);
   const Index blocks = ceil_div(count, block_size);
   for (Index i = 0; i < blocks; ++i)
     speeds[i] = sum(masses + i * block_size, min(block_size, count - i * block_size)) / noise[i];
-  const Index first = first_argmax(speeds, blocks) * block_size, size = min(block_size, count - first);
+  const Choice block = race(speeds, blocks);
+  const Index first = block.token * block_size, size = min(block_size, count - first);
   for (Index i = 0; i < size; ++i) speeds[i] = masses[first + i] / noise[block_size + i];
-  return first + first_argmax(speeds, size);
+  const Choice within = race(speeds, size);
+  return {first + within.token, min(block.margin, within.margin)};
 }
 
-Index sample_row(const float* logits, Index count, const float* params, const float* noise,
-                 Index block_size) {
+Choice sample_row(const float* logits, Index count, const float* params, const float* noise,
+                  Index block_size) {
   const float temperature = params[0], top_k = params[1], top_p = params[2], min_p = params[3];
   const Index padded = round_up(count, kStep);
   const Scratch<int32_t> gaps(2 * padded);
   const Scratch<float> masses(2 * padded);
   const Tokens tokens{gaps, masses, padded}, spare{gaps + padded, masses + padded, 0};
-  const float top = logits[first_argmax(logits, count)];
+  const float top = highest(logits, count);
   for (Index i = 0; i < count; ++i) {
     const float gap = (top - logits[i]) / temperature;
     tokens.gaps[i] = load<int32_t>(&gap) & kNoToken;
@@ -145,7 +167,8 @@ Index sample_row(const float* logits, Index count, const float* params, const fl
     const Ints kept = (load<Ints>(tokens.gaps + i) <= limit) & (mass >= min_p);
     store(tokens.masses + i, kept ? mass : Vec{});
   }
-  return draw(masses, count, noise, block_size);
+  const Choice choice = draw(masses, count, noise, block_size);
+  return {choice.token, choice.margin * temperature};
 }
 
 // Applies the token mask. Returns false if a logit is not finite.
@@ -174,14 +197,18 @@ void choose(const Sampling& call, Threads& threads) {
   const Index count = call.vocabulary;
   threads.for_each(call.rows, [&](Index row) {
     const Scratch<float> logits(count);
-    if (!penalize(call.logits + row * count, call.mask + row * count, call.penalties[row], count, logits)) {
-      call.out[row] = kNotFinite;
-    } else if (call.params && call.params[row * 4] > 0) {
-      call.out[row] = sample_row(logits, count, call.params + row * 4, call.noise + row * 2 * call.block_size,
-                                 call.block_size);
-    } else {
-      call.out[row] = first_argmax(logits, count);
+    Choice choice{kNotFinite, 0};
+    if (penalize(call.logits + row * count, call.mask + row * count, call.penalties[row], count, logits)) {
+      if (call.params && call.params[row * 4] > 0) {
+        choice = sample_row(logits, count, call.params + row * 4, call.noise + row * 2 * call.block_size,
+                            call.block_size);
+      } else {
+        choice.token = first_argmax(logits, count);
+        if (call.margins) choice.margin = logits[choice.token] - runner_up(logits, count, choice.token);
+      }
     }
+    call.out[row] = choice.token;
+    if (call.margins) call.margins[row] = min(choice.margin, kMaxMargin);
   });
 }
 

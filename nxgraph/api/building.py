@@ -108,17 +108,19 @@ def _load_weights(programs: Programs, device: Backend, read: Reader) -> Runner:
         return Runner(programs, device, read_and_count)
 
 
-def build_core(runner: Runner, drafter: Drafter | None, options: LoadOptions) -> EngineCore:
-    """On the host, the KV cache gets the memory that the weights and the draft model have left."""
+def build_core(
+    runner: Runner, drafter: Drafter | None, options: LoadOptions, *, reserved: int = 0
+) -> EngineCore:
+    """On the host, the KV cache gets the memory that the weights have left, less `reserved` bytes."""
     room = None
     if runner.programs.platform.on_host:
-        room = memory.cache_room(host.available_memory())
-        cache_bytes, option = _requested_cache(runner.programs, options)
+        room = memory.cache_room(host.available_memory() - reserved)
+        cache_bytes, option = requested_cache(runner.programs, options)
         memory.require_cache(cache_bytes, room, option)
     return EngineCore(runner, drafter, reuse=options["prefix_reuse"], memory=room)
 
 
-def _requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, str]:
+def requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, str]:
     """The bytes of KV cache that the user asked for, and with which option. A default shrinks to fit."""
     if tokens := options.get("kv_tokens"):
         return programs.cache_bytes(tokens), f"kv_tokens={tokens}"
@@ -129,4 +131,4 @@ def _requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, st
 
 def _require_host_memory(programs: Programs, options: LimitOptions, lower_bound: bool) -> None:
     weights = memory.weight_bytes(programs.model, lower_bound=lower_bound)
-    memory.require(weights, *_requested_cache(programs, options))
+    memory.require(weights, *requested_cache(programs, options))

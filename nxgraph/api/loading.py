@@ -72,8 +72,6 @@ def _start_engine(
     with neuron.compiled_options(source, config, options) as options, contextlib.ExitStack() as on_failure:
         runner = building.build_runner(config, weights, options)
         on_failure.callback(runner.close)
-        if drafter := drafts.build_drafter(draft, runner.programs, options):
-            on_failure.callback(drafter.close)
-        engine = Engine(building.build_core(runner, drafter, options))
+        engine = Engine(drafts.build_core(draft, runner, options))
         on_failure.pop_all()
     return engine

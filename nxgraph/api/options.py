@@ -37,9 +37,11 @@ def _format(_: str, value: Any) -> str:
     return str(value)
 
 
-def _draft(name: str, value: Any) -> Source:
+def _draft(name: str, value: Any) -> Source | None:
+    if value is None:
+        return None
     if not isinstance(value, str | os.PathLike) or value == "":
-        raise Error(f'{name} is "lookup", a folder, a Hub id or None, not {value!r:.80}')
+        raise Error(f'{name} is "auto", "self", "lookup", a folder, a Hub id or None, not {value!r:.80}')
     return value
 
 
@@ -77,8 +79,13 @@ class LoadOptions(DeviceOptions, ProgramOptions, total=False):
     """Every option of `nx.load` and `nx.from_config`."""
 
     draft: Annotated[
-        Literal["lookup"] | Source | None,
-        Keyword('Speculate with "lookup" (n-grams of the text so far) or with a smaller model.', _draft),
+        Literal["auto", "self", "lookup"] | Source | None,
+        Keyword(
+            'Speculate with "self" (a 4-bit copy of the model), "lookup" (n-grams of the text so far) or a '
+            'smaller model. "auto" uses the first two where they pay, and None uses none.',
+            _draft,
+            default="auto",
+        ),
     ]
     compiled: Annotated[Source | None, Keyword("A folder of programs from `nxgraph compile`.", folder_path)]
     revision: Annotated[str | None, Keyword("A branch, tag or commit on the Hub.")]

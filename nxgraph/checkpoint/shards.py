@@ -1,13 +1,12 @@
 """Evaluates weight recipes to get each device's array, and joins the devices' arrays again."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Derived, DerivedTuple, Rank, Shard, Source, Stored, steps
 from nxgraph.graph.sharding import Sharding
 
@@ -15,24 +14,24 @@ Reader: TypeAlias = Callable[[Stored], Array]
 _Results: TypeAlias = dict[Source, list[Any]]  # each device's tuple, for recipes that were already evaluated
 
 
-def load_shards(
-    weights: Mapping[Source, Spec], read: Reader, tp: int
-) -> Iterator[tuple[Source, list[Array]]]:
+def load_shards(weights: Iterable[Source], read: Reader, tp: int) -> Iterator[tuple[Source, list[Array]]]:
     """Yield each weight's recipe with one array per device.
 
     The largest weight comes first, so that its temporary copies are made while the devices are still empty.
     Weights made by one `DerivedTuple` come together, so that it runs once and its results are soon freed.
     """
     groups: dict[Source, list[Source]] = {}
-    for source in sorted(weights, key=lambda source: -math.prod(weights[source].shape)):
+    for source in sorted(weights, key=_stored_size, reverse=True):
         shared = next((step for step in steps(source) if isinstance(step, DerivedTuple)), source)
         groups.setdefault(shared, []).append(source)
     for group in groups.values():
         results: _Results = {}
         for source in group:
-            arrays = _per_device(_evaluate(source, read, tp, results), tp)
-            assert (arrays[0].shape, arrays[0].dtype) == weights[source], f"{source} is not {weights[source]}"
-            yield source, arrays
+            yield source, _per_device(_evaluate(source, read, tp, results), tp)
+
+
+def _stored_size(source: Source) -> int:
+    return sum(math.prod(step.shape) for step in steps(source) if isinstance(step, Stored))
 
 
 def shards(source: Source, read: Reader, tp: int) -> list[Array]:
@@ -62,6 +61,7 @@ def _evaluate(source: Source, read: Reader, tp: int, results: _Results) -> list[
             if isinstance(source, DerivedTuple):
                 results[source] = values
             return values
+    raise AssertionError(f"{source} is not made from a checkpoint")
 
 
 def _part(whole: Array, sharding: Sharding, rank: int) -> Array:

@@ -17,7 +17,7 @@ from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, float32
-from nxgraph.graph.recipes import Derived, Shard, Source
+from nxgraph.graph.recipes import Addresses, Derived, Shard, Source
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Manifest, Weights
 from nxgraph.nn import Cache
@@ -94,6 +94,8 @@ def _identity(programs: Programs) -> list[object]:
 
 def _tensors(source: Source) -> object:
     """The checkpoint's tensors that a weight is made from, which a fingerprint leaves out."""
+    if isinstance(source, Addresses):
+        return [_tensors(part) for part in source.arrays if part]
     if isinstance(source, Derived):
         return [_tensors(part) for part in source.inputs], source.args
     return _tensors(source.source) if isinstance(source, Shard) else source

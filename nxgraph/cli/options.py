@@ -59,6 +59,7 @@ import_option = click.option(
 # What a flag needs beyond its keyword's type and help text.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "buckets": dict(type=Numbers()),
+    "draft": dict(help="Speculate with auto, self, lookup or a smaller model, or use none."),
     "compiled": dict(metavar="FOLDER"),
     "logprobs": dict(metavar="N", help="Print JSON with log-probabilities and the top N alternatives."),
     "stop": dict(multiple=True, help="End the text at this string. May be repeated."),
@@ -80,7 +81,10 @@ LOAD, SETTINGS = _flags(LoadOptions), _flags(Settings)
 def _options(table: dict[str, dict[str, Any]], names: tuple[str, ...], command: Command) -> Command:
     @functools.wraps(command)
     def with_given(**values: Any) -> Any:
-        return command(**{k: v for k, v in values.items() if k not in names or v not in (None, ())})
+        given = {k: v for k, v in values.items() if k not in names or v not in (None, ())}
+        return command(
+            **given | ({"draft": None} if "draft" in names and given.get("draft") == "none" else {})
+        )
 
     for name in reversed(names):
         flag = name.replace("_", "-")

@@ -11,6 +11,7 @@ from nxgraph.display import graph, source
 from nxgraph.display.costs import cost
 from nxgraph.display.markup import BLUE, card, code, counted, folded, note, shortened, table, tag
 from nxgraph.graph.node import Spec, total_bytes
+from nxgraph.graph.recipes import weights_of
 from nxgraph.hlo import Module
 from nxgraph.util.units import format_amount, format_bytes
 
@@ -22,7 +23,9 @@ _CLUTTER = re.compile(r"(?<=\])\{[\d,]*\}|, frontend_attributes=\{.*?\}|/\*index
 def html(module: Module) -> str:
     total = cost(module.graph)
     signature = f"({_listed(module.inputs)}) → {_listed(module.outputs)}"
-    sizes = [total_bytes(specs) for specs in (module.inputs, module.weights.values(), module.outputs)]
+    sizes = [
+        total_bytes(specs) for specs in (module.inputs, weights_of(module.graph).values(), module.outputs)
+    ]
     figures = [format_amount(total.flops, "FLOP"), *(format_bytes(n) for n in sizes), total.traffic]
     return card(
         code(module.name),

@@ -6,7 +6,7 @@ from nxgraph.api.model import Model
 from nxgraph.backends.protocol import Bucketing
 from nxgraph.display.costs import cost
 from nxgraph.display.markup import card, code, counted, folded, note, table
-from nxgraph.graph.recipes import weight_bytes
+from nxgraph.graph.recipes import weight_bytes, weights_of
 from nxgraph.hlo import Module
 from nxgraph.programs.buckets import Bucket
 from nxgraph.programs.programs import Programs
@@ -19,7 +19,7 @@ def html(model: Model) -> str:
     programs, definition = model.programs, model.programs.model
     buckets, head = programs.buckets.all(), programs.head(programs.buckets.head(1))
     steps = {bucket: programs.step(bucket) for bucket in _chosen(buckets)}
-    weights = weight_bytes(head.weights, next(iter(steps.values())).weights)
+    weights = weight_bytes(definition.weights)
     parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
     facts = {
         "Parameters": format_amount(parameters, ""),
@@ -73,7 +73,7 @@ def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:
-    total, weights = cost(module.graph), format_bytes(weight_bytes(module.weights))
+    total, weights = cost(module.graph), format_bytes(weight_bytes(weights_of(module.graph)))
     return [
         name or code(module.name),
         tokens,

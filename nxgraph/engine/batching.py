@@ -43,7 +43,7 @@ class ScheduledSequence(NamedTuple):
                 return []
             last = offset + self.num_tokens - 1
             return [
-                _next_token(request, last + n, self.drafts[:n], vocab_size)
+                next_token_row(request, last + n, self.drafts[:n], vocab_size)
                 for n in range(len(self.drafts) + 1)
             ]
         if request.reads == "score":
@@ -93,8 +93,13 @@ class ScheduledSequence(NamedTuple):
         request.collect(results)
 
 
-def _next_token(request: Request, token_index: int, drafts: Sequence[int], vocab_size: int) -> SamplingRow:
-    """The row that chooses the token that follows the request's tokens and `drafts`."""
+def next_token_row(
+    request: Request, token_index: int, drafts: Sequence[int], vocab_size: int, *, logits: bool = True
+) -> SamplingRow:
+    """The row that chooses the token that follows the request's tokens and `drafts`.
+
+    Without `logits`, the row returns none even if the request needs them.
+    """
     params, position = request.params, len(request.tokens) + len(drafts)
     sampling = None
     if params.temperature:
@@ -107,5 +112,5 @@ def _next_token(request: Request, token_index: int, drafts: Sequence[int], vocab
         params.repetition_penalty,
         [*request.tokens, *drafts] if params.repetition_penalty != 1 else (),
         params.banned + params.eos if too_soon else params.banned,
-        params.logprobs is not None or bool(params.processors),
+        logits and (params.logprobs is not None or bool(params.processors)),
     )

@@ -1,5 +1,6 @@
 """The engine's loop: schedule a batch, run it, and update the scheduler with its output."""
 
+import time
 import traceback
 from collections.abc import Callable
 
@@ -37,7 +38,10 @@ class EngineCore:
             if batch := self.scheduler.schedule():
                 if self.on_step:
                     self.on_step(batch)
+                start = time.perf_counter()
                 output = self.runner.run(batch)
+                if self.scheduler.drafter:
+                    self.scheduler.drafter.timed(batch, time.perf_counter() - start)
                 self.scheduler.update(output)
         except BaseException as error:  # A Rust library's panic is no Exception, and callers must hear of it.
             traceback.clear_frames(error.__traceback__)  # A kept error would keep the pools alive.

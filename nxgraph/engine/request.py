@@ -67,7 +67,8 @@ class Request:
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
     results: list[Array] = field(default_factory=list, init=False)
     sequence: CachedSequence | None = field(default=None, init=False)
-    may_reuse_prefix: bool = field(default=True, init=False)
+    # After a NaN that may not be its own, a request runs again with no shared prefix and no drafts.
+    isolated: bool = field(default=False, init=False)
     _drawn: tuple[int, Array] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -98,7 +99,7 @@ class Request:
     @property
     def num_reusable(self) -> int:
         """The number of leading tokens that need not be computed if the cache has them."""
-        return (self.read_from if self.reads else len(self.tokens) - 1) if self.may_reuse_prefix else 0
+        return 0 if self.isolated else self.read_from if self.reads else len(self.tokens) - 1
 
     def noise(self, position: int, vocab_size: int) -> Array:
         """The exponential noise that draws the token at `position`. Only that and the key decide it."""

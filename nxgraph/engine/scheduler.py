@@ -16,12 +16,15 @@ from nxgraph.programs.batch import Batch, SamplingRow, StepOutput
 from nxgraph.programs.buckets import Buckets
 
 MOST_DRAFTS = 7
-_DRAFTING_TOKENS = 32  # A step this large is bound by arithmetic, so wrong drafts would only cost time.
+DRAFTING_TOKENS = 32  # A step this large is bound by arithmetic, so wrong drafts would only cost time.
 
 
 class Drafter(Protocol):
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
         """Propose up to `room[request]` next tokens of each request."""
+
+    def timed(self, batch: Batch, seconds: float) -> None:
+        """Hear how long a step took."""
 
     def forget(self, request: Request) -> None: ...
 
@@ -149,7 +152,7 @@ class Scheduler:
             try:
                 scheduled.deliver(output, offset, output.rows[rows])
             except NotFinite:
-                self._fail_not_finite(request, sequence)
+                self._fail_not_finite(scheduled)
                 continue
             except Exception as error:
                 self._finish(request, error)
@@ -201,7 +204,7 @@ class Scheduler:
         for request in [request for request in self.running if request.num_uncomputed == 1]:
             if request.sequence and self._reserve(request, request.sequence, 1, scheduled):
                 scheduled.append(ScheduledSequence(request, request.sequence, 1, []))
-        room = min(self._buckets.step_sizes[-1], _DRAFTING_TOKENS) - len(scheduled)
+        room = min(self._buckets.step_sizes[-1], DRAFTING_TOKENS) - len(scheduled)
         if self.drafter and scheduled and (most := min(room // len(scheduled), MOST_DRAFTS)) > 0:
             drafts = self.drafter.propose(
                 {each.request: self._room_to_draft(each.request, most) for each in scheduled}
@@ -215,7 +218,9 @@ class Scheduler:
 
     def _room_to_draft(self, request: Request, most: int) -> int:
         return (
-            0 if request.reads else self.cache.rope.room(len(request.tokens), min(most, request.budget - 1))
+            0
+            if request.reads or request.isolated
+            else self.cache.rope.room(len(request.tokens), min(most, request.budget - 1))
         )
 
     def _schedule_prefill(
@@ -235,10 +240,6 @@ class Scheduler:
             used += count
         if len(scheduled) > decoding:
             self._blocked = None  # these prompts may publish pages that the blocked one can share
-        if len(scheduled) > decoding and not self._buckets.prefill_sizes:
-            last = scheduled[-1]
-            if (count := last.num_tokens - used + self._buckets.trimmed(used)) > 0:
-                scheduled[-1] = last._replace(num_tokens=count)
         return scheduled
 
     def _is_stale(self, request: Request) -> bool:
@@ -300,11 +301,12 @@ class Scheduler:
         self._evict(request)
         self.waiting.resume(request, first=True)
 
-    def _fail_not_finite(self, request: Request, sequence: CachedSequence) -> None:
+    def _fail_not_finite(self, scheduled: ScheduledSequence) -> None:
+        request, sequence, _, drafts = scheduled
         # Within a chunk, a NaN can spread to earlier tokens, and so to pages that others share.
         self.cache.unpublish(sequence)
-        if sequence.reused_prefix:
-            request.may_reuse_prefix = False
+        if sequence.reused_prefix or drafts:
+            request.isolated = True
             return self._preempt(request)
         overflow = f'it may overflow {self._dtype}: try dtype="float32"'
         advice = "check its weights" if self._dtype == float32 else overflow

@@ -50,7 +50,19 @@ class Rank:
     """Each device's rank, as int32[1]. It is an input because Neuron has no replica-id."""
 
 
-Source: TypeAlias = Stored | Shard | Derived | Rank
+@dataclass(frozen=True)
+class Addresses:
+    """The 64-bit addresses of arrays in the host's memory, as pairs of uint32. None stands for address 0.
+
+    The CPU kernels find their weights through this one operand, as each operand adds to the time of a step.
+    `matrices` are those of the arrays that linear layers multiply by.
+    """
+
+    arrays: tuple[Source | None, ...]
+    matrices: tuple[Source, ...]
+
+
+Source: TypeAlias = Stored | Shard | Derived | Rank | Addresses
 
 
 def weight(source: Source, spec: Spec) -> Node:

@@ -16,8 +16,9 @@ Lowering: TypeAlias = Callable[..., Any]
 class Rewriter:
     """Rewrites the graphs of one model or jitted function for a platform.
 
-    `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes. The
-    rewriter keeps each lowering and library as it first found them, so all of a model's buckets agree.
+    `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes, and
+    `finish` runs last. The rewriter keeps each lowering and library as it first found them, so all of a
+    model's buckets agree.
     """
 
     def __init__(
@@ -26,14 +27,15 @@ class Rewriter:
         *,
         fuse: Callable[[list[Node], int], list[Node]] | None = None,
         opcodes: Mapping[str, Lowering] | None = None,
+        finish: Callable[[list[Node]], list[Node]] = list,
     ) -> None:
-        self.platform, self._fuse, self._opcodes = platform, fuse, opcodes or {}
+        self.platform, self._fuse, self._opcodes, self._finish = platform, fuse, opcodes or {}, finish
         self._lowerings: dict[Operation, Lowering | None] = {}
         self._libraries: dict[str, Library] = {}
 
     def __call__(self, outputs: list[Node], tp: int) -> list[Node]:
         with LoweringTrace(self.platform, tp, self._libraries):
-            return _Pass(self).graph(self._fuse(outputs, tp) if self._fuse else outputs)
+            return self._finish(_Pass(self).graph(self._fuse(outputs, tp) if self._fuse else outputs))
 
     def lowering(self, node: Node) -> Lowering | None:
         if composite := node.composite:

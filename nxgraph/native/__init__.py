@@ -32,7 +32,8 @@ def library() -> ctypes.CDLL | None:
     if path is None:
         return None
     loaded = ctypes.CDLL(str(path))
-    loaded.nxgraph_isa.restype = loaded.nxgraph_sources_hash.restype = ctypes.c_char_p
-    loaded.nxgraph_pack.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 6, ctypes.c_void_p]
-    loaded.nxgraph_pack.restype = None
+    for text in (loaded.nxgraph_isa, loaded.nxgraph_usable_isa, loaded.nxgraph_sources_hash):
+        text.restype = ctypes.c_char_p
+    loaded.nxgraph_usable_isa.argtypes = [ctypes.c_size_t]
+    loaded.nxgraph_set_threads(thread_count())
     return loaded

@@ -18,7 +18,6 @@ from nxgraph.graph.weights import Size, Weights, placed, sizes_and_sharding
 from nxgraph.nn.activations import floats, soft_cap
 from nxgraph.nn.parameters import Parameters, from_dict
 from nxgraph.ops import collectives, indexing
-from nxgraph.ops.contraction import einsum
 from nxgraph.ops.elementwise import where
 from nxgraph.quant.floats import FLOATS
 from nxgraph.quant.format import Format, Matrix
@@ -69,14 +68,20 @@ def split_columns(x: Tensor, output: Output) -> Sharding | None:
 @composite
 def linear_op(x: Tensor, *, bias: Tensor | None, dtype: DType, format: Format, **tensors: Tensor) -> Tensor:
     """`x @ matrix.T + bias`. The matrix is the format's `tensors`, such as `weight` and `scales`."""
-    y = einsum("tk,nk->tn", x, format.dequantize(tensors, x.shape[1], x.dtype), dtype=float32)
+    y = format.multiply(x, tensors)
     return (y if bias is None else y + bias).astype(dtype)
 
 
 @composite
-def embedding_op(table: Tensor, ids: Tensor, dtype: DType, format: Format) -> Tensor:
-    """Rows of `table`, which is one of the tensors of a matrix in `format`."""
-    return indexing.gather(table, ids, 0).astype(dtype)
+def embedding_op(
+    weight: Tensor, ids: Tensor, *, width: int, dtype: DType, format: Format, **tensors: Tensor
+) -> Tensor:
+    """Rows of the matrix that the format's `weight` and other `tensors` hold."""
+    tensors = {"weight": weight} | tensors
+    rows = {
+        name: x if name in format.per_input else indexing.gather(x, ids, 0) for name, x in tensors.items()
+    }
+    return format.dequantize(rows, width, dtype)
 
 
 def _sharded(x: Tensor, sharding: Sharding | None) -> Tensor:
@@ -117,9 +122,7 @@ def _project(x: Tensor, matrix: Matrix, bias: Tensor | None, output: Output, dty
     flat = local.reshape(math.prod(local.shape[:-1]), local.shape[-1])
 
     def product(bias: Tensor | None, dtype: DType) -> Tensor:
-        y = matrix.multiply(
-            flat, lambda x: linear_op(x, **matrix.tensors, bias=bias, dtype=dtype, format=matrix.format)
-        )
+        y = linear_op(flat, **matrix.tensors, bias=bias, dtype=dtype, format=matrix.format)
         return output.unflatten(y, local.shape[:-1])
 
     if row_parallel:
@@ -179,9 +182,7 @@ def embedding(w: Parameters, ids: Operand, count: Size, width: int) -> Tensor:
     dtype = w.manifest.dtype if isinstance(w, Weights) else table.dtype
     index = indexing.in_range(ids, table, 0).astype(dtypes.int32)
     local_ids, is_local = indexing.local_places(table, index) if table.sharding else (index, None)
-
-    def look_up(part: Tensor, dtype: DType) -> Tensor:
-        return embedding_op(part, local_ids.reshape(-1), dtype, matrix.format)
-
-    rows = matrix.rows(look_up, width, dtype).reshape(*ids.shape, width)
+    rows = embedding_op(
+        **matrix.tensors, ids=local_ids.reshape(-1), width=width, dtype=dtype, format=matrix.format
+    ).reshape(*ids.shape, width)
     return rows if is_local is None else collectives.summed(where(is_local[..., None], rows, 0))

@@ -9,11 +9,12 @@ from nxgraph.graph.dtypes import Array, float32, int32
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.attention import MASKED
 from nxgraph.ops import collectives
-from nxgraph.ops.elementwise import exp, isfinite, maximum, where
+from nxgraph.ops.elementwise import exp, isfinite, log, maximum, minimum, where
 from nxgraph.ops.shapes import arange, full, pad
 
 SEEN, BANNED = 1, 2  # the values of a token mask
 NOT_FINITE = -1  # in place of a token
+MAX_MARGIN = 16.0
 
 
 def block_size(vocab_size: int) -> int:
@@ -49,8 +50,8 @@ def _cutoff(gaps: Tensor, weights: Tensor | float, quota: Tensor) -> Tensor:
     return cutoff
 
 
-def _sample(logits: Tensor, params: Tensor, noise: Tensor) -> Tensor:
-    """Draw a token for each row.
+def _races(logits: Tensor, params: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw a token for each row. Return it, and the speeds of the blocks and of the ids in the best block.
 
     `params` is [rows, 4]: temperature, top-k, top-p, min-p. `noise` is [rows, 2, block size], exponential.
     The entry with the greatest mass / noise wins with a probability in proportion to its mass. Unlike a
@@ -64,9 +65,10 @@ def _sample(logits: Tensor, params: Tensor, noise: Tensor) -> Tensor:
     mass = where((top_p >= 1) | (gaps <= _cutoff(gaps, mass, top_p * mass.sum(-1, keepdims=True))), mass, 0)
     mass = where(mass >= min_p, mass, 0)
     blocks = pad(mass, [(0, 0), (0, size * size - vocab_size)]).reshape(rows, size, size)
-    block = _first_max(blocks.sum(-1) / noise[:, 0])
-    within = _first_max(where((arange(size) == block[:, None])[..., None], blocks, 0).sum(1) / noise[:, 1])
-    return where(temperature[:, 0] > 0, block * size + within, _first_max(logits))
+    block = _first_max(of_blocks := blocks.sum(-1) / noise[:, 0])
+    of_ids = where((arange(size) == block[:, None])[..., None], blocks, 0).sum(1) / noise[:, 1]
+    within = _first_max(of_ids)
+    return where(temperature[:, 0] > 0, block * size + within, _first_max(logits)), of_blocks, of_ids
 
 
 def _choose(
@@ -77,12 +79,27 @@ def _choose(
     noise: Tensor | None = None,
 ) -> Tensor:
     adjusted = _penalize(logits, mask, penalty)
-    tokens = _first_max(adjusted) if params is None or noise is None else _sample(adjusted, params, noise)
+    tokens = _first_max(adjusted) if params is None or noise is None else _races(adjusted, params, noise)[0]
     faults = (~isfinite(logits)).astype(float32).max(-1)
     return where(faults > 0, NOT_FINITE, tokens).astype(int32)
 
 
 choose_op = composite(_choose)
+
+
+def _runner_up(x: Tensor) -> Tensor:
+    return where(arange(x.shape[-1]) == _first_max(x)[:, None], MASKED, x).max(-1)
+
+
+@composite
+def choose_with_margins(
+    logits: Tensor, mask: Tensor, penalty: Tensor, params: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Choose tokens, and measure by how much the logits would have to change for others to win."""
+    adjusted, temperature = _penalize(logits, mask, penalty), params[:, 0]
+    leads = [log(x.max(-1) / maximum(_runner_up(x), 0)) for x in _races(adjusted, params, noise)[1:]]
+    margins = where(temperature > 0, temperature * minimum(*leads), adjusted.max(-1) - _runner_up(adjusted))
+    return _choose(logits, mask, penalty, params, noise), minimum(margins, MAX_MARGIN)
 
 
 def choose(

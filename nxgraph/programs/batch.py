@@ -68,6 +68,7 @@ class Batch(NamedTuple):
     page_copies: Sequence[PageCopy] = ()
     return_hidden: bool = False
     taps: tuple[str, ...] = ()
+    draft: bool = False  # whether it runs on the 4-bit copy of the weights
 
 
 class RowOutput(NamedTuple):
@@ -81,13 +82,15 @@ class StepOutput(NamedTuple):
     rows: Sequence[RowOutput]
     hidden: Array | None = None  # [tokens, width]
     taps: Mapping[str, Array] = {}  # those of the body, for all the step's tokens
+    margins: Sequence[float] = ()  # of a draft's tokens: how far the logits are from choosing others
 
 
 class StepLayout:
     """Where each of a bucket's integers lies in the step's one input array."""
 
-    def __init__(self, bucket: Bucket, policies: Sequence[Policy], page_size: int) -> None:
-        self._bucket, self._page_size = bucket, page_size
+    def __init__(self, bucket: Bucket, policies: Sequence[Policy], page_size: int, *, repeat: bool) -> None:
+        """With `repeat`, padding is copies of the last token, which the CPU kernels compute only once."""
+        self._bucket, self._page_size, self._repeat = bucket, page_size, repeat
         self.table_width = ceil_div(bucket.length, page_size)
         self._size = 0
         self._ids, self._positions, self._lengths, self._sequences = (
@@ -102,7 +105,7 @@ class StepLayout:
         return slice(self._size - size, self._size)
 
     def pack(self, chunks: Sequence[Chunk]) -> Array:
-        """Padding is left as zeros, so it is the first token of a sequence and writes to the scratch page."""
+        """Padding that is left as zeros is the first token of a sequence, and writes to the scratch page."""
         # Not numpy: the weights have just swept the CPU's caches, and then each of its calls is slow.
         integers, page, width = array("i", bytes(4 * self._size)), self._page_size, self.table_width
 
@@ -122,6 +125,9 @@ class StepLayout:
             at += len(ids)
         if self._bucket.is_prefill:  # Here all tokens share their keys, so padding must see no stale one.
             put(self._positions, at, [positions[-1]] * (self._bucket.num_tokens - at))
+        if self._repeat and (padding := self._bucket.num_tokens - at):
+            for field in (self._ids, self._positions, self._lengths, self._sequences, *self._slots.values()):
+                put(field, at, [integers[field.start + at - 1]] * padding)
         return np.frombuffer(integers, np.int32)
 
     def unpack(self, integers: Tensor) -> StepInputs:
@@ -157,7 +163,7 @@ class HeadLayout:
 
     def pack_params(self, rows: Sequence[SamplingRow], token_indices: Sequence[int]) -> Array:
         table = np.ones(*self.params_spec)
-        table[:, self._INDEX] = [*token_indices, *[0] * (len(table) - len(rows))]
+        table[:, self._INDEX] = [*token_indices, *[token_indices[-1]] * (len(table) - len(rows))]
         table[:, self._PARAMS.start : self._PARAMS.start + 1] = 0  # a temperature of 0 is greedy
         for line, row in zip(table, rows, strict=False):
             line[self._PENALTY] = row.repetition_penalty

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from nxgraph.backends.protocol import Bucketing
 from nxgraph.programs.limits import Limits
 
-_FINE: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_MOST_PADDING = 24  # More tokens of padding than this cost more than a second step.
+# The kernels skip the padding of a step, so a few sizes are enough. All drafts are verified in one of them.
+_RAGGED: tuple[int, ...] = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 _HEAD_BATCH = 64  # This bounds the memory that logits take.
 
 
@@ -67,8 +67,8 @@ class Buckets:
                 few = (*(n for n in (longest // 16, longest // 4) if n >= chunk), longest)
                 return Buckets(batch, given or few, (batch,), (chunk,), (batch,), max(chunk, batch))
             case Bucketing.RAGGED:
-                steps = (*_FINE, batch) if batch > _FINE[-1] else _FINE
-                heads = _FINE[: _FINE.index(_HEAD_BATCH) + 1]
+                steps = (*_RAGGED, batch) if batch > _RAGGED[-1] else _RAGGED
+                heads = _RAGGED[: _RAGGED.index(_HEAD_BATCH) + 1]
                 return Buckets(batch, given or _geometric(4096, 4, longest), steps, (), heads)
             case Bucketing.PADDED:
                 steps, chunks = _geometric(1, 2, max(batch, 8)), _geometric(16, 4, min(256, longest))
@@ -93,13 +93,6 @@ class Buckets:
     def head(self, rows: int, *, samples: bool = False, tokens: int = 1) -> HeadBucket:
         """The head for `rows` of the hidden states of a step of `tokens`."""
         return HeadBucket(max(tokens, self.padded_tokens), _round_up(self.head_sizes, rows), samples)
-
-    def trimmed(self, tokens: int) -> int:
-        """How many of `tokens` a step should take, so as not to waste its time on padding."""
-        sizes = self.step_sizes
-        if tokens < sizes[-1] and _round_up(sizes, tokens) - tokens <= _MOST_PADDING:
-            return tokens
-        return sizes[bisect_right(sizes, tokens) - 1]
 
     def all(self) -> list[Bucket]:
         prefills = [self.prefill(tokens, length) for tokens in self.prefill_sizes for length in self.lengths]

@@ -14,6 +14,7 @@ from nxgraph.nn import sampler
 from nxgraph.nn.paged import PagedState
 from nxgraph.nn.state import Policy
 from nxgraph.ops import indexing
+from nxgraph.ops.collectives import replicate
 from nxgraph.ops.shapes import pad
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
@@ -42,6 +43,10 @@ class Programs:
         steps = [Sizes(bucket.num_tokens, self._num_keys(bucket)) for bucket in self.buckets.all()]
         model.specialize([*steps, *(Sizes(rows, 0) for rows in self.buckets.head_sizes)])
 
+    @property
+    def is_ragged(self) -> bool:
+        return not self.buckets.prefill_sizes
+
     def sizes_for(self, tokens: int) -> PoolSizes:
         """The part of each pool that holds this many tokens."""
         return self.pools.sizes_for(tokens, self.pool_sizes)
@@ -55,7 +60,7 @@ class Programs:
         return self.pools.tokens_within(memory // self.model.tp, self.pool_sizes, self.limits.kv_tokens)
 
     def step_layout(self, bucket: Bucket) -> StepLayout:
-        return StepLayout(bucket, self.pools.policies, self.pools.page_size)
+        return StepLayout(bucket, self.pools.policies, self.pools.page_size, repeat=self.is_ragged)
 
     def _num_keys(self, bucket: Bucket) -> int:
         return self.step_layout(bucket).table_width * self.pools.page_size
@@ -65,20 +70,39 @@ class Programs:
     ) -> Module:
         return lower(name, [x.node for x in inputs], [x.node for x in outputs], self.platform.target, aliases)
 
+    def _forward(
+        self, bucket: Bucket, sizes: PoolSizes | None, taps: Sequence[str] = ()
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The inputs and the outputs of `step`, in the current trace."""
+        layout, pools = self.step_layout(bucket), self.pools
+        integers = placeholder(layout.spec)
+        specs, places = pools.arrange(sizes or self.pool_sizes)
+        before = [placeholder(spec) for spec in specs]
+        state = PagedState(layout.unpack(integers), before, places, pools.page_size, self._num_keys(bucket))
+        hidden, *tapped = self.model.forward(state, taps)
+        hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
+        return [integers, *before], [hidden, *state.buffers, *tapped]
+
     def step(self, bucket: Bucket, sizes: PoolSizes | None = None, taps: Sequence[str] = ()) -> Module:
         """(the step's integers, *pools) -> (hidden states, *pools, *taps)."""
-        layout, pools = self.step_layout(bucket), self.pools
         with Trace(self.model.tp):
-            integers = placeholder(layout.spec)
-            specs, places = pools.arrange(sizes or self.pool_sizes)
-            before = [placeholder(spec) for spec in specs]
-            state = PagedState(
-                layout.unpack(integers), before, places, pools.page_size, self._num_keys(bucket)
-            )
-            hidden, *tapped = self.model.forward(state, taps)
-            hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
-            outputs = [hidden, *state.buffers, *tapped]
-            return self._lower(_name(bucket, taps), [integers, *before], outputs, _in_place(before))
+            inputs, outputs = self._forward(bucket, sizes, taps)
+            return self._lower(_name(bucket, taps), inputs, outputs, _in_place(inputs[1:]))
+
+    def decode(self, bucket: Bucket, sizes: PoolSizes | None = None) -> Module:
+        """A step and its head as one program, which chooses a token to follow each of the step's tokens.
+
+        (the step's integers, *pools, sampling parameters, token mask) -> (tokens, *pools, logits, margins).
+        """
+        layout = HeadLayout(HeadBucket(bucket.num_tokens, bucket.num_tokens, True), self.model.vocab_size)
+        with Trace(self.model.tp):
+            inputs, (hidden, *pools) = self._forward(bucket, sizes)
+            table, mask = placeholder(layout.params_spec), placeholder(layout.mask_spec)
+            _, penalty, params, noise = layout.unpack(table)
+            (logits,) = self.model.logits(hidden)
+            tokens, margins = sampler.choose_with_margins(replicate(logits), mask, penalty, params, noise)
+            outputs = [tokens, *pools, logits, margins]
+            return self._lower(f"decode_{bucket.name}", [*inputs, table, mask], outputs, _in_place(pools))
 
     def head(self, bucket: HeadBucket, taps: Sequence[str] = ()) -> Module:
         """(hidden states, sampling parameters, token mask) -> (tokens, logits, *taps)."""
@@ -112,7 +136,9 @@ class Programs:
             return self._lower("grow", [pool], [pad(pool, widths)], {})
 
     def for_decoding(self) -> list[Module]:
-        """The smallest step and its greedy head. Between them they use every weight."""
+        """The programs that decode one sequence greedily. Between them they use every weight."""
+        if self.is_ragged:
+            return [self.decode(self.buckets.step(1, 1))]
         return [self.step(self.buckets.step(1, 1)), self.head(self.buckets.head(1))]
 
     def for_generation(self) -> dict[Bucket | HeadBucket, Module]:

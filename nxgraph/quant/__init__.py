@@ -6,11 +6,12 @@ from nxgraph.errors import Error
 from nxgraph.graph.weights import Manifest
 from nxgraph.quant.floats import FLOATS
 from nxgraph.quant.format import Format, OnlineFormat
+from nxgraph.quant.int4 import INT4
 from nxgraph.quant.int8 import INT8
 
 # The widest format comes first.
-FORMATS: dict[str, Format] = {format.name: format for format in (FLOATS, INT8)}
-FormatName: TypeAlias = Literal["int8"]  # `names()`, for type checkers
+FORMATS: dict[str, Format] = {format.name: format for format in (FLOATS, INT8, INT4)}
+FormatName: TypeAlias = Literal["int8", "int4"]  # `names()`, for type checkers
 
 
 def names() -> list[str]:

@@ -3,7 +3,7 @@
 from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
-from nxgraph.quant.format import Format, LookUp, Matrix, Tensors
+from nxgraph.quant.format import Format, Matrix, Tensors
 from nxgraph.quant.source import MatrixSource
 
 
@@ -20,15 +20,10 @@ class Floats(Format):
         return self.wrap(source.floats())
 
     def wrap(self, weight: Tensor) -> Matrix:
-        return _FloatMatrix(self, {"weight": weight})
+        return Matrix(self, {"weight": weight})
 
     def dequantize(self, tensors: Tensors, inputs: int, dtype: DType) -> Tensor:
         return tensors["weight"].astype(dtype)
-
-
-class _FloatMatrix(Matrix):
-    def rows(self, look_up: LookUp, inputs: int, dtype: DType) -> Tensor:
-        return look_up(self.tensors["weight"], dtype)
 
 
 FLOATS = Floats()

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from nxgraph.graph.dtypes import Array, DType
+from nxgraph.graph.dtypes import Array, DType, float32
 from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.graph.recipes import derive_many
 from nxgraph.graph.tensor import Tensor
+from nxgraph.ops.contraction import einsum
 from nxgraph.quant.source import MatrixSource
 
 Tensors: TypeAlias = Mapping[str, Tensor]
-# Gathers the wanted rows of a tensor, and converts them to a type.
-LookUp: TypeAlias = Callable[[Tensor, DType], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     rounding: ClassVar[float]  # the step between neighbouring values, relative to the largest in a group
+    per_input: ClassVar[tuple[str, ...]] = ()  # the tensors that have no row per output
 
     @abstractmethod
     def specs(self, matrix: Spec) -> dict[str, Spec]:
@@ -44,6 +44,10 @@ class Format(ABC):
     @abstractmethod
     def dequantize(self, tensors: Tensors, inputs: int, dtype: DType) -> Tensor:
         """The matrix as [..., outputs, inputs], computed with portable operations."""
+
+    def multiply(self, x: Tensor, tensors: Tensors) -> Tensor:
+        """Compute `x @ matrix.T` in float32, with portable operations."""
+        return einsum("tk,nk->tn", x, self.dequantize(tensors, x.shape[1], x.dtype), dtype=float32)
 
     def load_table(self, source: MatrixSource) -> Matrix:
         """Like `load`, for an embedding or a head. Tied ones share their buffers."""
@@ -66,14 +70,9 @@ class OnlineFormat(Format):
 
     def load(self, source: MatrixSource) -> Matrix:
         floats = source.floats()
-        return Matrix(self, derived(floats, self.quantize, self.specs(floats.node.spec)))
-
-
-def derived(
-    weight: Tensor, function: Callable[[Array], tuple[Array, ...]], specs: Mapping[str, Spec]
-) -> dict[str, Tensor]:
-    """The weights that one call of `function` makes from `weight` while loading."""
-    return dict(zip(specs, map(Tensor, derive_many(weight.node, function, specs.values())), strict=True))
+        specs = self.specs(floats.node.spec)
+        nodes = derive_many(floats.node, self.quantize, specs.values())
+        return Matrix(self, dict(zip(specs, map(Tensor, nodes), strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +81,3 @@ class Matrix:
 
     format: Format
     tensors: Tensors
-
-    def multiply(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        """Compute a dense `x @ matrix.T`. `product` multiplies its argument by the dequantised tensors."""
-        return product(x)
-
-    def rows(self, look_up: LookUp, inputs: int, dtype: DType) -> Tensor:
-        """Dequantise only the rows that `look_up` gathers. This needs a row per output in every tensor."""
-        gathered = {name: look_up(tensor, tensor.dtype) for name, tensor in self.tensors.items()}
-        return self.format.dequantize(gathered, inputs, dtype)

@@ -1,18 +1,18 @@
 """Symmetric int8 weights, with one bfloat16 scale per group of inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from nxgraph.graph.dtypes import Array, DType, bfloat16, float32, int8
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
-from nxgraph.quant.format import LookUp, Matrix, OnlineFormat, Tensors, derived
+from nxgraph.native.matrices import GROUP
+from nxgraph.quant.format import Matrix, OnlineFormat, Tensors
 from nxgraph.quant.source import MatrixSource
+from nxgraph.quant.standardized import Standardized
 from nxgraph.util.arithmetic import ceil_div
 
-GROUP = 32
 _MAX_VALUE = 126.9  # Rounding a scale to bfloat16 may lower it by 1/256, and the values must still fit.
 _BLOCK = 2**17  # This many elements stay in the CPU's cache, and make no large temporary array.
 _SAMPLED_ROWS = 2048
@@ -49,17 +49,28 @@ class Int8(OnlineFormat):
         return groups.reshape(values.shape)[..., :inputs].astype(dtype)
 
     def load_table(self, source: MatrixSource) -> Matrix:
-        floats = source.floats()
-        per_column = Spec(floats.shape[1:], float32)
-        specs = self.specs(floats.node.spec) | {"means": per_column, "deviations": per_column}
-        tensors = derived(floats, self._quantize_table, specs)
-        means, deviations = tensors.pop("means"), tensors.pop("deviations")
-        return _StandardizedTable(self, tensors, means, deviations)
+        return INT8_TABLE.load(source)
 
-    def _quantize_table(self, table: Array) -> tuple[Array, ...]:
-        means, deviations = _column_statistics(table)
-        quantized = self.quantize(table, lambda block: (block.astype(float32) - means) / deviations)
+
+class Int8Table(Standardized):
+    """An embedding or a head, in int8 with standardised columns.
+
+    Final hidden states have a few huge components, which would amplify the rounding error of their columns.
+    Those columns hardly vary over the vocabulary, so standardising them shrinks that error.
+    """
+
+    name, rounding = Int8.name, Int8.rounding
+
+    def specs(self, matrix: Spec) -> dict[str, Spec]:
+        return INT8.specs(matrix) | dict.fromkeys(self.per_input, Spec(matrix.shape[1:], float32))
+
+    def quantize(self, matrix: Array) -> tuple[Array, ...]:
+        means, deviations = _column_statistics(matrix)
+        quantized = INT8.quantize(matrix, lambda block: (block.astype(float32) - means) / deviations)
         return *quantized, means, deviations
+
+    def standardized(self, tensors: Tensors, inputs: int, dtype: DType) -> Tensor:
+        return INT8.dequantize(tensors, inputs, dtype)
 
 
 def _quantize_block(block: Array) -> tuple[Array, Array]:
@@ -88,24 +99,4 @@ def _column_statistics(table: Array) -> tuple[Array, Array]:
     return sample.mean(0), np.maximum(relative, _MIN_DEVIATION)
 
 
-@dataclass(frozen=True, eq=False)
-class _StandardizedTable(Matrix):
-    """An embedding or a head, held as `means + deviations * dequantised`.
-
-    Final hidden states have a few huge components, which would amplify the rounding error of their columns.
-    Those columns hardly vary over the vocabulary, so standardising them shrinks that error.
-    """
-
-    means: Tensor
-    deviations: Tensor
-
-    def multiply(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        y = product((x.astype(float32) * self.deviations).astype(x.dtype))
-        return y + (x.astype(float32) * self.means).sum(-1, keepdims=True)
-
-    def rows(self, look_up: LookUp, inputs: int, dtype: DType) -> Tensor:
-        standardized = super().rows(lambda tensor, _: look_up(tensor, float32), inputs, float32)
-        return (self.means + self.deviations * standardized).astype(dtype)
-
-
-INT8 = Int8()
+INT8, INT8_TABLE = Int8(), Int8Table()

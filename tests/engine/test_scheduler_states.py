@@ -26,7 +26,7 @@ from nxgraph.checkpoint.random import random_tensor
 from nxgraph.engine.cache.pages import SCRATCH
 from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request, SamplingParams
-from nxgraph.engine.speculation import DraftModel
+from nxgraph.engine.speculation.draft_model import DraftModel
 from nxgraph.runner import Runner
 
 LIMIT = 80

@@ -181,8 +181,10 @@ def test_the_memory_check_counts_the_bytes_that_a_format_declares(name):
 
 
 def test_messages_take_their_names_from_the_table(monkeypatch):
-    with pytest.raises(nx.Error, match='quantize is "int8", "affine", "negated" or None, not \'float\''):
+    with pytest.raises(
+        nx.Error, match='quantize is "int8", "int4", "affine", "negated" or None, not \'float\''
+    ):
         nx.from_config(folders.CONFIG, quantize="float")
     monkeypatch.setattr(host, "available_memory", lambda: 0)
-    with pytest.raises(nx.Error, match='try quantize="int8" or quantize="affine" or'):
+    with pytest.raises(nx.Error, match='try quantize="int8" or quantize="int4" or'):
         nx.from_config(folders.CONFIG)

@@ -84,11 +84,15 @@ def test_an_int8_model_stays_close_and_stores_its_tied_table_once(tied, options)
     folder, reference = tied
     with nx.load(folder, quantize="int8", **options) as model:
         logits, expected = model.logits(PROMPT), tiny.logits(reference, PROMPT)
-        sizes = [buffer.nbytes for buffer in model.engine.core.runner.weights.values()]
-        types = [buffer.dtype for buffer in model.engine.core.runner.weights.values()]
+        weights, store = model.programs.model.weights.values(), model.engine.core.runner.weights
+        sizes, types = [spec.nbytes for spec in weights], [spec.dtype for spec in weights]
+        placed = [x for (x, *_) in store.arrays.values() if x.dtype == np.uint8]
+        placed += [x for x in store.buffers.values() if x.dtype == np.int8]
     assert 0 < divergence(expected, logits) < 0.005
     np.testing.assert_allclose(logits, expected, atol=0.2)  # the logits themselves, not just their softmax
-    assert types.count(np.int8) == 8  # the two tables, and q, k, v, their output and the MLP's two
+    assert (
+        types.count(np.int8) == len(placed) == 8
+    )  # the two tables, and q, k, v, their output and the MLP's two
     assert all(size <= 4 * 4 * 36 for size, dtype in zip(sizes, types, strict=True) if dtype == np.float32)
 
 

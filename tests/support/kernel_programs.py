@@ -9,13 +9,13 @@ from hypothesis import settings
 
 import nxgraph as nx
 from nxgraph import backends, quant
-from nxgraph.checkpoint.shards import shards
 from nxgraph.graph.node import Spec, ordered
 from nxgraph.graph.tensor import placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest
 from nxgraph.hlo import lower
 from nxgraph.ops.collectives import replicate
+from nxgraph.runner.weights import WeightStore
 
 
 def seeded(examples):
@@ -42,8 +42,10 @@ class Checkpoint(NamedTuple):
 class Program:
     """`function(weights, *tensors)`, compiled for arrays like `arrays`."""
 
-    def __init__(self, function, arrays, *, kernels=True, storage="bfloat16", compute="float32", tp=1):
-        checkpoint = Checkpoint(np.dtype("bfloat16" if storage == "int8" else storage))
+    def __init__(
+        self, function, arrays, *, kernels=True, storage="bfloat16", compute="float32", tp=1, read=None
+    ):
+        checkpoint = Checkpoint(np.dtype("bfloat16" if storage in quant.names() else storage))
         manifest = Manifest(np.dtype(compute), checkpoint, True, quant.FORMATS.get(storage))
         self.backend = backends.create("cpu", tp, kernels=kernels)
         target = self.backend.platform.target
@@ -52,9 +54,8 @@ class Program:
             outputs = [replicate(y).node for y in function(nx.Weights(manifest), *inputs)]
         self.nodes = ordered(target.rewrite(outputs, tp))
         self.module = lower("test", [x.node for x in inputs], outputs, target)
-        self.weights = [
-            self.backend.put(shards(source, checkpoint.read, tp)) for source in self.module.weights
-        ]
+        self.store = WeightStore(self.backend, read or checkpoint.read)
+        self.weights = self.store.place(self.module.weights)
         (self.executable,) = self.backend.compile([self.module], keep=False)
 
     def __call__(self, *arrays):
@@ -78,6 +79,8 @@ def assert_matches_portable(function, *arrays, work, tolerance=1e-5, **options):
     assert work is None or tuned.work == work
     if options.get("storage") == "int8":  # inputs are rounded to 16 bits
         tolerance = max(tolerance, 1e-4)
+    if options.get("storage") == "int4":  # and here to 8 bits
+        tolerance = max(tolerance, 2e-2)
     for ours, theirs in zip(tuned(*arrays), run(function, *arrays, kernels=False, **options), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)

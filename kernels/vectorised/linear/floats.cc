@@ -10,7 +10,8 @@ namespace {
 constexpr Index kRowsToWiden = NX_WIDEN;
 
 template <class Format, int Rows, int Panels, Index Prefetched>
-__attribute__((noinline)) void tile(const float* x, const Span& span, int panel, Prefetcher ahead, float* out) {
+__attribute__((noinline)) void tile(const float* x, const Span& span, int panel, Prefetcher ahead,
+                                    float* out) {
   Sums<Rows, Panels> sums;
   read_span<Format, Panels * kPanelVecs>(
       span, panel * kPanelVecs, [&] { ahead.advance<Prefetched>(); },
@@ -22,10 +23,11 @@ __attribute__((noinline)) void tile(const float* x, const Span& span, int panel,
 template <class Format, int Accumulators, bool Widened>
 NX_INLINE void multiply_span(const float* x, Index count, const Span& span, const Span& stored, Index bytes,
                              float* out) {
-  cover<Accumulators>(count, stored, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
-    constexpr Index kPrefetched = Widened ? kLine : Format::kBytes * panels / 2;
-    tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
-  });
+  cover<Accumulators>(
+      count, stored, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
+        constexpr Index kPrefetched = Widened ? kLine : Format::kBytes * panels / 2;
+        tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
+      });
 }
 
 template <class Format>
@@ -34,7 +36,8 @@ void multiply(const void* rows, Index count, const uint8_t* strip, Index depth, 
   const float* x = static_cast<const float*>(rows);
   Format::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
     if (count < kRowsToWiden || std::is_same_v<Format, Float32Blocks>) {
-      multiply_span<Format, kUnpacks ? kUnpackingAccumulators : kAccumulators, false>(x, count, span, span, bytes, out);
+      multiply_span<Format, kUnpacks ? kUnpackingAccumulators : kAccumulators, false>(x, count, span, span,
+                                                                                      bytes, out);
     } else {
       alignas(kLine) float floats[kSpan * kStrip];
       widen_span<Format>(span, floats);
@@ -54,21 +57,23 @@ void narrow_span(const float* span, void* out) {
 }
 
 template <int Rows, int Panels>
-__attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel, Prefetcher ahead, float* out) {
+__attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel, Prefetcher ahead,
+                                         float* out) {
   using Format = BFloat16Blocks;
   constexpr int kVecs = Panels * kPanelVecs;
   Sums<Rows, Panels> sums;
   const Bytes table = Format::table(span);
   for (Index block = 0; block < span.blocks; ++block, x += Format::kDepth) {
     ahead.advance<Format::kBytes * Panels / 2>();
-    Format::read_pairs<kVecs>(span, table, panel * kPanelVecs, [&](int pair, const Words* weights) __attribute__((always_inline)) {
-      NX_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Words inputs = load<uint32_t>(x + row * kSpan + 2 * pair) + Words{};
-        NX_UNROLL for (int v = 0; v < kVecs; ++v) {
-          sums.sums[row][v] = add_bfloat16_pairs(sums.sums[row][v], weights[v], inputs);
-        }
-      }
-    });
+    Format::read_pairs<kVecs>(
+        span, table, panel * kPanelVecs, [&](int pair, const Words* weights) __attribute__((always_inline)) {
+          NX_UNROLL for (int row = 0; row < Rows; ++row) {
+            const Words inputs = load<uint32_t>(x + row * kSpan + 2 * pair) + Words{};
+            NX_UNROLL for (int v = 0; v < kVecs; ++v) {
+              sums.sums[row][v] = add_bfloat16_pairs(sums.sums[row][v], weights[v], inputs);
+            }
+          }
+        });
   }
   sums.add_to(out + panel * kPanel, kStrip);
 }
@@ -76,9 +81,10 @@ __attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel
 void multiply_pairs(const void* rows, Index count, const uint8_t* strip, Index depth, float* out) {
   const uint16_t* x = static_cast<const uint16_t*>(rows);
   BFloat16Blocks::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
-    cover<kUnpackingAccumulators>(count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
-      pair_tile<height, panels>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
-    });
+    cover<kUnpackingAccumulators>(
+        count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
+          pair_tile<height, panels>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
+        });
     x += count * kSpan;
   });
 }

@@ -20,10 +20,12 @@ template <class T>
 void round_span(const float* x, void* groups) {
   typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
   constexpr float kLargest = sizeof(T) == 1 ? 127 : 32767;
-  for (Group<T>*out = static_cast<Group<T>*>(groups), *end = out + kSpanGroups; out < end; ++out, x += kGroup) {
+  for (Group<T>*out = static_cast<Group<T>*>(groups), *end = out + kSpanGroups; out < end;
+       ++out, x += kGroup) {
     Ints top = Ints(splat(1e-30f)), sums{};  // Sizes have the order of their bits, with NaN on top.
     NX_UNROLL for (Index i = 0; i < kGroup; i += kLanes) top = max(Ints(abs(load(x + i))), top);
-    const int32_t bits = fold<kLanes>(reinterpret_cast<const int32_t*>(&top), [](auto a, auto b) { return max(a, b); });
+    const int32_t bits =
+        fold<kLanes>(reinterpret_cast<const int32_t*>(&top), [](auto a, auto b) { return max(a, b); });
     out->scale = load<float>(&bits) / kLargest;
     const Vec inverse = splat(1 / out->scale);
     NX_UNROLL for (Index i = 0; i < kGroup; i += kLanes) {
@@ -93,11 +95,12 @@ __attribute__((noinline)) void tile(const typename Format::Input* __restrict x, 
   const int first = panel * kPanelVecs;
   for (Index group = 0; group < span.blocks; ++group, ++x, span.data += Format::kBytes) {
     ahead.advance_by_step();
-    Format::template multiply<Rows, Panels * kPanelVecs>(x, span.data, first, [&](int row, int v, Ints sums) __attribute__((always_inline)) {
-      float* total = out + row * kStrip + (first + v) * kLanes;
-      const Vec scale = Format::scales(span.data, first, v) * x[row * kSpanGroups].scale;
-      store(total, fma(to_float(sums), scale, load(total)));
-    });
+    Format::template multiply<Rows, Panels * kPanelVecs>(
+        x, span.data, first, [&](int row, int v, Ints sums) __attribute__((always_inline)) {
+          float* total = out + row * kStrip + (first + v) * kLanes;
+          const Vec scale = Format::scales(span.data, first, v) * x[row * kSpanGroups].scale;
+          store(total, fma(to_float(sums), scale, load(total)));
+        });
   }
 }
 
@@ -105,9 +108,10 @@ template <class Format>
 void multiply(const void* rows, Index count, const uint8_t* strip, Index depth, float* out) {
   const auto* x = static_cast<const typename Format::Input*>(rows);
   Format::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
-    cover<Format::kSums>(count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
-      tile<Format, height, panels>(x + row * kSpanGroups, span, panel, ahead, out + row * kStrip);
-    });
+    cover<Format::kSums>(
+        count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
+          tile<Format, height, panels>(x + row * kSpanGroups, span, panel, ahead, out + row * kStrip);
+        });
     x += count * kSpanGroups;
   });
 }
@@ -115,7 +119,8 @@ void multiply(const void* rows, Index count, const uint8_t* strip, Index depth, 
 }  // namespace
 
 Product integer_product(Storage storage) {
-  if (storage == Storage::kInt8) return {kSpanGroups * sizeof(Int8Tile::Input), round_span<int16_t>, multiply<Int8Tile>};
+  if (storage == Storage::kInt8)
+    return {kSpanGroups * sizeof(Int8Tile::Input), round_span<int16_t>, multiply<Int8Tile>};
   return {kSpanGroups * sizeof(Int4Tile::Input), round_span<int8_t>, multiply<Int4Tile>};
 }
 

@@ -20,7 +20,7 @@ struct Input {
   Product product;
   Index row_bytes;
   uint8_t* rows;
-  float* offsets;  // int4 only: each row's product with the matrix's means
+  float* offsets;  // each row's product with the matrix's means, if it has any
   bool shared;     // with the projection before
 };
 
@@ -63,11 +63,13 @@ class Pass {
     for (Index i = 0; i < call_.count; ++i) {
       const Input& input = inputs_[i];
       if (input.shared) continue;
-      if (input.offsets) input.offsets[row] = standardize(*call_.projections[i].matrix, block->expert, x, x + padded);
+      if (input.offsets)
+        input.offsets[row] = standardize(*call_.projections[i].matrix, block->expert, x, x + padded);
       const float* values = input.offsets ? x + padded : x;
       const Index size = input.product.span_bytes;
       uint8_t* out = input.rows + block->first * input.row_bytes + (row - block->first) * size;
-      for (Index k = 0; k < depth; k += kSpan, out += block->count * size) input.product.prepare(values + k, out);
+      for (Index k = 0; k < depth; k += kSpan, out += block->count * size)
+        input.product.prepare(values + k, out);
     }
   }
 
@@ -75,7 +77,8 @@ class Pass {
   void compute(Index block_number, Index i, Index strip) const {
     const Block& block = blocks_[block_number];
     const Projection& projection = call_.projections[i];
-    const Index outputs = projection.matrix->outputs, column = strip * kStrip, width = min(kStrip, outputs - column);
+    const Index outputs = projection.matrix->outputs, column = strip * kStrip,
+                width = min(kStrip, outputs - column);
     const Type type = projection.type;
     alignas(kLine) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
     multiply(block, i, strip, sums);
@@ -98,8 +101,10 @@ class Pass {
     Index bytes = 0;
     for (Index i = 0; i < call_.count; ++i) {
       const Storage storage = call_.projections[i].matrix->storage;
-      const Product product = storage >= Storage::kInt8 ? integer_product(storage) : float_product(storage, call_.type);
-      const bool shared = i && storage != Storage::kInt4 && product.prepare == inputs_[i - 1].product.prepare;
+      const Product product =
+          storage >= Storage::kInt8 ? integer_product(storage) : float_product(storage, call_.type);
+      const bool plain = i && !call_.projections[i].matrix->means && !call_.projections[i - 1].matrix->means;
+      const bool shared = plain && product.prepare == inputs_[i - 1].product.prepare;
       inputs_[i] = {product, ceil_div(call_.depth, kSpan) * product.span_bytes, nullptr, nullptr, shared};
       if (!shared) bytes += rows_ * inputs_[i].row_bytes;
     }
@@ -151,7 +156,8 @@ class Pass {
                            projection.matrix->strip(block.expert, strip), call_.depth, sums);
     for (Index n = 0; projection.bias && n < width; n += kLanes) {
       const Vec bias = load_first(projection.bias + column + n, width - n);
-      for (float* sum = sums + n; sum < sums + block.count * kStrip; sum += kStrip) store(sum, load(sum) + bias);
+      for (float* sum = sums + n; sum < sums + block.count * kStrip; sum += kStrip)
+        store(sum, load(sum) + bias);
     }
   }
 
@@ -170,8 +176,8 @@ constexpr Index kHeadOutputs = 1 << 14, kRescoredStrips = 8;
 
 bool is_draft_head(const Linear& call) {
   const Matrix& matrix = *call.projections->matrix;
-  return matrix.exact && matrix.outputs >= kHeadOutputs && call.count == 1 && !call.chosen && !call.residual &&
-         call.activation == Activation::kNone;
+  return matrix.exact && matrix.outputs >= kHeadOutputs && call.count == 1 && !call.chosen &&
+         !call.residual && call.activation == Activation::kNone;
 }
 
 void rescore(const Linear& call, Index row, Threads& threads) {
@@ -189,7 +195,8 @@ void rescore(const Linear& call, Index row, Threads& threads) {
     if (!any(highest > tops[0])) continue;
     const float top = max_lanes(highest);
     Index n = 0;  // `tops` stays in rising order.
-    for (; n + 1 < kRescoredStrips && top > tops[n + 1]; ++n) tops[n] = tops[n + 1], strips[n] = strips[n + 1];
+    for (; n + 1 < kRescoredStrips && top > tops[n + 1]; ++n)
+      tops[n] = tops[n + 1], strips[n] = strips[n + 1];
     tops[n] = top, strips[n] = strip;
   }
   if (tops[0] == -kInfinity) return;  // The logits are not finite.
@@ -221,7 +228,8 @@ void linear(const Linear& call, Threads& threads) {
   });
   for (Index row = 0; is_draft_head(call) && row < pass.rows(); ++row) rescore(call, row, threads);
   for (Index i = 0; i < results; ++i) {
-    repeat_last(call.projections[i].out, call.rows * call.projections[i].matrix->outputs, tokens, call.tokens);
+    repeat_last(call.projections[i].out, call.rows * call.projections[i].matrix->outputs, tokens,
+                call.tokens);
   }
 }
 

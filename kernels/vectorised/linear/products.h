@@ -3,7 +3,6 @@
 
 #include "../formats.h"
 #include "../tiles.h"
-
 #include "tune.h"
 namespace nxgraph::NX_ISA {
 

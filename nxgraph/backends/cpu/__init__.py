@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import attention, lowerings
+from nxgraph.backends.cpu import attention, linear, lowerings
 from nxgraph.backends.cpu.fusion import fuse
 from nxgraph.graph.rewriter import Rewriter
 from nxgraph.native import library, thread_count
@@ -18,7 +18,7 @@ class Kernels:
     handlers: dict[str, Any]  # by custom call target
 
     def rewriter(self) -> Rewriter:
-        return Rewriter("cpu", fuse=functools.partial(fuse, threads=self.threads))
+        return Rewriter("cpu", fuse=functools.partial(fuse, threads=self.threads), finish=linear.join_tables)
 
 
 @functools.cache
@@ -27,10 +27,11 @@ def kernels() -> Kernels | None:
     loaded = library()
     if loaded is None:
         return None
-    loaded.nxgraph_set_threads(threads := thread_count())
     return Kernels(
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
-        threads=threads,
-        handlers={target: loaded[target] for target in (*lowerings.TARGETS, *attention.TARGETS)},
+        threads=thread_count(),
+        handlers={
+            target: loaded[target] for target in (*lowerings.TARGETS, *linear.TARGETS, *attention.TARGETS)
+        },
     )

@@ -1,7 +1,7 @@
 """The pass that replaces patterns of operations by the composites in fused.py.
 
 Only the graph's structure decides, never its sizes, so a token's result is the same in every bucket.
-Only float32 values are fused away, as a 16-bit one would lose its rounding.
+The kernels round a 16-bit value that is fused away just as the graph would have.
 """
 
 from collections import Counter
@@ -11,7 +11,9 @@ from typing import Any
 
 from nxgraph.backends.cpu.attention import fuse_rotary
 from nxgraph.backends.cpu.fused import Call, fused_linear, spinning_all_reduce
-from nxgraph.backends.cpu.lowerings import ACTIVATIONS, FORMATS, NORMS
+from nxgraph.backends.cpu.linear import ACTIVATIONS, FORMATS
+from nxgraph.backends.cpu.lowerings import NORMS
+from nxgraph.backends.cpu.simplify import simplify
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
 from nxgraph.nn.activations import activation_op
@@ -33,12 +35,16 @@ class Fusion:
         return not (self.activation or self.residual)
 
 
+def _has_stored_parameters(node: Node) -> bool:
+    return all(x.op == "weight" for name, x in node.named.items() if name not in ("x", "chosen"))
+
+
 def _is_layer(node: Node) -> bool:
     """Whether the linear kernel can compute a node. Only a stored weight can be packed while loading."""
     return (
         node.composite in (linear_op, expert_linear_op)
         and node.attrs["format"] in FORMATS
-        and node.named["weight"].op == "weight"
+        and _has_stored_parameters(node)
         and 0 not in node.shape
     )
 
@@ -46,7 +52,7 @@ def _is_layer(node: Node) -> bool:
 def _fusion_key(layer: Node) -> Hashable:
     """Return a key that is equal for linear layers that can share one kernel call."""
     named = layer.named
-    return named["x"], named.get("chosen"), named["weight"].dtype
+    return named["x"], named.get("chosen"), layer.dtype
 
 
 def _extended(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[Node]] | None:
@@ -76,9 +82,7 @@ def _linear_fusions(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node
         if _is_layer(node):
             fusions[node] = Fusion((node,))
             continue
-        unshared = {
-            x: fusions[x] for x in node.operands if x in fusions and uses[x] == 1 and x.dtype == float32
-        }
+        unshared = {x: fusions[x] for x in node.operands if x in fusions and uses[x] == 1}
         if extended := _extended(node, unshared):
             fusions[node], taken = extended
             for operand in taken:
@@ -113,7 +117,7 @@ def _operands(node: Node, new: dict[Node, Node], prefix: str = "") -> dict[str, 
 
 def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
     layers, x = fusion.layers, fusion.layers[0].named["x"]
-    norm = x if x.composite in NORMS and x.dtype == float32 else None
+    norm = x if x.composite in NORMS and _has_stored_parameters(x) else None
     operands = {"x": new[norm.named["x"]], **_operands(norm, new, "norm_")} if norm else {"x": new[x]}
     for n, layer in enumerate(layers):
         operands |= _operands(layer, new, f"layer{n}_")
@@ -129,6 +133,7 @@ def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
 
 def fuse(outputs: list[Node], tp: int, threads: int) -> list[Node]:
     """Match patterns in the old graph, and build their composites on the operands of the new one."""
+    outputs = simplify(outputs)
     nodes = ordered(outputs)
     fusions = _linear_fusions(nodes, outputs)
     may_spin = 1 < tp <= threads and _collectives_form_a_chain(nodes)
@@ -141,7 +146,7 @@ def fuse(outputs: list[Node], tp: int, threads: int) -> list[Node]:
                 new |= zip(fusion.layers if fusion.plain else [node], _fused_linear(fusion, new), strict=True)
         elif attention := fuse_rotary(node, new):
             new[node] = attention
-        elif node.op == "all-reduce" and may_spin and node.operands[0] in fusions:
+        elif node.op == "all-reduce" and may_spin and node.operands[0] in fusions and node.dtype == float32:
             new[node] = spinning_all_reduce.deferred(
                 {"x": new[node.operands[0]]}, {}, node.type, node.location
             )

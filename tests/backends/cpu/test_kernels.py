@@ -13,10 +13,10 @@ import nxgraph as nx
 from nxgraph import nn
 from nxgraph.backends import cpu
 from nxgraph.backends.cpu import fused
-from nxgraph.backends.cpu.lowerings import ACTIVATIONS
+from nxgraph.backends.cpu.linear import ACTIVATIONS
 from nxgraph.nn import sampler
 
-STORAGE = ["float32", "bfloat16", "float16", "int8"]
+STORAGE = ["float32", "bfloat16", "float16", "int8", "int4"]
 
 
 def block(w, x):
@@ -50,6 +50,84 @@ def test_16_bit_compute(compute):
     x = normal(5, 45).astype(compute)
     tolerance = {"bfloat16": 2**-6, "float16": 2**-9}[compute]  # two units in the last place
     assert_matches_portable(block, x, work=None, tolerance=tolerance, compute=compute)
+    # Only the input, as itself and as a residual, and the three results are converted.
+    assert sorted(Program(block, [x], compute=compute).work) == ["convert"] * 5 + ["kernel:linear"] * 3
+
+
+@pytest.mark.parametrize("compute", ["bfloat16", "float16"])
+def test_results_are_rounded_as_numpy_rounds(compute):
+    """LayerNorm turns ones into zeros, so its bias is its result."""
+    bias = np.float32(normal(4000) * 10.0 ** np.linspace(-9, 6, 4000))
+    bias[:6] = 65519.9, 65520, np.inf, np.nan, 1 + 2**-8, 1 + 3 * 2**-11
+    x = np.ones((1, len(bias)), compute)
+
+    with np.errstate(over="ignore"):
+        expected = bias.astype(compute).astype(np.float32)
+    result = Program(
+        lambda w, x: [nn.layer_norm(w, x).astype(nx.float32)],
+        [x],
+        compute=compute,
+        read=lambda w: bias if w.name == "bias" else x[0],
+    )
+    np.testing.assert_array_equal(result(x)[0][0], expected)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("rows", [1, 2, 5, 9, 11, 13, 30])
+def test_every_height_of_tile(storage, rows):
+    assert_matches_portable(lambda w, x: [nn.linear(w, x, 40)], normal(rows, 300), work=None, storage=storage)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_repeated_last_rows_get_the_result_of_the_first(storage):
+    def layers(w, x, residual):
+        return [*block(w, x), nn.linear(w["last"], x, 7) + residual]
+
+    x, residual = normal(3, 45)[[0, 1, 2, 2, 2, 2]], normal(4, 7)[[0, 1, 2, 2, 3, 3]]
+    padded = run(layers, x, residual, storage=storage)
+    unpadded = run(layers, x[[0, 1, 4, 2]], residual[[0, 1, 4, 2]], storage=storage)
+    for ours, expected in zip(padded, unpadded, strict=True):
+        np.testing.assert_array_equal(ours, expected[[0, 1, 3, 3, 2, 2]])
+
+
+PRODUCTS = {
+    "x @ W": lambda w, x: x @ w.tensor("w", [24, 9]),
+    "x @ W.T": lambda w, x: x @ w.tensor("w", [9, 24]).T,
+    "W @ x.T": lambda w, x: (w.tensor("w", [9, 24]) @ x.T).T,
+    "a slice": lambda w, x: x @ w.tensor("w", [24, 30])[:, 3:21:2],
+    "einsum": lambda w, x: nx.einsum("ni,ti->tn", w.tensor("w", [9, 24]), x),
+    "two summed axes": lambda w, x: nx.einsum("thd,dnh->tn", x.reshape(-1, 4, 6), w.tensor("w", [6, 9, 4])),
+    "two free axes": lambda w, x: nx.einsum("ti,aib->tab", x, w.tensor("w", [3, 24, 3])).reshape(-1, 9),
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("storage", STORAGE[:3])
+def test_a_product_with_a_stored_weight_is_a_linear_layer(product, storage):
+    def layer(w, x, residual):
+        return [nn.silu(PRODUCTS[product](w, x)) + residual]
+
+    assert_matches_portable(layer, normal(5, 24), normal(5, 9), work=["kernel:linear"], storage=storage)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3])
+def test_products_with_other_orders_and_splits(tp):
+    def layers(w, x):
+        up = nx.einsum("ahb,tsh->bsat", w.tensor("up", [2, 24, nx.split(6)]), x)
+        return up, nx.einsum("bsat,bn->tsan", up, w.tensor("down", [nx.split(6), 7])), x @ w.tensor("v", [24])
+
+    assert "dot" not in Program(layers, [normal(5, 3, 24)], tp=tp).work
+    assert_matches_portable(layers, normal(5, 3, 24), work=None, tp=tp)
+
+
+def test_the_gate_and_up_of_experts_are_one_call():
+    def mixture(w, x, chosen):
+        gate, up = (nn.expert_linear(w[name], x, chosen, 41, experts=4) for name in ("gate", "up"))
+        return [nn.silu(gate) * up]
+
+    arrays = normal(5, 20), normal(5, 4).argsort()[:, :2].astype(np.int32)
+    assert Program(mixture, arrays).work.count("kernel:linear") == 1
+    assert_matches_portable(mixture, *arrays, work=None)
 
 
 def test_tensor_parallel():
@@ -131,7 +209,7 @@ def test_a_row_does_not_depend_on_the_others(storage):
             np.testing.assert_array_equal(part, expected[-rows:])
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+@pytest.mark.parametrize("storage", ["bfloat16", "int8", "int4"])
 def test_a_fault_stays_in_its_row(storage):
     x = normal(4, 40)
     x[1, 35], x[2, 0] = np.nan, np.inf
@@ -155,7 +233,7 @@ def test_a_tied_embedding_is_stored_once(storage):
 
     ids = np.arange(77, dtype=np.int32)[::-1].copy()
     program = Program(tied, [ids], storage=storage)
-    assert len(program.weights) == 1 and {"kernel:embedding", "kernel:linear"} <= set(program.work)
+    assert len(program.store.arrays) == 1 and {"kernel:embedding", "kernel:linear"} <= set(program.work)
     np.testing.assert_array_equal(program(ids)[0], run(tied, ids, kernels=False, storage=storage)[0])
 
 
@@ -216,6 +294,23 @@ def test_sampling_picks_the_portable_tokens(vocabulary):
         tuned = Program(sample, arrays)
         assert tuned.work == ["kernel:choose"]
         np.testing.assert_array_equal(tuned(*arrays), run(sample, *arrays, kernels=False))
+
+
+def test_margins_are_the_portable_ones():
+    rows, vocabulary = 60, 1000
+    options = np.float32([[0, 0, 1, 0], [0.8, 0, 1, 0], [2, 40, 0.9, 0], [1, 1, 1, 0]] * (rows // 4))
+    arrays = (
+        3 * normal(rows, vocabulary),
+        *mask_and_penalties(rows, vocabulary),
+        options,
+        draws(rows, vocabulary),
+    )
+    assert_matches_portable(
+        lambda w, *x: sampler.choose_with_margins(*x), *arrays, work=["kernel:choose"], tolerance=1e-5
+    )
+    tokens, margins = run(lambda w, *x: sampler.choose_with_margins(*x), *arrays)
+    np.testing.assert_array_equal(tokens, run(sample, *arrays)[0])
+    assert (margins[3::4] == sampler.MAX_MARGIN).all() and (margins[::4] < 8).all()
 
 
 def test_sampling_survives_logits_that_are_not_finite():

@@ -1,6 +1,7 @@
 """The kernels under other instruction sets and thread counts, which are fixed when a process starts."""
 
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -8,10 +9,15 @@ import sys
 import pytest
 import test_attention_kernels as attention_tests
 import test_kernels as kernel_tests
+import test_packed_matrices as packing_tests
 
 from nxgraph.backends.cpu import kernels
+from nxgraph.native import library
 
-INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
+# Those that this CPU runs, with the best last.
+INSTRUCTION_SETS = [
+    name.decode() for name in itertools.takewhile(bool, map(library().nxgraph_usable_isa, itertools.count()))
+]
 
 
 def python(*arguments, **environment):
@@ -44,9 +50,9 @@ def test_results_do_not_depend_on_the_thread_count(threads):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(kernels().isa)])
 def test_a_lesser_instruction_set(isa):
     check = f"from nxgraph.backends.cpu import kernels; assert kernels().isa == {isa!r}"
-    tests = (
-        f"import pytest; exit(pytest.main(['-xq', {kernel_tests.__file__!r}, {attention_tests.__file__!r}]))"
-    )
+    # An extension such as "avx2_vnni" changes only the linear kernel.
+    modules = [kernel_tests, packing_tests, *([] if "_" in isa else [attention_tests])]
+    tests = f"import pytest; exit(pytest.main(['-xq', *{[module.__file__ for module in modules]!r}]))"
     python("-c", f"{check}; {tests}", NXGRAPH_ISA=isa)
 
 

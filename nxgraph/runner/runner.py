@@ -1,15 +1,17 @@
-"""Running a `Batch` on the devices. The runner owns the weights, the pools and the compiled programs."""
+"""Running a `Batch` on the devices."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, Executable, PoolMemory
-from nxgraph.checkpoint.shards import Reader, assemble, load_shards
+from nxgraph.checkpoint.shards import Reader, assemble
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
@@ -24,24 +26,34 @@ from nxgraph.programs.batch import (
     SamplingRow,
     StepOutput,
 )
-from nxgraph.programs.buckets import HeadBucket
+from nxgraph.programs.buckets import Bucket, HeadBucket
 from nxgraph.programs.programs import Programs
+from nxgraph.runner.draft_weights import Activity, DraftWeights
+from nxgraph.runner.weights import WeightStore
 
 
 class _Program(NamedTuple):
     executable: Executable
     weights: list[Buffer]
+    recipes: Mapping[Source, Spec]
+    activity: Activity
 
     def __call__(self, *inputs: Buffer | Array) -> list[Buffer]:
-        return self.executable([*inputs, *self.weights])
+        self.activity.last_run = math.inf
+        try:
+            return self.executable([*inputs, *self.weights])
+        finally:
+            self.activity.last_run = time.perf_counter()
 
 
 class Runner:
-    """Runs each batch as a step program and then a head program, which it compiles when first needed."""
+    """Runs each batch as a step and then a head, or as both in one. Programs compile when first needed."""
 
     def __init__(self, programs: Programs, backend: Backend, read: Reader) -> None:
         self.programs, self.backend, self.read = programs, backend, read
-        self.weights: dict[Source, Buffer] = {}
+        self.weights = WeightStore(backend, read)
+        self.draft_weights: DraftWeights | None = None
+        self.activity = Activity()
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
         self._lazy = programs.platform.pool_memory is PoolMemory.LAZY
@@ -51,6 +63,7 @@ class Runner:
         self._head_layout = functools.cache(
             functools.partial(HeadLayout, vocab_size=programs.model.vocab_size)
         )
+        self._written: dict[str, Module] = {}  # by name: the modules that loading wrote, until they compile
         self._empty_masks: dict[Spec, Buffer] = {}
         self._greedy_params: tuple[Hashable, Buffer] = (None, None)
         if programs.platform.bucketing is Bucketing.AHEAD_OF_TIME:
@@ -59,7 +72,8 @@ class Runner:
             self._compiled = {(bucket, ()): program for bucket, program in built}
         else:
             for module in programs.for_decoding():
-                self._place(module)
+                self.weights.place(module.weights)
+                self._written[module.name] = module
 
     def run(self, batch: Batch) -> StepOutput:
         return self.launch(batch)()
@@ -73,6 +87,8 @@ class Runner:
         for copy in batch.page_copies:
             self._copy_page(copy)
         bucket, programs = batch.bucket, self.programs
+        if self._is_decode(batch):
+            return self._launch_decode(batch)
         body_taps, head_taps = programs.model.split_taps(batch.taps) if batch.taps else ((), ())
         step = self._program(bucket, body_taps, lambda: programs.step(bucket, self._sizes, body_taps))
         hidden, *outputs = step(self._step_layout(bucket).pack(batch.chunks), *self.pools)
@@ -91,6 +107,41 @@ class Runner:
             )
 
         return functools.partial(wait, first, hidden, tapped)
+
+    def _is_decode(self, batch: Batch) -> bool:
+        """Whether the batch chooses a token after each of its tokens, and needs nothing else."""
+        fits = self.programs.is_ragged and batch.bucket.num_tokens <= self.programs.buckets.head_sizes[-1]
+        all_rows = len(batch.rows) == sum([len(chunk.token_ids) for chunk in batch.chunks])
+        return fits and all_rows and not (batch.taps or batch.return_hidden)
+
+    def _decode_program(self, bucket: Bucket, *, draft: bool) -> _Program:
+        def write() -> Module:
+            return self._written.pop(f"decode_{bucket.name}", None) or self.programs.decode(
+                bucket, self._sizes
+            )
+
+        program = self._program(("decode", bucket), (), write)
+        if draft and (key := (("draft", bucket), ())) not in self._compiled:
+            assert self.draft_weights
+            weights = self.weights.place(program.recipes, self.draft_weights.copies)
+            self._compiled[key] = program._replace(weights=weights)
+        return self._compiled[key] if draft else program
+
+    def _launch_decode(self, batch: Batch) -> Callable[[], StepOutput]:
+        bucket, rows = batch.bucket, batch.rows
+        head = HeadBucket(bucket.num_tokens, bucket.num_tokens, samples=True)
+        tokens, *self.pools, logits, margins = self._decode_program(bucket, draft=batch.draft)(
+            self._step_layout(bucket).pack(batch.chunks),
+            *self.pools,
+            self._params(head, rows, [0] * len(rows)),
+            self._mask(head, rows),
+        )
+
+        def wait(tokens: Buffer, logits: Buffer, margins: Buffer) -> StepOutput:
+            outputs = self._row_outputs(rows, (), tokens, logits, [])
+            return StepOutput(outputs, margins=self.backend.get(margins).tolist() if batch.draft else ())
+
+        return functools.partial(wait, tokens, logits, margins)
 
     def resize(self, sizes: PoolSizes) -> None:
         """Make the pools, or grow them. Pools that take memory lazily always have their full size."""
@@ -116,19 +167,18 @@ class Runner:
         self.pools = []
 
     def close(self) -> None:
-        self.pools, self.weights, self._compiled, self._empty_masks = [], {}, {}, {}
+        if self.draft_weights:
+            self.draft_weights.close()
+        self.weights.close()
+        self.pools, self._compiled, self._empty_masks = [], {}, {}
         self._greedy_params = (None, None)
         self.backend.close()
 
-    def _place(self, module: Module) -> list[Buffer]:
-        missing = {source: spec for source, spec in module.weights.items() if source not in self.weights}
-        for source, arrays in load_shards(missing, self.read, module.tp):
-            self.weights[source] = self.backend.put(arrays)
-        return [self.weights[source] for source in module.weights]
-
     def _build(self, modules: Sequence[Module], *, keep: bool = True) -> list[_Program]:
-        executables = self.backend.compile(modules, keep=keep)
-        return [_Program(run, self._place(module)) for run, module in zip(executables, modules, strict=True)]
+        return [
+            _Program(run, self.weights.place(module.weights), module.weights, self.activity)
+            for run, module in zip(self.backend.compile(modules, keep=keep), modules, strict=True)
+        ]
 
     def _program(self, bucket: Hashable, taps: tuple[str, ...], write: Callable[[], Module]) -> _Program:
         if not (program := self._compiled.get((bucket, taps))):
@@ -154,22 +204,26 @@ class Runner:
         bucket = self.programs.buckets.head(len(rows), samples=samples, tokens=num_tokens)
         if self._on_host and bucket.num_tokens != bucket.batch_size:
             # Picking the rows here is free, and spares a head program for each size of step.
-            hidden = self.backend.get(hidden)[indices + [0] * (bucket.batch_size - len(rows))]
+            hidden = self.backend.get(hidden)[indices + indices[-1:] * (bucket.batch_size - len(rows))]
             bucket, indices = bucket._replace(num_tokens=bucket.batch_size), list(range(len(rows)))
         head = self._program(bucket, taps, lambda: self.programs.head(bucket, taps))
         tokens, logits, *tapped = head(hidden, self._params(bucket, rows, indices), self._mask(bucket, rows))
 
-        def wait(tokens: Buffer, logits: Buffer, tapped: list[Buffer]) -> list[RowOutput]:
-            chosen = self.backend.get(tokens)[: len(rows)].tolist()
-            if not any(row.return_logits or row.scored_token is not None for row in rows):
-                return list(map(RowOutput, chosen))
-            table, arrays = (
-                self._assemble(logits),
-                dict(zip(taps, map(self.backend.get, tapped), strict=True)),
-            )
-            return [self._row_output(n, rows[n], token, table[n], arrays) for n, token in enumerate(chosen)]
+        return functools.partial(self._row_outputs, rows, taps, tokens, logits, tapped)
 
-        return functools.partial(wait, tokens, logits, tapped)
+    def _row_outputs(
+        self,
+        rows: Sequence[SamplingRow],
+        taps: Sequence[str],
+        tokens: Buffer,
+        logits: Buffer,
+        tapped: list[Buffer],
+    ) -> list[RowOutput]:
+        chosen = self.backend.get(tokens)[: len(rows)].tolist()
+        if not any(row.return_logits or row.scored_token is not None for row in rows):
+            return list(map(RowOutput, chosen))
+        table, arrays = self._assemble(logits), dict(zip(taps, map(self.backend.get, tapped), strict=True))
+        return [self._row_output(n, rows[n], token, table[n], arrays) for n, token in enumerate(chosen)]
 
     def _row_output(
         self, n: int, row: SamplingRow, token: int, logits: Array, taps: dict[str, Array]
@@ -183,7 +237,7 @@ class Runner:
 
     def _params(self, bucket: HeadBucket, rows: Sequence[SamplingRow], indices: list[int]) -> Buffer | Array:
         """Pack the sampling parameters. Greedy ones rarely change, so on the CPU their buffer is reused."""
-        if bucket.samples or not self._on_host:
+        if not self._on_host or any(row.sampling for row in rows):
             return self._head_layout(bucket).pack_params(rows, indices)
         key = (bucket, *indices, *[row.repetition_penalty for row in rows])
         if key != self._greedy_params[0]:

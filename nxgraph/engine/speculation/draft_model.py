@@ -1,4 +1,4 @@
-"""Speculative decoding. A draft token is kept only if the model chooses it too, so results never change."""
+"""Drafts from a smaller model, which has an engine core and a KV cache of its own."""
 
 import warnings
 from dataclasses import replace
@@ -6,49 +6,12 @@ from itertools import takewhile
 
 from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request
+from nxgraph.engine.scheduler import Drafter
 
-_NGRAM = 3
 _MODEL_DRAFTS = 4
 
 
-class _Ngrams:
-    """An index of where each n-gram of a growing sequence last ended."""
-
-    def __init__(self) -> None:
-        self._ends: dict[tuple[int, ...], int] = {}
-        self._indexed = _NGRAM
-
-    def continuation(self, tokens: list[int], most: int) -> list[int]:
-        for end in range(self._indexed, len(tokens)):
-            self._ends[tuple(tokens[end - _NGRAM : end])] = end
-        self._indexed = max(self._indexed, len(tokens))
-        end, matched = self._ends.get(tuple(tokens[-_NGRAM:]), 0), 0
-        while matched < end and matched <= most and tokens[end - 1 - matched] == tokens[-1 - matched]:
-            matched += 1
-        # A longer match gets more draft tokens. A continuation that reaches the end repeats itself.
-        return [tokens[end + n % (len(tokens) - end)] for n in range(min(matched - 1, most))]
-
-
-class Lookup:
-    """Prompt lookup: proposes the tokens that followed the sequence's last n-gram when it came before."""
-
-    def __init__(self) -> None:
-        self._ngrams: dict[Request, _Ngrams] = {}
-
-    def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
-        return {
-            request: self._ngrams.setdefault(request, _Ngrams()).continuation(request.tokens, most)
-            for request, most in room.items()
-        }
-
-    def forget(self, request: Request) -> None:
-        self._ngrams.pop(request, None)
-
-    def close(self) -> None:
-        self._ngrams.clear()
-
-
-class DraftModel:
+class DraftModel(Drafter):
     """Proposes the tokens of a smaller model. It samples with the target's noise, so they tend to agree.
 
     If it fails once, it is closed and proposes nothing more.

@@ -1,0 +1,111 @@
+"""The lowerings that read packed matrices: linear layers and embeddings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nxgraph.backends.cpu.calls import TYPES, call_kernel, has_kernel_for, operand, rounded
+from nxgraph.backends.cpu.fused import Call, fused_linear
+from nxgraph.backends.cpu.lowerings import norm_attributes
+from nxgraph.graph.dtypes import FLOATS as FLOAT_TYPES
+from nxgraph.graph.dtypes import Array, DType, float32, int32, uint32
+from nxgraph.graph.node import Node, Spec, transform
+from nxgraph.graph.recipes import Addresses, Derived, Source, weight
+from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.weights import cast
+from nxgraph.native import matrices
+from nxgraph.nn.linear import embedding_op
+from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.format import Format
+from nxgraph.quant.int4 import INT4
+from nxgraph.quant.int8 import INT8, INT8_TABLE
+
+FORMATS = (FLOATS, INT8, INT8_TABLE, INT4)  # the weight formats that the kernels read
+TARGETS = ["nxgraph_linear", "nxgraph_embedding"]
+# These are numbered as in kernels/kernels.h.
+ACTIVATIONS = {"relu": 1, "silu": 2, "gelu": 3, "gelu_new": 4, "gelu_fast": 4, "quick_gelu": 5}
+
+
+def _pack(*arguments: Any) -> Array:
+    *tensors, inputs = arguments
+    if len(tensors) == 1 and tensors[0].dtype not in FLOAT_TYPES:
+        tensors = [tensors[0].astype(float32)]
+    return matrices.pack(tuple(tensors), inputs)
+
+
+def as_stored(source: Source) -> Source:
+    """A float weight without its widening to float32, which the kernels do as they read it."""
+    is_widened = isinstance(source, Derived) and source.function is cast and source.args == (float32,)
+    return source.inputs[0] if isinstance(source, Derived) and is_widened else source
+
+
+def _packed(arguments: Mapping[str, Any], inputs: int) -> Source:
+    """The recipe that packs the matrix in a composite's arguments."""
+    names = arguments["format"].specs(Spec((1, inputs), float32))
+    sources = [arguments[name].node.attrs["source"] for name in names]
+    return Derived(_pack, tuple(map(as_stored, sources) if len(sources) == 1 else sources), (inputs,))
+
+
+def _vector(x: Tensor | None) -> Source | None:
+    return None if x is None else Derived(cast, (x.node.attrs["source"],), (float32,))
+
+
+def _table(arrays: Sequence[Source | None], multiplied: Sequence[Source] = ()) -> Node:
+    return weight(Addresses(tuple(arrays), tuple(multiplied)), Spec((2 * len(arrays),), uint32))
+
+
+@fused_linear.lowering("cpu")
+def _linear(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Call | None,
+    layers: tuple[Call, ...],
+    activation: str | None,
+    gated: bool,
+    **named: Tensor,
+) -> list[Tensor]:
+    kind, options = (norm.composite, norm.arguments("norm", named)) if norm else (None, {})
+    arrays = [_vector(options.pop(name, None)) for name in ("weight", "bias")]
+    arguments = [call.arguments(f"layer{n}", named) for n, call in enumerate(layers)]
+    packed = [_packed(layer, x.shape[-1]) for layer in arguments]
+    for matrix, layer in zip(packed, arguments, strict=True):
+        arrays += [matrix, _vector(layer.get("bias"))]
+    chosen, dtype = arguments[0].get("chosen"), arguments[0].get("dtype", float32)
+    operands = [Tensor(_table(arrays, packed)), operand(x), operand(residual), operand(chosen, int32)]
+    attributes = norm_attributes(kind, x, **options) | {"result_type": TYPES[dtype], "gated": int(gated)}
+    attributes["activation"] = ACTIVATIONS[activation] if activation else 0
+    rows, returned = x.shape[:-1] if chosen is None else chosen.shape, arguments[:1] if gated else arguments
+    types = [((*rows, layer["weight"].shape[-2]), float32) for layer in returned]
+    return [rounded(y, dtype) for y in call_kernel("linear", operands, types, attributes)]
+
+
+@embedding_op.lowering("cpu")
+def _embedding(ids: Tensor, width: int, dtype: DType, format: Format, **tensors: Tensor) -> Tensor | None:
+    is_stored = all(x.node.op == "weight" for x in tensors.values())
+    if not has_kernel_for(ids, *tensors.values()) or format not in (FLOATS, INT8_TABLE) or not is_stored:
+        return None
+    operands = [Tensor(_table([_packed(tensors | {"format": format}, width)])), operand(ids, int32)]
+    (rows,) = call_kernel("embedding", operands, [((*ids.shape, width), float32)], {"type": TYPES[dtype]})
+    return rounded(rows, dtype)
+
+
+def join_tables(outputs: list[Node]) -> list[Node]:
+    """Give all calls one table of addresses, and each call the place of its own entries as `at`."""
+    arrays: list[Source | None] = []
+    multiplied: list[Source] = []
+    joined = _table([])
+
+    def visit(node: Node) -> Node | None:
+        if node.op != "custom-call" or node.attrs["target"] not in TARGETS:
+            return None
+        own = node.operands[0].attrs["source"]
+        config = f"{{at = {len(arrays)} : i64, {node.attrs['config'].removeprefix('{')}"
+        arrays.extend(own.arrays)
+        multiplied.extend(own.matrices)
+        return Node(
+            node.op, (joined, *node.operands[1:]), node.type, node.attrs | {"config": config}, node.location
+        )
+
+    outputs = transform(outputs, visit)
+    whole = _table(arrays, multiplied)
+    joined.type, joined.attrs = whole.type, whole.attrs  # Only now are all the entries known.
+    return outputs

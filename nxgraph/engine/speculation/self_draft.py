@@ -1,0 +1,173 @@
+"""The model drafts for itself, with 4-bit weights on its own KV cache, and by lookup where the text repeats.
+
+A draft token is worth proposing if its chance of being kept is more than the tokens that the engine would
+otherwise make in the time that it costs. Both sides of that comparison are measured while generating.
+"""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from nxgraph.engine.batching import next_token_row
+from nxgraph.engine.cache.manager import KVCacheManager
+from nxgraph.engine.request import Request
+from nxgraph.engine.scheduler import Drafter
+from nxgraph.engine.speculation.estimates import Acceptance, Costs, margin_class
+from nxgraph.engine.speculation.lookup import LONGEST_MATCH, Lookup
+from nxgraph.programs.batch import Batch, Chunk
+from nxgraph.runner import Runner
+
+_PRIOR = 0.8  # the first guess of how often the 4-bit copy agrees with the model
+# Making the copy takes about ten steps. A request pays for it after some tokens, if it has room for more.
+_COPY_AFTER, _COPY_ROOM, _COPY_SEQUENCES = 16, 64, 4
+_SHORT_CONTEXT = 512  # Up to this many tokens in all, the length hardly changes a step's time.
+
+
+@dataclass
+class _Draft:
+    """One request's draft tokens, which follow its first `start` tokens."""
+
+    request: Request
+    room: int
+    start: int
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[tuple[Hashable, ...]] = field(default_factory=list)  # that each token counts towards
+    chance: float = 1  # that all the tokens are accepted
+    expected: float = 0  # accepted tokens
+
+    @property
+    def kind(self) -> Hashable:
+        """The kind of the tokens that the 4-bit copy drafts for this request."""
+        return "copy", round(2 * min(self.request.params.temperature, 4))
+
+    def add(self, token: int, chance: float, *kinds: Hashable) -> None:
+        self.tokens.append(token)
+        self.kinds.append(kinds)
+        self.chance *= chance
+        self.expected += self.chance
+        if token in self.request.params.eos:
+            self.room = 0
+
+
+class SelfDraft(Drafter):
+    """With `always`, the copy drafts in every round, whether or not that pays."""
+
+    def __init__(self, runner: Runner, cache: KVCacheManager, *, always: bool = False) -> None:
+        self._runner, self._cache, self._always = runner, cache, always
+        self._lookup, self._acceptance = Lookup(), Acceptance()
+        self._all_costs: dict[tuple[int, int], Costs] = {}
+        self._costs = Costs(0)  # of the round under way
+        self._drafts: list[_Draft] = []
+        self._draft_steps = 0
+
+    def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
+        self._judge_last_round()
+        self._drafts = drafts = [_Draft(request, most, len(request.tokens)) for request, most in room.items()]
+        key = len(drafts), max(sum([draft.start for draft in drafts]), _SHORT_CONTEXT - 1).bit_length()
+        if not (costs := self._all_costs.get(key)) or costs.expired:
+            costs = self._all_costs[key] = Costs(len(drafts))
+        self._costs, self._draft_steps = costs, 0
+        if costs.known:
+            has_copy = self._prepare_copy()
+            others = [draft for draft in drafts if draft.room and not self._look_up(draft, has_copy)]
+            while has_copy and (others := self._worth_a_step(others)):
+                self._draft_step(others)
+        return {draft.request: draft.tokens for draft in drafts}
+
+    def timed(self, batch: Batch, seconds: float) -> None:
+        drafts, tokens = self._drafts, sum([len(chunk.token_ids) for chunk in batch.chunks])
+        if len(batch.chunks) == len(drafts) and tokens == self._step_tokens():  # No prompt had a part in it.
+            costs = self._costs
+            costs.record(tokens, seconds)
+            if costs.known:
+                gained = sum([1 + draft.expected for draft in drafts])
+                costs.record_round(gained, costs.step(tokens) + self._draft_steps * costs.draft)
+
+    def forget(self, request: Request) -> None:
+        self._lookup.forget(request)
+
+    def close(self) -> None:
+        self._lookup.close()
+        self._drafts = []
+
+    def _step_tokens(self) -> int:
+        return sum([1 + len(draft.tokens) for draft in self._drafts])
+
+    def _judge_last_round(self) -> None:
+        self._acceptance.round += 1
+        for draft in self._drafts:
+            for token, chosen, kinds in zip(
+                draft.tokens, draft.request.tokens[draft.start :], draft.kinds, strict=False
+            ):
+                for kind in kinds:
+                    self._acceptance.record(kind, token == chosen)
+
+    def _prepare_copy(self) -> bool:
+        """Whether the 4-bit copy is ready. If a long answer would repay it, spend a step's time on it."""
+        if not (weights := self._runner.draft_weights):
+            return False
+        if not weights.ready and len(self._drafts) <= _COPY_SEQUENCES:
+            requests = [draft.request for draft in self._drafts]
+            if any(
+                len(r.tokens) - r.prompt_length >= _COPY_AFTER and r.budget >= _COPY_ROOM for r in requests
+            ):
+                deadline = time.perf_counter() + self._costs.step(len(requests))
+                while weights.advance() and time.perf_counter() < deadline:
+                    continue
+        return weights.ready
+
+    def _look_up(self, draft: _Draft, has_copy: bool) -> bool:
+        """Draft by lookup, unless that promises less than the copy does."""
+        matched, following = self._lookup.match(draft.request, draft.room)
+        if not matched or self._always:
+            return False
+        costs, tokens, rate = self._costs, self._step_tokens(), self._costs.rate
+        for n, token in enumerate(following):
+            length = min(matched + n, LONGEST_MATCH)
+            chance = self._acceptance.chance(("lookup", length), 0.1 + 0.1 * length)
+            if not draft.room or draft.chance * chance <= rate * costs.extra(tokens + n, 1):
+                break
+            draft.add(token, chance, ("lookup", length))
+        share = (costs.step(len(self._drafts)) / len(self._drafts)) + costs.extra(tokens, len(draft.tokens))
+        if has_copy and 1 + draft.expected < rate * share:
+            draft.tokens, draft.kinds, draft.chance, draft.expected = [], [], 1, 0
+        return bool(draft.tokens)
+
+    def _worth_a_step(self, drafts: list[_Draft]) -> list[_Draft]:
+        """The drafts that should gain a token from the copy, with pages for it, or none."""
+        if not (drafts := [draft for draft in drafts if len(draft.tokens) < draft.room]):
+            return []
+        costs = self._costs
+        gain = sum([draft.chance * self._acceptance.chance(draft.kind, _PRIOR) for draft in drafts])
+        cost = costs.rate * (costs.draft + costs.extra(self._step_tokens(), len(drafts)))
+        if gain <= cost and not (self._always and not self._draft_steps):
+            return []
+        return [
+            draft
+            for draft in drafts
+            if (sequence := draft.request.sequence)
+            and self._cache.reserve(sequence, draft.start + len(draft.tokens) + 1)
+        ]
+
+    def _draft_step(self, drafts: list[_Draft]) -> None:
+        """Run the copy on each draft's last token. The model's own step then overwrites that state."""
+        start, programs = time.perf_counter(), self._runner.programs
+        chunks, rows = [], []
+        for n, draft in enumerate(drafts):
+            request, position = draft.request, draft.start + len(draft.tokens) - 1
+            assert request.sequence
+            last = (draft.tokens or request.tokens)[-1]
+            chunks.append(Chunk([last], position, request.rope_length, request.sequence.block_tables))
+            rows.append(next_token_row(request, n, draft.tokens, programs.model.vocab_size, logits=False))
+        bucket = programs.buckets.step(len(drafts), 1 + max([chunk.start for chunk in chunks]))
+        sizes, copies = self._cache.pool_sizes(), self._cache.take_copies()
+        output = self._runner.run(Batch(bucket, chunks, rows, sizes, copies, draft=True))
+        for draft, row, margin in zip(drafts, output.rows, output.margins, strict=False):
+            if row.token < 0:  # The copy's logits are not finite.
+                draft.room = 0
+                continue
+            index, prior = margin_class(margin)
+            kind = (draft.kind, index)
+            draft.add(row.token, self._acceptance.chance(kind, prior), kind, draft.kind)
+        self._draft_steps += 1
+        self._costs.record(0, time.perf_counter() - start)
