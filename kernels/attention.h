@@ -7,22 +7,40 @@ namespace nxgraph {
 
 constexpr Index kPage = 16;  // tokens in a page of the KV pool
 
+// A score function runs between two calls, which each do half of the work.
+// nxgraph/backends/cpu/attention.py passes this by number.
+enum class Stage { kWhole, kScores, kValues };
+
 struct Rotary {
   const float *cos, *sin;  // [tokens, pairs]
   Index pairs;
   bool interleaved;
 };
 
+struct Pool {
+  void* data;
+  Type type;
+  Index pages, heads;
+  Index first_head;  // where this layer's heads start
+};
+
+// Scores are [tokens, heads, table_width * kPage]. Those of hidden keys are neither written nor read.
 struct Attention {
-  const float *q, *k, *v;
-  float *pool, *out;
-  const int32_t *positions, *slots, *tables;
+  Stage stage;
+  const float* q;  // for kValues, the scores
+  float* out;      // for kScores, the scores
+  const float *k, *v;
+  const int32_t* slots;
+  Index writes;  // the rows of k, v and slots
+  Pool pool;
+  const int32_t *positions, *tables;
   const int32_t* sequences;  // each token's row of `tables`, or null if there is only one
   const float* slopes;       // or null
   Rotary rotary;
-  Index tokens, heads, kv_heads, key_size, value_size, pages, num_tables, table_width;
-  Index pool_heads, first_head;  // this layer has `kv_heads` of the pool's heads
-  Index window;                  // 0 for none
+  Type compute;  // Rotated queries and keys, and the output, are rounded to this.
+  Index tokens, heads, kv_heads, key_size, value_size, num_tables, table_width;
+  Index window;  // 0 for none
+  bool causal;   // If not, queries see the `writes` keys of one sequence, and the window reaches both ways.
   float scale;
   float softcap;  // 0 for none
 };

@@ -1,4 +1,4 @@
-// The custom calls for attention.
+// The custom call for attention.
 #include "../attention.h"
 
 #include "calls.h"
@@ -6,40 +6,44 @@
 namespace nxgraph {
 namespace {
 
-ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S32 tables, S32 sequences,
-                     F32 slopes, F32 cos, F32 sin, ffi::Result<F32> out, ffi::Result<F32> new_pool,
-                     Index first_head, float scale, Index window, float softcap, Index interleaved,
-                     Index replicas) {
-  if (pool.typed_data() != new_pool->typed_data()) {
+// Without a `pool` operand, `new_pool` is working memory.
+ffi::Error attention(F32 q, Any pool, F32 k, F32 v, F32 slopes, F32 cos, F32 sin, S32 first_head,
+                     S32 positions, S32 slots, S32 tables, S32 sequences, ffi::Result<F32> out,
+                     ffi::Result<Any> new_pool, Index stage, Index pool_type, Index compute, Index kv_heads,
+                     Index key_size, Index value_size, Index window, Index causal, Index interleaved,
+                     float scale, float softcap, Index replicas) {
+  if (pool.element_count() && pool.untyped_data() != new_pool->untyped_data()) {
     return ffi::Error::InvalidArgument("the KV pool must be aliased with its result");
   }
-  const Rotary rotary{cos.typed_data(), sin.typed_data(), cos.dimensions().back(), interleaved != 0};
+  Attention call;
+  call.stage = Stage(stage);
+  call.q = q.typed_data();
+  call.out = out->typed_data();
+  call.k = optional<float>(k);
+  call.v = optional<float>(v);
+  call.slots = optional<int32_t>(slots);
+  call.writes = slots.element_count();
+  const auto shape = new_pool->dimensions();
+  call.pool = {new_pool->untyped_data(), Type(pool_type), shape[0], shape[1], *first_head.typed_data()};
+  call.positions = positions.typed_data();
+  call.tables = tables.typed_data();
+  call.sequences = optional<int32_t>(sequences);
+  call.slopes = optional<float>(slopes);
+  call.rotary = {cos.typed_data(), sin.typed_data(), cos.dimensions().back(), interleaved != 0};
+  call.compute = Type(compute);
+  call.tokens = q.dimensions()[0];
+  call.heads = q.dimensions()[1];
+  call.kv_heads = kv_heads;
+  call.key_size = key_size;
+  call.value_size = value_size;
+  call.num_tables = tables.dimensions()[0];
+  call.table_width = tables.dimensions()[1];
+  call.window = window;
+  call.causal = causal;
+  call.scale = scale;
+  call.softcap = softcap;
   Threads threads(replicas);
-  kernels().attention({q.typed_data(),
-                       k.typed_data(),
-                       v.typed_data(),
-                       new_pool->typed_data(),
-                       out->typed_data(),
-                       positions.typed_data(),
-                       slots.typed_data(),
-                       tables.typed_data(),
-                       optional<int32_t>(sequences),
-                       optional<float>(slopes),
-                       rotary,
-                       q.dimensions()[0],
-                       q.dimensions()[1],
-                       k.dimensions()[1],
-                       k.dimensions()[2],
-                       v.dimensions()[2],
-                       pool.dimensions()[0],
-                       tables.dimensions()[0],
-                       tables.dimensions()[1],
-                       pool.dimensions()[1],
-                       first_head,
-                       window,
-                       scale,
-                       softcap},
-                      threads);
+  kernels().attention(call, threads);
   return ffi::Error::Success();
 }
 
@@ -49,10 +53,12 @@ ffi::Error attention(F32 q, F32 k, F32 v, F32 pool, S32 positions, S32 slots, S3
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_attention, attention, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
-    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
-    .Attr<Index>("first_head").Attr<float>("scale").Attr<Index>("window").Attr<float>("softcap")
-    .Attr<Index>("interleaved").Attr<Index>("replicas"));
+    .Arg<F32>().Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+    .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<Any>()
+    .Attr<Index>("stage").Attr<Index>("pool_type").Attr<Index>("compute")
+    .Attr<Index>("kv_heads").Attr<Index>("key_size").Attr<Index>("value_size").Attr<Index>("window")
+    .Attr<Index>("causal").Attr<Index>("interleaved").Attr<float>("scale").Attr<float>("softcap")
+    .Attr<Index>("replicas"));
 // clang-format on
 
 #pragma GCC visibility pop

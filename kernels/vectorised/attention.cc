@@ -2,25 +2,14 @@
 //
 // Keys are cut into segments at fixed positions. A query's softmax is taken over each segment alone and
 // the segments are merged in order, so neither tiling nor threading changes a result.
-//
-// The pool has the layout KEYS_TRANSPOSED of nxgraph/nn/state.py: within a page, each KV head holds its
-// values [kPage, value_size], then its keys [key_size, kPage].
-#include "../attention.h"
-
 #include "functions.h"
 #include "isa.h"
-#include "tiles.h"
+#include "pages.h"
 
 namespace nxgraph::NX_ISA {
 namespace {
 
-static_assert(kPage == kPanel, "a page of keys is read as one panel");
-constexpr Index kSegment = 8 * kPage;
 constexpr Index kRunRows = 24;
-
-NX_INLINE auto panels_at(const float* first, const float* second) {
-  return [=](int v) { return Float32::read(v < kPanelVecs ? first : second, v % kPanelVecs); };
-}
 
 // Consecutive tokens of one sequence. For one KV head, its rows are its tokens times the head's group.
 struct Run {
@@ -28,39 +17,62 @@ struct Run {
   const int32_t* table;
 };
 
+struct Range {
+  Index begin, end;
+};
+
 class Pass {
  public:
   explicit Pass(const Attention& call)
       : call_(call),
+        pages_(call),
         group_(call.heads / call.kv_heads),
-        head_floats_(kPage * (call.key_size + call.value_size)),
+        keys_(call.table_width * kPage),
         top_(round_up(call.value_size, kStrip)),
         mass_(top_ + 1),
-        stride_(top_ + kPanel),
-        queries_(call.tokens * call.heads * call.key_size) {}
+        stride_(top_ + kPage) {}
 
-  // Rotates the queries and keys of one KV head, and puts its keys and values in the pool.
-  void write(Index head) const {
-    const Index size = call_.key_size;
-    for (Index token = 0; token < call_.tokens; ++token) {
-      const Index slot = clamp_index(call_.slots[token], call_.pages * kPage);
-      const Index source = token * call_.kv_heads + head;
-      float* page = values_in(slot / kPage, head);
-      std::memcpy(page + slot % kPage * call_.value_size, call_.v + source * call_.value_size,
-                  call_.value_size * sizeof(float));
-      rotate<kPage>(call_.k + source * size, token, page + kPage * call_.value_size + slot % kPage);
-      for (Index i = 0; i < group_; ++i) {
-        rotate<1>(call_.q + (source * group_ + i) * size, token, queries(head, token) + i * size);
+  void write(Index head, Index begin, Index end) const {
+    for (Index token = begin; token < end; ++token) pages_.write(token, head);
+  }
+
+  // Whether a token has the same inputs as the one before it, as the padding of a step does.
+  bool repeats_previous(Index token) const {
+    const auto same = [&](const auto* rows, Index width, Index count) {
+      return !rows || !count ||
+             !std::memcmp(rows + token * width, rows + (token - 1) * width, count * sizeof *rows);
+    };
+    const auto same_row = [&](const auto* rows, Index width) { return same(rows, width, width); };
+    if (!same_row(call_.positions, 1) || !same_row(call_.sequences, 1)) return false;
+    if (call_.stage == Stage::kValues) {
+      const auto [begin, end] = visible(position(token));
+      for (Index head = 0; head < call_.heads; ++head) {
+        if (!same(call_.q + head * keys_ + begin, call_.heads * keys_, end - begin)) return false;
       }
+      return true;
+    }
+    return call_.writes == call_.tokens && same_row(call_.slots, 1) &&
+           same_row(call_.q, call_.heads * call_.key_size) &&
+           same_row(call_.k, call_.kv_heads * call_.key_size) &&
+           same_row(call_.v, call_.kv_heads * call_.value_size) &&
+           same_row(call_.rotary.cos, call_.rotary.pairs) && same_row(call_.rotary.sin, call_.rotary.pairs);
+  }
+
+  void copy_previous(Index token) const {
+    const bool scores = call_.stage == Stage::kScores;
+    const Index width = scores ? keys_ : call_.value_size;
+    const auto [begin, end] = scores ? visible(position(token)) : Range{0, width};
+    for (Index head = 0; head < call_.heads; ++head) {
+      float* to = call_.out + (token * call_.heads + head) * width + begin;
+      std::memcpy(to, to - call_.heads * width, (end - begin) * sizeof(float));
     }
   }
 
-  Index find_runs(Run* runs) const {
+  Index find_runs(Index tokens, Run* runs) const {
     Index count = 0;
-    for (Index token = 0; token < call_.tokens; ++token) {
-      const Index position = clamp_index(call_.positions[token], call_.table_width * kPage);
+    for (Index token = 0; token < tokens; ++token) {
       const Index row = call_.sequences ? clamp_index(call_.sequences[token], call_.num_tables) : 0;
-      const Run next{token, 1, position, call_.tables + row * call_.table_width};
+      const Run next{token, 1, position(token), call_.tables + row * call_.table_width};
       if (count && continues(runs[count - 1], next)) {
         ++runs[count - 1].count;
       } else {
@@ -70,33 +82,44 @@ class Pass {
     return count;
   }
 
-  Index first_segment(const Run& run) const { return max<Index>(first_key(run.position), 0) / kSegment; }
-  Index end_segment(const Run& run) const { return ceil_div(run.position + run.count, kSegment); }
+  Range segments(const Run& run) const {
+    const auto [begin, end] = visible(run);
+    return {begin / kSegment, ceil_div(end, kSegment)};
+  }
 
   // A partial result has, for each row, its weighted values, its top score and its softmax mass.
   Index partial_size(const Run& run) const { return run.count * group_ * stride_; }
+  Index queries_size(const Run& run) const { return run.count * group_ * call_.key_size; }
 
-  void attend(const Run& run, Index head, Index segment, float* partial) const {
-    const Index rows = run.count * group_, base = segment * kSegment;
-    const Index begin = max<Index>(first_key(run.position) - base, 0);
-    const Index end = min(run.position + run.count - base, kSegment);
-    // Pages are read in pairs, so an odd end repeats its neighbour, whose scores are then masked.
-    const float *pages[kSegment / kPage], *next[kSegment / kPage];
-    for (Index i = 0; i < kSegment / kPage; ++i) {
-      const Index page = base / kPage + i, last = (run.position + run.count - 1) / kPage;
-      pages[i] = values_in(run.table[min(max(page, (base + begin) / kPage), last)], head);
-      next[i] = values_in(run.table[min(page + kSegment / kPage, last)], head) + kPage * call_.value_size;
-    }
+  void prepare_queries(const Run& run, Index head, float* queries) const {
+    if (call_.stage == Stage::kValues) return;
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      pages_.prepare(call_.q + (token * call_.heads + query_head) * call_.key_size, token,
+                     queries + row * call_.key_size);
+    });
+  }
+
+  void attend(const Run& run, Index head, const float* queries, Index number, float* partial) const {
+    const Index rows = run.count * group_, base = number * kSegment;
+    const Segment segment = find_segment(run, head, base);
     const Scratch<float> scores(rows * kSegment);
-    score(queries(head, run.token), rows, pages, begin, end, scores);
-    for (Index row = 0; row < rows; ++row) {
-      softmax(scores + row * kSegment, begin, end, run.position + row / group_ - base,
-              head * group_ + row % group_, partial + row * stride_);
-    }
-    weigh(scores, rows, pages, next, begin, end, partial);
+    if (call_.stage != Stage::kValues) pages_.score(segment, queries, rows, scores);
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      const Index at = run.position + token - run.token;
+      const Range seen = within(visible(at), base);
+      const Index offset = (token * call_.heads + query_head) * keys_ + base + seen.begin;
+      const Index bytes = (seen.end - seen.begin) * sizeof(float);
+      float* own = scores + row * kSegment;
+      if (call_.stage == Stage::kValues && bytes) std::memcpy(own + seen.begin, call_.q + offset, bytes);
+      if (call_.softcap != 0 || call_.slopes) cap_and_bias(own, seen, at - base, query_head);
+      if (call_.stage != Stage::kScores) return softmax(own, segment, seen, partial + row * stride_);
+      if (bytes) std::memcpy(call_.out + offset, own + seen.begin, bytes);
+    });
+    if (call_.stage != Stage::kScores) pages_.weigh(segment, scores, rows, partial, stride_);
   }
 
   void merge(const Run& run, const float* partial, float* total) const {
+    if (call_.stage == Stage::kScores) return;
     for (Index row = 0; row < run.count * group_; ++row, partial += stride_, total += stride_) {
       if (partial[mass_] == 0) continue;
       if (total[mass_] == 0) {
@@ -114,83 +137,84 @@ class Pass {
   }
 
   void finish(const Run& run, Index head, const float* total) const {
-    for (Index row = 0; row < run.count * group_; ++row, total += stride_) {
-      const Index at = (run.token + row / group_) * call_.heads + head * group_ + row % group_;
-      float* out = call_.out + at * call_.value_size;
-      const float inverse = 1 / total[mass_];
-      for (Index i = 0; i < call_.value_size; ++i) out[i] = total[i] * inverse;
-    }
+    if (call_.stage == Stage::kScores) return;
+    const Index size = call_.value_size;
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      const float *sums = total + row * stride_, inverse = 1 / sums[mass_];
+      float* out = call_.out + (token * call_.heads + query_head) * size;
+      for (Index i = 0; i < size; i += kLanes)
+        store_first(out + i, round_to(call_.compute, load(sums + i) * inverse), size - i);
+    });
   }
 
  private:
-  float* values_in(Index page, Index head) const {
-    return call_.pool +
-           (clamp_index(page, call_.pages) * call_.pool_heads + call_.first_head + head) * head_floats_;
+  Index position(Index token) const { return clamp_index(call_.positions[token], keys_); }
+
+  // The keys that the query at this position sees.
+  Range visible(Index position) const {
+    const Index reach = call_.window ? call_.window : keys_;
+    return {max<Index>(position - reach + 1, 0),
+            call_.causal ? position + 1 : min(position + reach, call_.writes)};
   }
 
-  float* queries(Index head, Index token) const {
-    return queries_ + (head * call_.tokens + token) * group_ * call_.key_size;
+  Range visible(const Run& run) const {
+    return {visible(run.position).begin, visible(run.position + run.count - 1).end};
   }
 
-  Index first_key(Index position) const { return call_.window ? position - call_.window + 1 : -kSegment; }
+  // The part of `keys` in the segment that starts at `base`, counted from there.
+  static Range within(Range keys, Index base) {
+    return {clamp_index(keys.begin - base, kSegment + 1), clamp_index(keys.end - base, kSegment + 1)};
+  }
 
   bool continues(const Run& run, const Run& next) const {
     return (run.count + 1) * group_ <= kRunRows && next.position == run.position + run.count &&
            next.table == run.table;
   }
 
-  template <Index Stride>
-  void rotate(const float* __restrict x, Index token, float* __restrict out) const {
-    const Index pairs = call_.rotary.pairs;
-    const float *cos = call_.rotary.cos + token * pairs, *sin = call_.rotary.sin + token * pairs;
-    const auto turn = [&](Index i, Index a, Index b) {
-      out[a * Stride] = x[a] * cos[i] - x[b] * sin[i];
-      out[b * Stride] = x[b] * cos[i] + x[a] * sin[i];
-    };
-    if (call_.rotary.interleaved) {
-      for (Index i = 0; i < pairs; ++i) turn(i, 2 * i, 2 * i + 1);
-    } else {
-      for (Index i = 0; i < pairs; ++i) turn(i, i, i + pairs);
-    }
-    for (Index i = 2 * pairs; i < call_.key_size; ++i) out[i * Stride] = x[i];
-  }
-
-  // scores[rows, kSegment] = queries @ keys.T. Meanwhile the values are fetched.
-  __attribute__((noinline)) void score(const float* queries, Index rows, const float* const* pages,
-                                       Index begin, Index end, float* scores) const {
-    const Index size = call_.key_size, keys = kPage * call_.value_size;
-    for (Index pair = begin / kStrip * 2; pair * kPage < end; pair += 2) {
-      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
-        const float *first = pages[pair + panel], *second = pages[pair + 1];
-        Sums<tile_rows, panels> sums;
-        for (Index i = 0; i < size; ++i) {
-          const Index line = i * panels;  // one page after the other, as one stream is faster than two
-          const float* ahead = line < size ? first + line * kPage : second + (line - size) * kPage;
-          for (int n = 0; n < panels; ++n) __builtin_prefetch(ahead + n * kPage);
-          sums.add(queries + row * size + i, size,
-                   panels_at(first + keys + i * kPage, second + keys + i * kPage));
-        }
-        sums.write(scores + row * kSegment + (pair + panel) * kPage, kSegment);
-      });
+  template <class Function>
+  NX_INLINE void for_each_row(const Run& run, Index head, const Function& function) const {
+    for (Index row = 0, token = run.token; token < run.token + run.count; ++token) {
+      for (Index i = 0; i < group_; ++i) function(row++, token, head * group_ + i);
     }
   }
 
-  // Turns one row's scores into unnormalised weights. Positions count from the start of the segment.
-  void softmax(float* scores, Index begin, Index end, Index position, Index head, float* partial) const {
-    const int32_t last = position, first = max<Index>(first_key(position), -1);
-    const float scale = call_.scale, softcap = call_.softcap;
-    begin = begin / kLanes * kLanes;
-    Vec tops = splat(-__FLT_MAX__), masses{};
-    for (int32_t i = begin; i < end; i += kLanes) {
-      const Ints key = lane_numbers() + i;
-      Vec score = load(scores + i) * scale;
+  Segment find_segment(const Run& run, Index head, Index base) const {
+    const Range keys = visible(run), own = within(keys, base);
+    const Index first = (base + own.begin) / kPage, last = (keys.end - 1) / kPage;
+    Segment segment{own.begin, own.end, {}, {}};
+    // Pages are read in pairs, so an odd end repeats its neighbour, whose scores are then masked.
+    for (Index i = 0, page = base / kPage; i < kSegmentPages; ++i, ++page) {
+      segment.blocks[i] = pages_.block(run.table[min(max(page, first), last)], head);
+      segment.next[i] = pages_.block(run.table[min(page + kSegmentPages, last)], head);
+    }
+    return segment;
+  }
+
+  // `position` counts from the start of the segment.
+  void cap_and_bias(float* scores, Range seen, int32_t position, Index head) const {
+    const float softcap = call_.softcap;
+    for (int32_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
+      Vec score = load(scores + i);
       if (softcap != 0) score = tanh(score / softcap) * softcap;
-      if (call_.slopes) score += to_float(key - last) * call_.slopes[head];
-      const Ints visible = (key >= first) & (key <= last);
-      score = visible ? score : splat(-kInfinity);
+      if (call_.slopes) score -= abs(to_float(lane_numbers() + (i - position))) * call_.slopes[head];
       store(scores + i, score);
-      tops = max(score, tops);
     }
+  }
+
+  // Turns one row's scores into unnormalised weights, which are 0 for the keys that it does not see.
+  void softmax(float* scores, const Segment& segment, Range seen, float* partial) const {
+    const int32_t begin = segment.begin / kLanes * kLanes, end = round_up(segment.end, kLanes);
+    const auto mask = [&](int32_t from, int32_t to) {
+      for (int32_t i = from; i < to; i += kLanes) {
+        const Ints key = lane_numbers() + i;
+        store(scores + i, (key >= int32_t(seen.begin)) & (key < int32_t(seen.end)) ? load(scores + i)
+                                                                                   : splat(-kInfinity));
+      }
+    };
+    mask(begin, seen.begin);
+    mask(seen.end / kLanes * kLanes, end);
+    Vec tops = splat(-__FLT_MAX__), masses{};
+    for (Index i = begin; i < end; i += kLanes) tops = max(load(scores + i), tops);
     const float top = max_lanes(tops);
     for (Index i = begin; i < end; i += kLanes) {
       const Vec weight = exp(load(scores + i) - top);
@@ -201,42 +225,20 @@ class Pass {
     partial[mass_] = sum_lanes(masses);
   }
 
-  // partial = weights @ values, over live keys only. Meanwhile the next segment's keys are fetched.
-  // A ragged last panel reads on into the head's keys, and those columns are never used.
-  __attribute__((noinline)) void weigh(const float* weights, Index rows, const float* const* pages,
-                                       const float* const* next, Index begin, Index end,
-                                       float* partial) const {
-    const Index size = call_.value_size;
-    for (Index strip = 0; strip < size; strip += kStrip) {
-      const Index columns[2] = {strip, strip + kPanel < size ? strip + kPanel : strip};
-      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
-        Sums<tile_rows, panels> sums;
-        for (Index key = begin, page = begin / kPage; key < end; ++page) {
-          const float* values = pages[page] + key % kPage * size;
-          const float* ahead = next[page] + (strip + panel * kPanel) * kPage;
-          for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
-            for (int i = 0; i < panels; ++i, ahead += kPanel) __builtin_prefetch(ahead);
-            sums.add(weights + row * kSegment + key, kSegment,
-                     panels_at(values + columns[panel], values + columns[1]));
-          }
-        }
-        sums.write(partial + row * stride_ + strip + panel * kPanel, stride_);
-      });
-    }
-  }
-
   const Attention& call_;
-  const Index group_, head_floats_;
+  const Pages pages_;
+  const Index group_, keys_;
   const Index top_, mass_, stride_;  // the layout of one row of a partial result
-  const Scratch<float> queries_;     // [kv_heads, tokens, group, key_size]
 };
 
 void attend_whole(const Pass& pass, const Run& run, Index head) {
   const Index size = pass.partial_size(run);
-  const Scratch<float> total(2 * size);
-  pass.attend(run, head, pass.first_segment(run), total);
-  for (Index segment = pass.first_segment(run) + 1; segment < pass.end_segment(run); ++segment) {
-    pass.attend(run, head, segment, total + size);
+  const auto [first, end] = pass.segments(run);
+  const Scratch<float> queries(pass.queries_size(run)), total(2 * size);
+  pass.prepare_queries(run, head, queries);
+  pass.attend(run, head, queries, first, total);
+  for (Index segment = first + 1; segment < end; ++segment) {
+    pass.attend(run, head, queries, segment, total + size);
     pass.merge(run, total + size, total);
   }
   pass.finish(run, head, total);
@@ -244,50 +246,38 @@ void attend_whole(const Pass& pass, const Run& run, Index head) {
 
 // One task a segment, for when there are too few runs and heads to keep the threads evenly busy.
 void attend_split(const Pass& pass, const Run& run, Index heads, Threads& threads) {
-  const Index size = pass.partial_size(run), first = pass.first_segment(run);
-  const Index segments = pass.end_segment(run) - first;
-  const Scratch<float> partials(heads * segments * size);
+  const Index size = pass.partial_size(run), width = pass.queries_size(run), first = pass.segments(run).begin;
+  const Index segments = pass.segments(run).end - first;
+  const Scratch<float> queries(heads * width), partials(heads * segments * size);
+  for (Index head = 0; head < heads; ++head) pass.prepare_queries(run, head, queries + head * width);
   threads.for_each(heads * segments, [&](Index i) {
-    pass.attend(run, i / segments, first + i % segments, partials + i * size);
+    pass.attend(run, i / segments, queries + i / segments * width, first + i % segments, partials + i * size);
   });
-  for (Index head = 0; head < heads; ++head) {
+  threads.for_each(heads, heads * segments * size, [&](Index head) {
     float* total = partials + head * segments * size;
     for (Index i = 1; i < segments; ++i) pass.merge(run, total + i * size, total);
     pass.finish(run, head, total);
-  }
-}
-
-// Whether a token has the same inputs as the one before it, as the padding of a step does.
-bool repeats_previous(const Attention& call, Index token) {
-  const auto same = [&](const auto* rows, Index width) {
-    return !rows || !width ||
-           !std::memcmp(rows + token * width, rows + (token - 1) * width, width * sizeof *rows);
-  };
-  return same(call.positions, 1) && same(call.slots, 1) && same(call.sequences, 1) &&
-         same(call.q, call.heads * call.key_size) && same(call.k, call.kv_heads * call.key_size) &&
-         same(call.v, call.kv_heads * call.value_size) && same(call.rotary.cos, call.rotary.pairs) &&
-         same(call.rotary.sin, call.rotary.pairs);
+  });
 }
 
 }  // namespace
 
-void attention(const Attention& padded, Threads& threads) {
-  Attention call = padded;
-  while (call.tokens > 1 && repeats_previous(call, call.tokens - 1)) --call.tokens;
+void attention(const Attention& call, Threads& threads) {
   const Pass pass(call);
-  threads.for_each(call.kv_heads, call.tokens * call.heads * call.key_size,
-                   [&](Index head) { pass.write(head); });
-  const Scratch<Run> runs(call.tokens);
-  const Index count = pass.find_runs(runs);
+  Index tokens = call.tokens;
+  while (tokens > 1 && pass.repeats_previous(tokens - 1)) --tokens;
+  const Index writes = call.writes == call.tokens ? tokens : call.writes, parts = ceil_div(writes, kSegment);
+  threads.for_each(call.kv_heads * parts, writes * call.kv_heads * call.key_size * kPage, [&](Index i) {
+    pass.write(i / parts, i % parts * kSegment, min((i % parts + 1) * kSegment, writes));
+  });
+  const Scratch<Run> runs(tokens);
+  const Index count = pass.find_runs(tokens, runs);
   if (count * call.kv_heads < 4 * threads.size()) {
     for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, threads);
   } else {
     threads.for_each(count * call.kv_heads, [&](Index i) { attend_whole(pass, runs[i % count], i / count); });
   }
-  const Index width = call.heads * call.value_size;
-  for (Index token = call.tokens; token < padded.tokens; ++token) {
-    std::memcpy(call.out + token * width, call.out + (call.tokens - 1) * width, width * sizeof(float));
-  }
+  for (Index token = tokens; token < call.tokens; ++token) pass.copy_previous(token);
 }
 
 }  // namespace nxgraph::NX_ISA

@@ -40,7 +40,8 @@ def build_programs(
     format = quant.find(options.get("quantize"))
     manifest = Manifest(dtype, index, narrow_matrices=platform.on_host, format=format)
     traced = TracedModel(registry.lookup(config.model_type), config, manifest, platform.target.tp)
-    return Programs(traced, platform, **keywords.select(LimitOptions, options))
+    kv_dtype = dtypes.canonical(options.get("kv_dtype") or dtype)
+    return Programs(traced, platform, kv_dtype, **keywords.select(LimitOptions, options))
 
 
 def _default_dtype(config: Any, platform: Platform) -> str:

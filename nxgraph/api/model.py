@@ -42,6 +42,7 @@ class Model:
         self.max_length, self.max_batch = engine.max_length, programs.limits.max_batch
         self.backend, self.tp = programs.platform.target.name, programs.model.tp
         self.dtype = programs.model.manifest.dtype.name
+        self.kv_dtype = programs.pools.kv_dtype.name
         self.tokenizer = tokenizer
 
     @property

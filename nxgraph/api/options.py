@@ -18,6 +18,7 @@ from nxgraph.util.validation import boolean, count_up_to, folder_path, one_of
 Source: TypeAlias = str | os.PathLike[str]
 BackendName: TypeAlias = Literal["auto", "cpu", "gpu", "neuron", "torch-xla"]
 DtypeName: TypeAlias = Literal["float32", "bfloat16", "float16"]
+KVDtypeName: TypeAlias = Literal["float32", "bfloat16", "float16", "int8"]
 
 
 def _either(names: Any) -> str:
@@ -26,9 +27,9 @@ def _either(names: Any) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _dtype(name: str, value: Any) -> str:
-    if str(value) not in get_args(DtypeName):
-        raise Error(f"{name} is {_either(DtypeName)}, not {value!r:.80}")
+def _dtype(name: str, value: Any, names: Any = DtypeName) -> str:
+    if str(value) not in get_args(names):
+        raise Error(f"{name} is {_either(names)}, not {value!r:.80}")
     return str(value)
 
 
@@ -67,6 +68,13 @@ class ProgramOptions(LimitOptions, total=False):
 
     dtype: Annotated[
         DtypeName | np.dtype[Any] | None, Keyword(f"The compute type: {_either(DtypeName)}.", _dtype)
+    ]
+    kv_dtype: Annotated[
+        KVDtypeName | np.dtype[Any] | None,
+        Keyword(
+            f"The KV cache's type: {_either(KVDtypeName)}. By default it is the compute type.",
+            functools.partial(_dtype, names=KVDtypeName),
+        ),
     ]
     quantize: Annotated[
         FormatName | None, Keyword(f"Quantise the weights as they load, to {_either(FormatName)}.", _format)

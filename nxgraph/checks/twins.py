@@ -16,7 +16,7 @@ from nxgraph.engine.core import EngineCore
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
-from nxgraph.graph.dtypes import Array, float32
+from nxgraph.graph.dtypes import Array, float32, int8
 from nxgraph.graph.recipes import Derived, Shard, Source
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Manifest, Weights
@@ -34,7 +34,8 @@ _DECODED_TOKENS = 24
 def rounding(model: Model) -> float:
     """The relative step between neighbouring values in the model's narrowest type."""
     manifest = model.programs.model.manifest
-    step = float(np.spacing(manifest.dtype.type(1)))
+    types = (manifest.dtype, model.programs.pools.kv_dtype)
+    step = max(2**-7 if dtype == int8 else float(np.spacing(dtype.type(1))) for dtype in types)
     return max(step, manifest.format.rounding if manifest.format else 0)
 
 
@@ -80,7 +81,8 @@ def require_same_function(model: Model) -> None:
     manifest = dataclasses.replace(original.manifest, declared={}, ignored=set())
     try:
         traced = TracedModel(original.function, original.config, manifest, original.tp)
-        identity = _identity(Programs(traced, loaded.platform, **dataclasses.asdict(loaded.limits)))
+        limits = dataclasses.asdict(loaded.limits)
+        identity = _identity(Programs(traced, loaded.platform, loaded.pools.kv_dtype, **limits))
     except Exception as error:  # The user's code may now raise anything.
         raise Error(f"{changed} ({error})") from error
     if identity != _identity(loaded):

@@ -14,6 +14,7 @@ Array: TypeAlias = npt.NDArray[Any]
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)
 uint8: DType = np.dtype(np.uint8)
+uint16: DType = np.dtype(np.uint16)  # only for the bits of 16-bit floats in a pool
 int32: DType = np.dtype(np.int32)
 uint32: DType = np.dtype(np.uint32)
 float16: DType = np.dtype(np.float16)

@@ -33,6 +33,11 @@ def convert(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else emit("convert", (x,), Spec(x.shape, dtype))
 
 
+def bitcast(x: Node, dtype: DType) -> Node:
+    """Read the bits of `x` as another type of the same size."""
+    return emit("bitcast-convert", (x,), Spec(x.shape, dtype))
+
+
 def elementwise(opcode: str, *operands: Node) -> Node:
     """Apply an opcode to operands of one shape and type. Only the condition of a "select" may differ."""
     return emit(opcode, operands, operands[-1].spec)

@@ -1,8 +1,8 @@
 """Plan, export and compile for Neuron on any machine, from a config alone. docs/neuron.md is the guide.
 
 `source` is a Hub id, a folder or a config. `target` is inf2, trn1, trn1n or trn2, or an instance type such
-as inf2.xlarge. The options are `nx.load`'s: tp, dtype, quantize, max_length, max_batch, buckets, kv_tokens
-and revision.
+as inf2.xlarge. The options are `nx.load`'s: tp, dtype, kv_dtype, quantize, max_length, max_batch, buckets,
+kv_tokens and revision.
 """
 
 import functools
@@ -84,7 +84,7 @@ def _write(
         Footprint.of(modules).require_fit(instance)
     for module in modules:
         audit(module)
-    model, limits = programs.model, programs.limits
+    model, limits, kv_dtype = programs.model, programs.limits, programs.pools.kv_dtype
     about = {
         "model_type": model.config.model_type,
         "target": chip.target,
@@ -98,6 +98,7 @@ def _write(
             "max_batch": limits.max_batch,
             "buckets": programs.buckets.lengths,
             "kv_tokens": limits.kv_tokens,
+            **({"kv_dtype": kv_dtype.name} if kv_dtype != model.manifest.dtype else {}),
         },
     }
     bundle.prepare(folder)

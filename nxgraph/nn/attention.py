@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nxgraph.errors import Error
+from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import Array, float32
 from nxgraph.graph.sharding import Sharding, heads
 from nxgraph.graph.tensor import Operand, Tensor, tensor
@@ -133,6 +134,30 @@ def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None) -> Tensor
     return einsum("rhgqk,rkhd->rqhgd", probabilities, v).reshape(sequences * queries, q_heads, -1)
 
 
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    score_function: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    q_pos, k_pos = arange(len(k) - len(q), len(k)).reshape(1, 1, -1, 1), arange(len(k))
+    distances = q_pos - k_pos if causal else abs(q_pos - k_pos)
+    scores = attention_scores(q, k[None], distances, slopes, scale, softcap)
+    if score_function:
+        scores = score_function(scores, q_pos, k_pos)
+    return weighted_values(scores, v[None], visible_keys(distances, window) if causal or window else None)
+
+
+@composite
+def attention_op(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, **options: Any) -> Tensor:
+    return _attend(q, k, v, slopes, **options)
+
+
 @op
 def attention(
     q: Operand,
@@ -153,17 +178,9 @@ def attention(
     local = local_heads(q, k, v, scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
     if causal and len(local.q) > len(local.k):
         raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
-    q_pos, k_pos = (
-        arange(len(local.k) - len(local.q), len(local.k)).reshape(1, 1, -1, 1),
-        arange(len(local.k)),
-    )
-    distances, options = q_pos - k_pos if causal else abs(q_pos - k_pos), local.options
-    scores = attention_scores(
-        local.q, local.k[None], distances, local.slopes, options["scale"], options["softcap"]
-    )
+    operands, options = (local.q, local.k, local.v, local.slopes), local.options | {"causal": bool(causal)}
     if local.score_function:
-        scores = local.score_function(scores, q_pos, k_pos)
-    out = weighted_values(
-        scores, local.v[None], visible_keys(distances, window) if causal or window else None
-    )
+        out = _attend(*operands, score_function=local.score_function, **options)
+    else:
+        out = attention_op(*operands, **options)
     return Tensor(out.node, local.sharding)

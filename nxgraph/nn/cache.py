@@ -55,7 +55,7 @@ class Cache:
         if not len(q) == len(k) == len(self.positions):
             raise Error(f"q and k must have a row for each token of {self.positions}, but are {q} and {k}")
         shape, policy = (local.k.shape[1], k.shape[2] + v.shape[2]), Windowed(window) if window else Full()
-        written = self._write(StateSpec(policy, shape, None, fused_attention=not score), local.k, local.v)
+        written = self._write(StateSpec(policy, shape, None), local.k, local.v)
         operands = (written, *(x.node for x in (local.q, local.slopes) if x is not None))
         spec = Spec((*local.q.shape[:2], local.v.shape[2]), local.q.dtype)
         if local.score_function:

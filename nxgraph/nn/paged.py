@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nxgraph.graph.composite import composite
+from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Node
-from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.nn.attention import attention_scores, visible_keys, weighted_values
 from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, PREVIOUS, SCORES, WRITE
+from nxgraph.nn.kv_formats import KVFormat, stored_width
 from nxgraph.nn.state import PageLayout, Policy
 from nxgraph.ops import indexing
 from nxgraph.ops.elementwise import maximum, where
@@ -32,38 +34,51 @@ class Pool(NamedTuple):
     first_head: int  # Layers that share a buffer each have some of its heads.
     policy: Policy
     layout: PageLayout
+    dtype: DType  # of its entries, whose bits the buffer may hold as integers
 
 
-def _write(pool: Tensor, slots: Tensor, *parts: Tensor) -> Tensor:
+def _write(pool: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
     """Write each token at its slot of a token-major pool."""
-    entries = (concatenate(parts, -1) if len(parts) > 1 else parts[0]).astype(pool.dtype)
     if len(slots) == 1:  # For a one-row scatter, XLA would copy the whole pool for each of its readers.
         slots, entries = concatenate([slots, slots]), concatenate([entries, entries])
     return indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
 
 
 def _read(
-    pool: Tensor, tables: Tensor, sequences: Tensor | None, q: Tensor, positions: Tensor
+    pool: Tensor, tables: Tensor, sequences: Tensor | None, positions: Tensor, format: KVFormat
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gather the keys and values that the queries see, and how far each key lies behind each query."""
     tables = tables if sequences is None else indexing.gather(tables, sequences, 0)
-    seen = indexing.gather(pool, tables, 0).reshape(len(tables), -1, *pool.shape[2:]).astype(q.dtype)
-    distances = positions.reshape(len(tables), 1, -1, 1) - arange(seen.shape[1])
-    return seen[..., : q.shape[-1]], seen[..., q.shape[-1] :], distances
+    keys, values = format.decode(indexing.gather(pool, tables, 0).reshape(len(tables), -1, *pool.shape[2:]))
+    return keys, values, positions.reshape(len(tables), 1, -1, 1) - arange(keys.shape[1])
 
 
-def _to_token_major(pool: Tensor, key_width: int, value_width: int) -> Tensor:
-    pages, heads, size = pool.shape
-    cut = size // (key_width + value_width) * value_width
-    values = pool[..., :cut].reshape(pages, heads, -1, value_width)
-    keys = pool[..., cut:].reshape(pages, heads, key_width, -1).swapaxes(2, 3)
+def _by_token(scores: Tensor, sequences: Tensor | None) -> Tensor:
+    """Swap a prefill's [1, heads, tokens, keys] with the [tokens, heads, 1, keys] of a score function."""
+    return scores.swapaxes(0, 2) if sequences is None else scores
+
+
+def _token_major(pool: Tensor, first_head: Tensor | None, format: KVFormat) -> Tensor:
+    """One layer's part of a buffer. Only a buffer in the layout KEYS_TRANSPOSED has a `first_head`."""
+    if first_head is None:
+        return pool
+    own, pages = indexing.gather(pool, first_head + arange(format.heads), 1), len(pool)
+    page_size = own.shape[2] // stored_width(format.key_width + format.value_width, format.dtype)
+    cut = page_size * format.value_width
+    values = own[..., :cut].reshape(pages, format.heads, page_size, format.value_width)
+    keys = own[..., cut:].reshape(pages, format.heads, -1, page_size).swapaxes(2, 3)
     return concatenate([keys, values], -1).swapaxes(1, 2)
 
 
-def _to_keys_transposed(pool: Tensor, key_width: int) -> Tensor:
-    by_head = pool.swapaxes(1, 2)
-    keys, values = by_head[..., :key_width].swapaxes(2, 3), by_head[..., key_width:]
-    return concatenate([values.flatten(2), keys.flatten(2)], -1)
+def _put_back(own: Tensor, pool: Tensor, first_head: Tensor | None, format: KVFormat) -> Tensor:
+    """The reverse of `_token_major`."""
+    if first_head is None:
+        return own
+    by_head, cut = own.transpose(2, 0, 1, 3), own.shape[-1] - format.value_width
+    blocks = concatenate([by_head[..., cut:].flatten(2), by_head[..., :cut].swapaxes(2, 3).flatten(2)], -1)
+    return indexing.scatter_rows(pool.swapaxes(0, 1), first_head + arange(format.heads), blocks).swapaxes(
+        0, 1
+    )
 
 
 @composite
@@ -77,22 +92,40 @@ def paged_attention(
     tables: Tensor,
     sequences: Tensor | None,
     slopes: Tensor | None,
-    layout: PageLayout,
-    first_head: int,
+    first_head: Tensor | None,
+    format: KVFormat,
     scale: float,
     window: int | None,
     softcap: float | None,
+    only_scores: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Write the tokens and attend, as one operation that a kernel can replace. Returns the new pool too."""
-    transposed, end = layout is PageLayout.KEYS_TRANSPOSED, first_head + k.shape[1]
-    own = _to_token_major(pool[:, first_head:end], k.shape[-1], v.shape[-1]) if transposed else pool
-    own = _write(own, slots, k, v)
-    keys, values, distances = _read(own, tables, sequences, q, positions)
-    scores = attention_scores(q, keys, distances, slopes, scale, softcap)
+    """Write the tokens and attend, as one operation that a kernel can replace. Returns the new pool too.
+
+    With `only_scores` it stops at the scores, for `paged_values`. Those of hidden keys are unspecified.
+    """
+    own = _write(_token_major(pool, first_head, format), slots, format.encode(k, v, pool.dtype))
+    keys, values, distances = _read(own, tables, sequences, positions, format)
+    scores = attention_scores(format.queries(q), keys, distances, slopes, scale, softcap)
+    if only_scores:
+        return _by_token(scores, sequences), _put_back(own, pool, first_head, format)
     out = weighted_values(scores, values, visible_keys(distances, window))
-    if transposed:
-        own = concatenate([pool[:, :first_head], _to_keys_transposed(own, k.shape[-1]), pool[:, end:]], 1)
-    return out, own
+    return out, _put_back(own, pool, first_head, format)
+
+
+@composite
+def paged_values(
+    scores: Tensor,
+    pool: Tensor,
+    positions: Tensor,
+    tables: Tensor,
+    sequences: Tensor | None,
+    first_head: Tensor,
+    format: KVFormat,
+    window: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The rest of attention, from its scores. It passes the pool on, so that later writes wait for it."""
+    _, values, distances = _read(_token_major(pool, first_head, format), tables, sequences, positions, format)
+    return weighted_values(_by_token(scores, sequences), values, visible_keys(distances, window)), pool
 
 
 class PagedState:
@@ -110,6 +143,7 @@ class PagedState:
         self._page_size = page_size
         # A write waits for its pool's first read, so that attention can do both in one kernel.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
+        self._formats: dict[int, KVFormat] = {}
         self._values: dict[int, tuple[Tensor, Tensor]] = {}  # by pool, kept from SCORES until VALUES
         self._previous_slots: dict[tuple[Policy, int], tuple[Tensor, Tensor]] = {}
 
@@ -125,41 +159,69 @@ class PagedState:
         if node.op == ATTEND:
             return self._attend(index, *rest, **node.attrs)
         if node.op == SCORES:
-            return self._by_token(self._scores(index, *rest, **node.attrs))
-        values, distances = self._values.pop(index)
-        return weighted_values(self._by_token(rest[0]), values, visible_keys(distances, node.attrs["window"]))
+            return self._scores(index, *rest, **node.attrs)
+        return self._weigh(index, *rest, **node.attrs)
 
-    def _written(self, index: int) -> Tensor:
-        """The pool with this step's tokens in it, for a reader of the portable layout."""
-        pool = self.pools[index]
-        assert pool.layout is PageLayout.TOKEN_MAJOR, "only paged_attention knows other layouts"
-        if parts := self._unwritten.pop(index, ()):
-            self.buffers[pool.buffer] = _write(
-                self.buffers[pool.buffer], self.inputs.slots[pool.policy], *parts
-            )
+    def _store(self, pool: Pool, entries: Tensor) -> Tensor:
+        """Write this step's entries to a token-major pool, and return its buffer."""
+        self.buffers[pool.buffer] = _write(self.buffers[pool.buffer], self.inputs.slots[pool.policy], entries)
         return self.buffers[pool.buffer]
 
-    def _attend(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
-        inputs, (buffer, first_head, policy, layout) = self.inputs, self.pools[index]
+    def _keys_and_values(self, index: int) -> tuple[Tensor, Tensor, KVFormat]:
         k, v = self._unwritten.pop(index)
-        places = (inputs.positions, inputs.slots[policy], inputs.block_tables[policy], inputs.sequences)
-        out, self.buffers[buffer] = paged_attention(
-            q, k, v, self.buffers[buffer], *places, slopes, layout, first_head, **options
+        self._formats[index] = KVFormat(self.pools[index].dtype, k.dtype, k.shape[1], k.shape[2], v.shape[2])
+        return k, v, self._formats[index]
+
+    def _attend(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
+        inputs, pool, (k, v, format) = self.inputs, self.pools[index], self._keys_and_values(index)
+        places = (
+            inputs.positions,
+            inputs.slots[pool.policy],
+            inputs.block_tables[pool.policy],
+            inputs.sequences,
+        )
+        # The first head is an operand, so that all layers share one trace of the definition.
+        first_head = tensor(pool.first_head) if pool.layout is PageLayout.KEYS_TRANSPOSED else None
+        out, self.buffers[pool.buffer] = paged_attention(
+            q, k, v, self.buffers[pool.buffer], *places, slopes, first_head, format, **options
         )
         return out
 
     def _scores(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
-        inputs, tables = self.inputs, self.inputs.block_tables[self.pools[index].policy]
-        keys, values, distances = _read(self._written(index), tables, inputs.sequences, q, inputs.positions)
+        inputs, pool = self.inputs, self.pools[index]
+        if pool.layout is PageLayout.KEYS_TRANSPOSED:
+            return self._attend(index, q, slopes, only_scores=True, **options)
+        k, v, format = self._keys_and_values(index)
+        pages = self._store(pool, format.encode(k, v, self.buffers[pool.buffer].dtype))
+        tables = inputs.block_tables[pool.policy]
+        keys, values, distances = _read(pages, tables, inputs.sequences, inputs.positions, format)
         self._values[index] = values, distances
-        return attention_scores(q, keys, distances, slopes, options["scale"], options["softcap"])
+        scores = attention_scores(
+            format.queries(q), keys, distances, slopes, options["scale"], options["softcap"]
+        )
+        return _by_token(scores, inputs.sequences)
 
-    def _by_token(self, scores: Tensor) -> Tensor:
-        """Swap a prefill's [1, heads, tokens, keys] with the [tokens, heads, 1, keys] of a score function."""
-        return scores.swapaxes(0, 2) if self.inputs.sequences is None else scores
+    def _weigh(self, index: int, scores: Tensor, window: int | None) -> Tensor:
+        inputs, pool = self.inputs, self.pools[index]
+        if pool.layout is PageLayout.TOKEN_MAJOR:
+            values, distances = self._values.pop(index)
+            return weighted_values(
+                _by_token(scores, inputs.sequences), values, visible_keys(distances, window)
+            )
+        places = (
+            inputs.positions,
+            inputs.block_tables[pool.policy],
+            inputs.sequences,
+            tensor(pool.first_head),
+        )
+        out, self.buffers[pool.buffer] = paged_values(
+            scores, self.buffers[pool.buffer], *places, self._formats[index], window
+        )
+        return out
 
     def _previous(self, index: int, count: int) -> Tensor:
-        pool, key = self._written(index), (self.pools[index].policy, count)
+        (x,), place = self._unwritten.pop(index), self.pools[index]
+        pool, key = self._store(place, x.astype(place.dtype)), (place.policy, count)
         if key not in self._previous_slots:
             self._previous_slots[key] = self._find_previous(*key)
         slots, exists = self._previous_slots[key]

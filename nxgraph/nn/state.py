@@ -48,6 +48,7 @@ class PageLayout(enum.Enum):
     TOKEN_MAJOR = enum.auto()
     # For the CPU's attention kernel. A pool is [pages, heads, page size * (value width + key width)].
     # Each head holds its values as [page size, value width], then its keys as [key width, page size].
+    # The scales of int8 count as two more channels of a key.
     # Several layers may share one buffer, whose heads are then those of one layer after another.
     KEYS_TRANSPOSED = enum.auto()
 
@@ -57,8 +58,7 @@ class StateSpec(NamedTuple):
 
     policy: Policy
     shape: Shape  # for attention, [KV heads, key width + value width]
-    dtype: DType | None  # None stands for the model's compute type
-    fused_attention: bool = False  # whether only plain attention reads it, so a kernel may choose the layout
+    dtype: DType | None  # None for keys and values, whose type is the model's `kv_dtype`
 
 
 @dataclass

@@ -25,8 +25,8 @@ _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32,
 
 @op
 def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
-    x, dtype = tensor(x), dtypes.canonical(dtype)
-    if x.dtype == dtype:
+    x = tensor(x)
+    if x.dtype is dtype or x.dtype == (dtype := dtypes.canonical(dtype)):
         return x
     if x.partial and x.dtype == dtypes.float32 and dtype in FLOATS:
         narrow = copy.copy(x)

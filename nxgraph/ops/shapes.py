@@ -214,7 +214,7 @@ def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
 def pad(x: Operand, pad_width: npt.ArrayLike, *, constant_values: Operand = 0) -> Tensor:
     """Add `(before, after)` entries to each axis."""
     x = tensor(x)
-    given, value = dtypes.as_array(pad_width), asarray(constant_values, x.dtype)
+    given, value = dtypes.as_array(pad_width), tensor(constant_values, x.dtype).astype(x.dtype)
     fits = given.shape in ((), (1,), (2,), (1, 2), (x.ndim, 2))
     if not fits or given.dtype not in dtypes.INTEGERS or (given < 0).any() or value.ndim:
         raise Error(

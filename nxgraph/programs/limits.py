@@ -16,6 +16,8 @@ from nxgraph.util.validation import count_up_to, whole_number
 MAX_LENGTH = 2**22
 MAX_BATCH = 1024
 MAX_KV_TOKENS = 2**26
+# A score function pays for every key of its bucket, so the lengths of its model's buckets go up by twos.
+SCORED_LENGTHS = tuple(2**n for n in range(7, MAX_LENGTH.bit_length()))
 _DEFAULT_CACHE_BYTES = 4 * 2**30  # per device, unless one sequence needs more
 _DEFAULT_LENGTH = 4096
 

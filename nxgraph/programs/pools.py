@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from nxgraph.backends.protocol import Platform
-from nxgraph.graph.dtypes import FLOATS, DType, float32, int32
-from nxgraph.graph.node import Spec, with_size
+from nxgraph.graph.dtypes import FLOATS, DType, float32, int32, uint16
+from nxgraph.graph.node import Shape, Spec, with_size
+from nxgraph.nn.kv_formats import stored_width
 from nxgraph.nn.paged import Pool
 from nxgraph.nn.state import CacheSpec, PageLayout, Policy, StateSpec
 from nxgraph.programs.batch import PoolSizes
@@ -31,24 +32,35 @@ class Arrangement(NamedTuple):
 class Pools:
     """How a platform stores the state that a model asks for. Sizes in bytes are for one device."""
 
-    def __init__(self, spec: CacheSpec, platform: Platform, compute_dtype: DType) -> None:
+    def __init__(self, spec: CacheSpec, platform: Platform, kv_dtype: DType) -> None:
         self.states, self.policies, self.page_size = spec.pools, spec.policies, platform.page_size
-        self._platform, self._compute_dtype = platform, compute_dtype
+        self._platform, self.kv_dtype = platform, kv_dtype
         self.token_bytes = sum(map(self.state_bytes, self.states))
 
-    def dtype(self, state: StateSpec) -> DType:
-        dtype = self._compute_dtype if state.dtype is None else state.dtype
-        if dtype not in FLOATS:
-            return dtype if dtype.itemsize == 4 else int32
-        # XLA's CPU backend copies a whole 16-bit pool in order to write one token to it.
-        return float32 if self._platform.on_host else dtype
+    def _dtype(self, state: StateSpec) -> DType:
+        if state.dtype is None:
+            return self.kv_dtype
+        if state.dtype not in FLOATS:
+            return state.dtype if state.dtype.itemsize == 4 else int32
+        return float32 if self._platform.on_host else state.dtype
 
-    def layout(self, state: StateSpec) -> PageLayout:
-        return self._platform.attention_layout if state.fused_attention else PageLayout.TOKEN_MAJOR
+    def _buffer_dtype(self, state: StateSpec) -> DType:
+        # XLA's CPU backend copies a whole buffer of 16-bit floats in order to write one token to it.
+        dtype = self._dtype(state)
+        return uint16 if self._platform.on_host and dtype.itemsize == 2 else dtype
+
+    def _shape(self, state: StateSpec) -> Shape:
+        if state.dtype is not None:
+            return state.shape
+        heads, width = state.shape
+        return heads, stored_width(width, self.kv_dtype)
+
+    def _layout(self, state: StateSpec) -> PageLayout:
+        return self._platform.attention_layout if state.dtype is None else PageLayout.TOKEN_MAJOR
 
     def state_bytes(self, state: StateSpec) -> int:
         """The size of one token in this pool."""
-        return math.prod(state.shape) * self.dtype(state).itemsize
+        return math.prod(self._shape(state)) * self._dtype(state).itemsize
 
     def arrange(self, sizes: PoolSizes) -> Arrangement:
         """Like pools in the kernel's layout share a buffer, as each buffer adds to the time of a step."""
@@ -56,7 +68,7 @@ class Pools:
         pools: list[Pool] = []
         latest: dict[Hashable, int] = {}
         for state in self.states:
-            spec, layout = self._spec(state, sizes[state.policy]), self.layout(state)
+            spec, layout = self._spec(state, sizes[state.policy]), self._layout(state)
             kind = (state.policy, spec.dtype, spec.shape[2:], layout)
             buffer = latest.get(kind) if layout is PageLayout.KEYS_TRANSPOSED else None
             if buffer is None or specs[buffer].nbytes + spec.nbytes > _MAX_SHARED_BYTES:
@@ -66,17 +78,17 @@ class Pools:
                 first_head = specs[buffer].shape[1]
                 specs[buffer] = spec._replace(shape=with_size(spec.shape, 1, first_head + spec.shape[1]))
             latest[kind] = buffer
-            pools.append(Pool(buffer, first_head, state.policy, layout))
+            pools.append(Pool(buffer, first_head, state.policy, layout, self._dtype(state)))
         return Arrangement(specs, pools)
 
     def specs(self, sizes: PoolSizes) -> list[Spec]:
         return self.arrange(sizes).specs
 
     def _spec(self, state: StateSpec, pages: int) -> Spec:
-        if self.layout(state) is PageLayout.TOKEN_MAJOR:
-            return Spec((pages, self.page_size, *state.shape), self.dtype(state))
-        heads, width = state.shape
-        return Spec((pages, heads, self.page_size * width), self.dtype(state))
+        if self._layout(state) is PageLayout.TOKEN_MAJOR:
+            return Spec((pages, self.page_size, *self._shape(state)), self._buffer_dtype(state))
+        heads, width = self._shape(state)
+        return Spec((pages, heads, self.page_size * width), self._buffer_dtype(state))
 
     def full_sizes(self, limits: Limits, step_tokens: int) -> PoolSizes:
         """The pages that `limits.kv_tokens` need. A window needs fewer, whatever the sequences' lengths."""

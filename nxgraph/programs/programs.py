@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from nxgraph.backends.protocol import Bucketing, Platform
-from nxgraph.graph.dtypes import int32
+from nxgraph.graph.dtypes import DType, int32
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
@@ -17,16 +18,22 @@ from nxgraph.ops import indexing
 from nxgraph.ops.shapes import pad
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
-from nxgraph.programs.limits import LimitOptions, Limits
+from nxgraph.programs.limits import SCORED_LENGTHS, LimitOptions, Limits
 from nxgraph.programs.pools import Pools
 from nxgraph.programs.traced_model import TracedModel
 from nxgraph.programs.tracing import Sizes
 
 
 class Programs:
-    def __init__(self, model: TracedModel, platform: Platform, **limits: Unpack[LimitOptions]) -> None:
+    def __init__(
+        self,
+        model: TracedModel,
+        platform: Platform,
+        kv_dtype: DType | None = None,
+        **limits: Unpack[LimitOptions],
+    ) -> None:
         self.model, self.platform, spec = model, platform, model.cache_spec
-        self.pools = Pools(spec, platform, model.manifest.dtype)
+        self.pools = Pools(spec, platform, model.manifest.dtype if kv_dtype is None else kv_dtype)
         # The most tokens that the model handles in a sequence, or 0 if it states no limit.
         self.context = model.context
         resolve = functools.partial(
@@ -35,9 +42,10 @@ class Programs:
         self.limits = resolve(context=self.context or None, optional_context=spec.optional_context)
         if (longest := model.longest(self.limits.max_length)) < self.limits.max_length:
             self.context, self.limits = longest, resolve(context=longest, optional_context=0)
-        # A score function runs as portable attention, which pays for every key of its bucket.
-        padded = spec.has_score_function and platform.bucketing is Bucketing.RAGGED
-        self.buckets = Buckets.choose(Bucketing.PADDED if padded else platform.bucketing, self.limits)
+        lengths = self.limits.buckets
+        if spec.has_score_function and platform.bucketing is Bucketing.RAGGED:
+            lengths = lengths or SCORED_LENGTHS
+        self.buckets = Buckets.choose(platform.bucketing, replace(self.limits, buckets=lengths))
         self.pool_sizes = self.pools.full_sizes(self.limits, self.buckets.most_tokens)
         steps = [Sizes(bucket.num_tokens, self._num_keys(bucket)) for bucket in self.buckets.all()]
         model.specialize([*steps, *(Sizes(rows, 0) for rows in self.buckets.head_sizes)])

@@ -82,6 +82,20 @@ def test_a_folder_from_another_process_loads_anywhere_and_compiles_nothing(
             model.taps(PROMPT)
 
 
+def test_kv_dtype_is_planned_compiled_and_recorded(stand_ins, checkpoint, compiled, tmp_path):
+    plain, narrow = (
+        nx.neuron.plan(checkpoint[0], "inf2", kv_dtype=each, **OPTIONS) for each in (None, "int8")
+    )
+    assert narrow.cache < plain.cache / 3 and narrow.room_tokens > plain.room_tokens
+    nx.neuron.compile(checkpoint[0], "inf2", tmp_path / "narrow", kv_dtype="int8", **OPTIONS)
+    with nx.load(checkpoint[0], compiled=tmp_path / "narrow") as model:
+        expected = tiny.logits(checkpoint[1], tiny.prompt(9))
+        assert model.kv_dtype == "int8"
+        assert abs(model.logits(tiny.prompt(9)) - expected).max() < 0.05 * abs(expected).max()
+    with pytest.raises(nx.Error, match="compiled for kv_dtype='float32', not 'int8'"):
+        nx.load(checkpoint[0], compiled=compiled, kv_dtype="int8")
+
+
 def test_the_options_that_compiled_a_folder_also_load_it(stand_ins, checkpoint, tmp_path):
     options = dict(max_length=64, max_batch=1, buckets=(32,), quantize="int8", kv_tokens=100, dtype="float16")
     nx.neuron.compile(checkpoint[0], "inf2.xlarge", tmp_path, **options)

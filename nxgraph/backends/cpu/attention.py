@@ -2,17 +2,24 @@
 
 from typing import Any
 
-from nxgraph.backends.cpu.calls import call_kernel, has_kernel_for, operand
+from nxgraph.backends.cpu.calls import TYPES, call_kernel, has_kernel_for, operand, rounded
 from nxgraph.graph.composite import composite
-from nxgraph.graph.dtypes import float32, int32
+from nxgraph.graph.dtypes import float32, int8, int32
 from nxgraph.graph.node import Node
-from nxgraph.graph.tensor import Tensor
-from nxgraph.nn.paged import paged_attention
+from nxgraph.graph.tensor import Tensor, tensor
+from nxgraph.nn.attention import attention_op
+from nxgraph.nn.kv_formats import KVFormat
+from nxgraph.nn.paged import paged_attention, paged_values
 from nxgraph.nn.rotary import rotate_op
-from nxgraph.nn.state import PageLayout
+from nxgraph.ops.shapes import arange
+from nxgraph.util.arithmetic import ceil_div
 
 PAGE_SIZE = 16
 TARGETS = ["nxgraph_attention"]
+
+# These are numbered as in kernels/attention.h and kernels/kernels.h.
+_WHOLE, _SCORES, _VALUES = range(3)
+_POOL_TYPES = TYPES | {int8: 3}
 
 
 @composite
@@ -28,7 +35,7 @@ def _has_rotations(attention: Node) -> bool:
     """Whether the queries and the keys were just rotated by the same angles."""
     q, k = attention.named["q"], attention.named["k"]
     rotated = q.composite is rotate_op and k.composite is rotate_op
-    return rotated and q.operands[1:] == k.operands[1:] and q.attrs == k.attrs and q.dtype == float32
+    return rotated and q.operands[1:] == k.operands[1:] and q.attrs == k.attrs
 
 
 def fuse_rotary(node: Node, new: dict[Node, Node]) -> Node | None:
@@ -41,29 +48,55 @@ def fuse_rotary(node: Node, new: dict[Node, Node]) -> Node | None:
     return rotary_attention.deferred(operands, node.attrs | q.attrs, node.type, node.location)
 
 
+def _call(stage: int, q: Tensor, pool: Any, format: KVFormat, **named: Any) -> tuple[Tensor, Tensor]:
+    """Call the kernel. `pool` is the buffer that it updates, or the type of one that it only works in."""
+    in_place = isinstance(pool, Tensor)
+    operands = [operand(q), pool if in_place else operand(None)]
+    operands += [operand(named.get(name)) for name in ("k", "v", "slopes", "cos", "sin")]
+    operands += [
+        operand(named.get(name), int32)
+        for name in ("first_head", "positions", "slots", "tables", "sequences")
+    ]
+    attributes = {
+        "stage": stage,
+        "pool_type": _POOL_TYPES[format.dtype],
+        "compute": TYPES[format.compute],
+        "kv_heads": format.heads,
+        "key_size": format.key_width,
+        "value_size": format.value_width,
+        "window": min(int(named["window"] or 0), 1 << 30),
+        "causal": int(named.get("causal", True)),
+        "interleaved": int(bool(named.get("interleaved"))),
+        "scale": float(named.get("scale", 1)),
+        "softcap": float(named.get("softcap") or 0),
+    }
+    row = (1, named["tables"].shape[1] * PAGE_SIZE) if stage == _SCORES else (format.value_width,)
+    types = [((*q.shape[:2], *row), float32), pool]
+    out, written = call_kernel("attention", operands, types, attributes, {1: 1} if in_place else None)
+    return out if stage == _SCORES else rounded(out, format.compute), written
+
+
 @rotary_attention.lowering("cpu")
 @paged_attention.lowering("cpu")
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    interleaved: bool = False,
-    **named: Any,
-) -> tuple[Tensor, Tensor] | None:
-    if not has_kernel_for(q, k, *named.values()) or named["layout"] is not PageLayout.KEYS_TRANSPOSED:
+def _paged_attention(**named: Any) -> tuple[Tensor, Tensor] | None:
+    if not has_kernel_for(*named.values()) or named["first_head"] is None:
         return None
-    v, pool = named["v"], named["pool"]
-    operands = [operand(x) for x in (q, k, v, pool)]
-    operands += [operand(named[name], int32) for name in ("positions", "slots", "tables", "sequences")]
-    operands += [operand(x) for x in (named["slopes"], cos, sin)]
-    attributes = {
-        "first_head": named["first_head"],
-        "scale": float(named["scale"]),
-        "window": min(int(named["window"] or 0), 1 << 30),
-        "softcap": float(named["softcap"] or 0),
-        "interleaved": int(bool(interleaved)),
-    }
-    types = [((*q.shape[:-1], v.shape[-1]), float32), operands[3]]
-    out, written = call_kernel("attention", operands, types, attributes, aliases={1: 3})
-    return operand(out, q.dtype), operand(written, pool.dtype)
+    return _call(_SCORES if named["only_scores"] else _WHOLE, **named)
+
+
+@paged_values.lowering("cpu")
+def _paged_values(scores: Tensor, **named: Any) -> tuple[Tensor, Tensor] | None:
+    return _call(_VALUES, scores, **named) if has_kernel_for(scores) and named["format"].value_width else None
+
+
+@attention_op.lowering("cpu")
+def _attention(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor | None:
+    """The kernel copies the keys and values to a pool of its own, which holds this one sequence."""
+    needs_positions = named["window"] or named["slopes"] is not None
+    if not has_kernel_for(q, k, v) or (len(q) > len(k) and needs_positions):  # Some would be negative.
+        return None
+    format, pages = KVFormat(float32, q.dtype, *k.shape[1:], v.shape[2]), ceil_div(len(k), PAGE_SIZE)
+    pool = ((pages, format.heads, PAGE_SIZE * (format.key_width + format.value_width)), float32)
+    named |= {"first_head": tensor(0), "tables": arange(pages)[None]}
+    named |= {"positions": arange(len(k) - len(q), len(k)), "slots": arange(len(k))}
+    return _call(_WHOLE, q, pool, format, k=k, v=v, **named)[0]

@@ -19,7 +19,8 @@ from nxgraph.hlo import Module
 
 FORMAT, VERSION, MANIFEST = "nxgraph-neuron", 2, "manifest.json"
 # The options of `nx.load` that a manifest records, each with the first format version that has it.
-OPTIONS = dict(tp=1, dtype=1, quantize=1, max_length=1, max_batch=1, buckets=1, kv_tokens=1)
+OPTIONS = dict(tp=1, dtype=1, quantize=1, max_length=1, max_batch=1, buckets=1, kv_tokens=1, kv_dtype=2)
+_OPTIONAL = {"kv_dtype"}  # It is recorded only if it differs from `dtype`.
 _FIELDS = {"nxgraph": str, "model_type": str, "target": str, "options": dict, "programs": dict}
 
 
@@ -88,7 +89,7 @@ def _is_complete(manifest: Mapping[str, Any]) -> bool:
     compiler = manifest.get("compiler") or {"flags": []}
     flags = compiler.get("flags") if isinstance(compiler, dict) else None
     return (
-        set(options) == {name for name, since in OPTIONS.items() if since <= version}
+        set(options) - _OPTIONAL == {name for name, since in OPTIONS.items() if since <= version} - _OPTIONAL
         and isinstance(options.get("max_length"), int)
         and all(isinstance(program, dict) and isinstance(program.get("inputs"), list) for program in programs)
         and isinstance(flags, list)
@@ -133,7 +134,7 @@ class Bundle:
         """The options that it was compiled with. Those in `given` must agree."""
         self._require("model_type", self._manifest["model_type"], model_type)
         options = dict(self._manifest["options"])
-        for name, built in options.items():
+        for name, built in ({"kv_dtype": options["dtype"]} | options).items():
             if (wanted := given.get(name)) is None:
                 continue
             if name == "buckets" and isinstance(wanted, Sequence) and all(type(n) is int for n in wanted):

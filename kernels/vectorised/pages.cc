@@ -1,0 +1,190 @@
+#include "pages.h"
+
+#include "kv_formats.h"
+#include "scratch.h"
+#include "tiles.h"
+
+namespace nxgraph::NX_ISA {
+namespace {
+
+static_assert(kPage == kPanel, "a page of keys is read as one panel");
+
+template <class Format>
+NX_INLINE auto elements(const char* bytes) {
+  return reinterpret_cast<const typename Format::Element*>(bytes);
+}
+
+template <class Format, class Element>
+NX_INLINE auto panels_at(const Element* first, const Element* second) {
+  return [=](int v) { return Format::read((v < kPanelVecs ? first : second) + v % kPanelVecs * kLanes); };
+}
+
+// A product fetches what the next one reads, a little in each of its steps, so that memory is never idle.
+struct Prefetcher {
+  const char* at;
+  Index step;
+
+  template <int Times>
+  NX_INLINE void advance() {
+    NX_UNROLL for (int i = 0; i < Times; ++i, at += step) __builtin_prefetch(at);
+  }
+};
+
+void rotate(const Rotary& rotary, const float* __restrict x, Index token, float* __restrict out) {
+  const Index pairs = rotary.pairs;
+  const float *cos = rotary.cos + token * pairs, *sin = rotary.sin + token * pairs;
+  const auto turn = [&](Index i, Index a, Index b) {
+    out[a] = x[a] * cos[i] - x[b] * sin[i];
+    out[b] = x[b] * cos[i] + x[a] * sin[i];
+  };
+  if (rotary.interleaved) {
+    for (Index i = 0; i < pairs; ++i) turn(i, 2 * i, 2 * i + 1);
+  } else {
+    for (Index i = 0; i < pairs; ++i) turn(i, i, i + pairs);
+  }
+}
+
+// One round of the Hadamard transform, on the entries that lie `distance` apart.
+NX_INLINE void butterflies(float* x, Index size, Index distance) {
+  for (Index start = 0; start < size; start += 2 * distance) {
+    for (Index i = start; i < start + distance; ++i) {
+      const float a = x[i], b = x[i + distance];
+      x[i] = a + b;
+      x[i + distance] = a - b;
+    }
+  }
+}
+
+// The orthonormal transform, in blocks of the largest power of two that divides `size`.
+void hadamard(float* x, Index size) {
+  const Index block = size & -size;
+  if (block > 1) butterflies(x, size, 1);  // Short distances are vectorised only if they are constants.
+  if (block > 2) butterflies(x, size, 2);
+  if (block > 4) butterflies(x, size, 4);
+  for (Index distance = 8; distance < block; distance *= 2) butterflies(x, size, distance);
+  const float factor = 1 / __builtin_sqrtf(block);
+  for (Index i = 0; i < size; ++i) x[i] *= factor;
+}
+
+// Writes `x` to every `Stride`th element of `to`, and its scale, if the format has one, to `code`.
+template <class Format, Index Stride, class Element>
+NX_INLINE void encode(const float* x, Index size, Element* to, Element* code) {
+  Vec inverse{};
+  if constexpr (Format::kScaled)
+    inverse = 1 / Format::scales(Ints{} + int32_t{* code = Format::code(x, size)});
+  for (Index i = 0; i < size; i += kLanes) {
+    const Vec part = load_first(x + i, size - i);
+    const auto lanes = Format::encode(Format::kScaled ? part * inverse : part);
+    if (i + kLanes <= size) {
+      NX_UNROLL for (int lane = 0; lane < kLanes; ++lane) to[(i + lane) * Stride] = lanes[lane];
+    } else {
+      for (int lane = 0; i + lane < size; ++lane) to[(i + lane) * Stride] = lanes[lane];
+    }
+  }
+}
+
+}  // namespace
+
+Pages::Pages(const Attention& call) : call_(call) {
+  kv::with_format(call.pool.type, [&](auto format) {
+    const Index row = kPage * sizeof(typename decltype(format)::Element);
+    value_bytes_ = call.value_size * row;
+    key_bytes_ = (call.key_size + 2 * format.kScaled) * row;
+  });
+}
+
+void Pages::prepare(const float* x, Index token, float* out) const {
+  const Index size = call_.key_size, turned = 2 * call_.rotary.pairs;
+  rotate(call_.rotary, x, token, out);
+  for (Index i = 0; call_.compute != Type::kFloat32 && i < turned; i += kLanes) {
+    store_first(out + i, round_to(call_.compute, load_first(out + i, turned - i)), turned - i);
+  }
+  if (turned < size) std::memcpy(out + turned, x + turned, (size - turned) * sizeof(float));
+  if (call_.pool.type == Type::kInt8) hadamard(out, size);
+}
+
+void Pages::write(Index token, Index head) const {
+  const Index slot = clamp_index(call_.slots[token], call_.pool.pages * kPage), at = slot % kPage;
+  const Index source = token * call_.kv_heads + head, key_size = call_.key_size,
+              value_size = call_.value_size;
+  const Scratch<float> key(key_size);
+  prepare(call_.k + source * key_size, token, key);
+  kv::with_format(call_.pool.type, [&](auto format) {
+    using Format = decltype(format);
+    auto* values = reinterpret_cast<typename Format::Element*>(block(slot / kPage, head));
+    auto *keys = values + kPage * value_size, *codes = keys + kPage * key_size;
+    encode<Format, kPage>(key, key_size, keys + at, codes + at);
+    encode<Format, 1>(call_.v + source * value_size, value_size, values + at * value_size,
+                      codes + kPage + at);
+  });
+}
+
+void Pages::score(const Segment& segment, const float* queries, Index rows, float* scores) const {
+  const Index size = call_.key_size;
+  const float scale = call_.scale, share = float(value_bytes_) / rows, step = share / size;
+  kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
+    using Format = decltype(format);
+    for (Index pair = segment.begin / kStrip * 2; pair * kPage < segment.end; pair += 2) {
+      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
+        const auto* first = elements<Format>(segment.blocks[pair + panel] + value_bytes_);
+        const auto* second = elements<Format>(segment.blocks[pair + 1] + value_bytes_);
+        const float* query = queries + row * size;
+        Sums<tile_rows, panels> sums;
+        // The values of one page after those of the other, as one stream is faster than two.
+        for (Index i = 0, page = 0; page < panels; ++page) {
+          Prefetcher values{segment.blocks[pair + panel + page] + Index(row * share),
+                            Index(tile_rows * step + 0.5f)};
+          for (const Index stop = size * (page + 1) / panels; i < stop; ++i) {
+            values.advance<panels>();
+            sums.add(query + i, size, panels_at<Format>(first + i * kPage, second + i * kPage));
+          }
+        }
+        NX_UNROLL for (int v = 0; v < sums.kVecs; ++v) {
+          Vec factor = splat(scale);
+          if constexpr (Format::kScaled) {
+            factor *= Format::scales(
+                kv::widen((v < kPanelVecs ? first : second) + size * kPage + v % kPanelVecs * kLanes));
+          }
+          NX_UNROLL for (int r = 0; r < decltype(tile_rows)::value; ++r) sums.sums[r][v] *= factor;
+        }
+        sums.write(scores + row * kSegment + (pair + panel) * kPage, kSegment);
+      });
+    }
+  });
+}
+
+// A ragged last panel reads on into the head's keys, and those columns are never used.
+void Pages::weigh(const Segment& segment, float* weights, Index rows, float* out, Index stride) const {
+  const Index size = call_.value_size, begin = segment.begin, end = segment.end;
+  const float step = float(key_bytes_) / (size * rows);
+  kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
+    using Format = decltype(format);
+    if constexpr (Format::kScaled) {
+      for (Index key = begin / kLanes * kLanes; key < end; key += kLanes) {
+        const char* codes = segment.blocks[key / kPage] + value_bytes_ + key_bytes_ - kPage;
+        const Vec scales = Format::scales(kv::widen(elements<Format>(codes) + key % kPage));
+        for (float* at = weights + key; at < weights + rows * kSegment; at += kSegment)
+          store(at, load(at) * scales);
+      }
+    }
+    for (Index strip = 0; strip < size; strip += kStrip) {
+      const Index columns[2] = {strip, strip + kPanel < size ? strip + kPanel : strip};
+      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
+        const Index skipped = ((strip + panel * kPanel) * rows + row * panels * kPanel) * step;
+        Sums<tile_rows, panels> sums;
+        for (Index key = begin, page = begin / kPage; key < end; ++page) {
+          const auto* values = elements<Format>(segment.blocks[page]) + key % kPage * size;
+          Prefetcher keys{segment.next[page] + value_bytes_ + skipped, Index(tile_rows * step + 0.5f)};
+          for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
+            keys.advance<panels>();
+            sums.add(weights + row * kSegment + key, kSegment,
+                     panels_at<Format>(values + columns[panel], values + columns[1]));
+          }
+        }
+        sums.write(out + row * stride + strip + panel * kPanel, stride);
+      });
+    }
+  });
+}
+
+}  // namespace nxgraph::NX_ISA
