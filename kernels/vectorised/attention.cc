@@ -5,16 +5,23 @@
 #include "functions.h"
 #include "isa.h"
 #include "pages.h"
+#include "tiles.h"
 
 namespace nxgraph::NX_ISA {
 namespace {
 
-constexpr Index kRunRows = 24;
+constexpr Index kRunRows = 48;
 
 // Consecutive tokens of one sequence. For one KV head, its rows are its tokens times the head's group.
 struct Run {
   Index token, count, position;
   const int32_t* table;
+};
+
+// One segment of a run's keys, for one KV head.
+struct Task {
+  const Run* run;
+  Index head, segment;
 };
 
 struct Range {
@@ -32,8 +39,13 @@ class Pass {
         mass_(top_ + 1),
         stride_(top_ + kPage) {}
 
-  void write(Index head, Index begin, Index end) const {
-    for (Index token = begin; token < end; ++token) pages_.write(token, head);
+  void write(Index token, Index head) const { pages_.write(token, head); }
+
+  // Writes those of the run's tokens that lie in the task's segment.
+  void write(const Task& task) const {
+    for (Index i = 0; i < task.run->count; ++i) {
+      if ((task.run->position + i) / kSegment == task.segment) write(task.run->token + i, task.head);
+    }
   }
 
   // Whether a token has the same inputs as the one before it, as the padding of a step does.
@@ -99,9 +111,11 @@ class Pass {
     });
   }
 
-  void attend(const Run& run, Index head, const float* queries, Index number, float* partial) const {
-    const Index rows = run.count * group_, base = number * kSegment;
-    const Segment segment = find_segment(run, head, base);
+  // `next` is what this thread will probably do next.
+  void attend(const Task& task, const Task& next, const float* queries, float* partial) const {
+    const Run& run = *task.run;
+    const Index head = task.head, rows = run.count * group_, base = task.segment * kSegment;
+    const Segment segment = find_segment(task);
     const Scratch<float> scores(rows * kSegment);
     if (call_.stage != Stage::kValues) pages_.score(segment, queries, rows, scores);
     for_each_row(run, head, [&](Index row, Index token, Index query_head) {
@@ -115,7 +129,8 @@ class Pass {
       if (call_.stage != Stage::kScores) return softmax(own, segment, seen, partial + row * stride_);
       if (bytes) std::memcpy(call_.out + offset, own + seen.begin, bytes);
     });
-    if (call_.stage != Stage::kScores) pages_.weigh(segment, scores, rows, partial, stride_);
+    if (call_.stage != Stage::kScores)
+      pages_.weigh(segment, find_segment(next), scores, rows, partial, stride_);
   }
 
   void merge(const Run& run, const float* partial, float* total) const {
@@ -178,14 +193,13 @@ class Pass {
     }
   }
 
-  Segment find_segment(const Run& run, Index head, Index base) const {
-    const Range keys = visible(run), own = within(keys, base);
-    const Index first = (base + own.begin) / kPage, last = (keys.end - 1) / kPage;
-    Segment segment{own.begin, own.end, {}, {}};
+  Segment find_segment(const Task& task) const {
+    const auto [begin, end] = within(visible(*task.run), task.segment * kSegment);
+    const int32_t* table = task.run->table + task.segment * kSegmentPages;
+    Segment segment{begin, end, {}};
     // Pages are read in pairs, so an odd end repeats its neighbour, whose scores are then masked.
-    for (Index i = 0, page = base / kPage; i < kSegmentPages; ++i, ++page) {
-      segment.blocks[i] = pages_.block(run.table[min(max(page, first), last)], head);
-      segment.next[i] = pages_.block(run.table[min(page + kSegmentPages, last)], head);
+    for (Index i = 0; i < kSegmentPages; ++i) {
+      segment.blocks[i] = pages_.block(table[min(max(i, begin / kPage), (end - 1) / kPage)], task.head);
     }
     return segment;
   }
@@ -231,27 +245,30 @@ class Pass {
   const Index top_, mass_, stride_;  // the layout of one row of a partial result
 };
 
-void attend_whole(const Pass& pass, const Run& run, Index head) {
-  const Index size = pass.partial_size(run);
-  const auto [first, end] = pass.segments(run);
+// All the segments from `first` on. `following` is the first of the thread's next run or head.
+void attend_whole(const Pass& pass, const Task& first, const Task& following) {
+  const Run& run = *first.run;
+  const Index size = pass.partial_size(run), end = pass.segments(run).end;
   const Scratch<float> queries(pass.queries_size(run)), total(2 * size);
-  pass.prepare_queries(run, head, queries);
-  pass.attend(run, head, queries, first, total);
-  for (Index segment = first + 1; segment < end; ++segment) {
-    pass.attend(run, head, queries, segment, total + size);
-    pass.merge(run, total + size, total);
+  pass.prepare_queries(run, first.head, queries);
+  for (Task task = first; task.segment < end; ++task.segment) {
+    const Task next = task.segment + 1 < end ? Task{&run, task.head, task.segment + 1} : following;
+    pass.attend(task, next, queries, task.segment == first.segment ? total : total + size);
+    if (task.segment > first.segment) pass.merge(run, total + size, total);
   }
-  pass.finish(run, head, total);
+  pass.finish(run, first.head, total);
 }
 
 // One task a segment, for when there are too few runs and heads to keep the threads evenly busy.
-void attend_split(const Pass& pass, const Run& run, Index heads, Threads& threads) {
+void attend_split(const Pass& pass, const Run& run, Index heads, bool writes, Threads& threads) {
   const Index size = pass.partial_size(run), width = pass.queries_size(run), first = pass.segments(run).begin;
-  const Index segments = pass.segments(run).end - first;
-  const Scratch<float> queries(heads * width), partials(heads * segments * size);
+  const Index segments = pass.segments(run).end - first, count = heads * segments;
+  const Scratch<float> queries(heads * width), partials(count * size);
   for (Index head = 0; head < heads; ++head) pass.prepare_queries(run, head, queries + head * width);
-  threads.for_each(heads * segments, [&](Index i) {
-    pass.attend(run, i / segments, queries + i / segments * width, first + i % segments, partials + i * size);
+  const auto task = [&](Index i) { return Task{&run, i / segments, first + i % segments}; };
+  threads.for_each(count, [&](Index i) {
+    if (writes) pass.write(task(i));
+    pass.attend(task(i), task(min(i + 1, count - 1)), queries + i / segments * width, partials + i * size);
   });
   threads.for_each(heads, heads * segments * size, [&](Index head) {
     float* total = partials + head * segments * size;
@@ -266,16 +283,24 @@ void attention(const Attention& call, Threads& threads) {
   const Pass pass(call);
   Index tokens = call.tokens;
   while (tokens > 1 && pass.repeats_previous(tokens - 1)) --tokens;
-  const Index writes = call.writes == call.tokens ? tokens : call.writes, parts = ceil_div(writes, kSegment);
-  threads.for_each(call.kv_heads * parts, writes * call.kv_heads * call.key_size * kPage, [&](Index i) {
-    pass.write(i / parts, i % parts * kSegment, min((i % parts + 1) * kSegment, writes));
-  });
   const Scratch<Run> runs(tokens);
-  const Index count = pass.find_runs(tokens, runs);
-  if (count * call.kv_heads < 4 * threads.size()) {
-    for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, threads);
+  const Index count = pass.find_runs(tokens, runs), tasks = count * call.kv_heads;
+  const bool split = tasks < 4 * threads.size();
+  // The tasks of a lone run read only their own segments, so each can write its tokens itself.
+  const bool tasks_write = split && count == 1 && call.writes == call.tokens && call.causal;
+  const Index writes = tasks_write ? 0 : call.writes == call.tokens ? tokens : call.writes;
+  const Index entries = writes * call.kv_heads, parts = min(entries, 2 * threads.size());
+  threads.for_each(parts, entries * call.key_size * kPage, [&](Index part) {
+    for (Index i = entries * part / parts; i < entries * (part + 1) / parts; ++i)
+      pass.write(i % writes, i / writes);
+  });
+  if (split) {
+    for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, tasks_write, threads);
   } else {
-    threads.for_each(count * call.kv_heads, [&](Index i) { attend_whole(pass, runs[i % count], i / count); });
+    const auto first = [&](Index i) {
+      return Task{runs + i % count, i / count, pass.segments(runs[i % count]).begin};
+    };
+    threads.for_each(tasks, [&](Index i) { attend_whole(pass, first(i), first(min(i + 1, tasks - 1))); });
   }
   for (Index token = tokens; token < call.tokens; ++token) pass.copy_previous(token);
 }

@@ -20,14 +20,33 @@ NX_INLINE auto panels_at(const Element* first, const Element* second) {
 }
 
 // A product fetches what the next one reads, a little in each of its steps, so that memory is never idle.
-struct Prefetcher {
-  const char* at;
-  Index step;
+// This goes through the same `size` bytes of one block after another, as one stream is faster than two.
+class Prefetcher {
+ public:
+  NX_INLINE Prefetcher(const Segment& segment, Index start, Index size)
+      : block_(segment.blocks + segment.begin / kPage),
+        last_(segment.blocks + (segment.end - 1) / kPage),
+        start_(start),
+        size_(size),
+        at_(*block_ + start) {}
 
   template <int Times>
-  NX_INLINE void advance() {
-    NX_UNROLL for (int i = 0; i < Times; ++i, at += step) __builtin_prefetch(at);
+  NX_INLINE void fetch(Index step) {
+    NX_UNROLL for (int i = 0; i < Times; ++i, at_ += step) __builtin_prefetch(at_);
   }
+
+  // Moves to the next block if this one is finished. The last one is fetched again, which costs nothing.
+  NX_INLINE void turn() {
+    if (at_ < *block_ + start_ + size_ - kSlack) return;
+    block_ += block_ < last_;
+    at_ = *block_ + start_;
+  }
+
+ private:
+  static constexpr Index kSlack = 64;
+  const char *const *block_, *const *last_;
+  Index start_, size_;
+  const char* at_;
 };
 
 void rotate(const Rotary& rotary, const float* __restrict x, Index token, float* __restrict out) {
@@ -121,21 +140,20 @@ void Pages::write(Index token, Index head) const {
 
 void Pages::score(const Segment& segment, const float* queries, Index rows, float* scores) const {
   const Index size = call_.key_size;
-  const float scale = call_.scale, share = float(value_bytes_) / rows, step = share / size;
+  const float scale = call_.scale, share = float(value_bytes_) / (size * rows);
   kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
     using Format = decltype(format);
+    Prefetcher values(segment, 0, value_bytes_);
     for (Index pair = segment.begin / kStrip * 2; pair * kPage < segment.end; pair += 2) {
       for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
         const auto* first = elements<Format>(segment.blocks[pair + panel] + value_bytes_);
         const auto* second = elements<Format>(segment.blocks[pair + 1] + value_bytes_);
         const float* query = queries + row * size;
         Sums<tile_rows, panels> sums;
-        // The values of one page after those of the other, as one stream is faster than two.
-        for (Index i = 0, page = 0; page < panels; ++page) {
-          Prefetcher values{segment.blocks[pair + panel + page] + Index(row * share),
-                            Index(tile_rows * step + 0.5f)};
-          for (const Index stop = size * (page + 1) / panels; i < stop; ++i) {
-            values.advance<panels>();
+        const Index step = tile_rows * share + 0.5f;
+        for (Index i = 0, part = 0; part < panels; ++part, values.turn()) {
+          for (const Index stop = size * (part + 1) / panels; i < stop; ++i) {
+            values.fetch<panels>(step);
             sums.add(query + i, size, panels_at<Format>(first + i * kPage, second + i * kPage));
           }
         }
@@ -154,9 +172,10 @@ void Pages::score(const Segment& segment, const float* queries, Index rows, floa
 }
 
 // A ragged last panel reads on into the head's keys, and those columns are never used.
-void Pages::weigh(const Segment& segment, float* weights, Index rows, float* out, Index stride) const {
+void Pages::weigh(const Segment& segment, const Segment& next, float* weights, Index rows, float* out,
+                  Index stride) const {
   const Index size = call_.value_size, begin = segment.begin, end = segment.end;
-  const float step = float(key_bytes_) / (size * rows);
+  const float share = float(key_bytes_) / (size * rows);
   kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
     using Format = decltype(format);
     if constexpr (Format::kScaled) {
@@ -167,18 +186,21 @@ void Pages::weigh(const Segment& segment, float* weights, Index rows, float* out
           store(at, load(at) * scales);
       }
     }
+    Prefetcher keys(next, value_bytes_, key_bytes_);
     for (Index strip = 0; strip < size; strip += kStrip) {
       const Index columns[2] = {strip, strip + kPanel < size ? strip + kPanel : strip};
       for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
-        const Index skipped = ((strip + panel * kPanel) * rows + row * panels * kPanel) * step;
+        const Index step = tile_rows * share + 0.5f;
+        const float* weight = weights + row * kSegment + begin;
         Sums<tile_rows, panels> sums;
-        for (Index key = begin, page = begin / kPage; key < end; ++page) {
-          const auto* values = elements<Format>(segment.blocks[page]) + key % kPage * size;
-          Prefetcher keys{segment.next[page] + value_bytes_ + skipped, Index(tile_rows * step + 0.5f)};
-          for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
-            keys.advance<panels>();
-            sums.add(weights + row * kSegment + key, kSegment,
-                     panels_at<Format>(values + columns[panel], values + columns[1]));
+        for (size_t key = begin; key < size_t(end); keys.turn()) {
+          const auto* values =
+              elements<Format>(segment.blocks[key / kPage]) + key % kPage * size + columns[panel];
+          const Index count = min<Index>(kPage - key % kPage, end - key), apart = columns[1] - columns[0];
+          key += count;
+          for (const float* stop = weight + count; weight < stop; ++weight, values += size) {
+            keys.fetch<panels>(step);
+            sums.add(weight, kSegment, panels_at<Format>(values, values + apart));
           }
         }
         sums.write(out + row * stride + strip + panel * kPanel, stride);

@@ -15,7 +15,6 @@ constexpr Index kSegmentPages = 8, kSegment = kSegmentPages * kPage;
 struct Segment {
   Index begin, end;
   const char* blocks[kSegmentPages];
-  const char* next[kSegmentPages];  // blocks whose keys will probably be read next
 };
 
 class Pages {
@@ -37,9 +36,10 @@ class Pages {
   // scores[rows, kSegment] = queries @ keys.T * scale. Meanwhile the values are fetched.
   void score(const Segment& segment, const float* queries, Index rows, float* scores) const;
 
-  // out[rows, stride] = weights @ values, over live keys only. Meanwhile the next keys are fetched.
+  // out[rows, stride] = weights @ values, over live keys only. Meanwhile the keys of `next` are fetched.
   // It may change `weights`, and writes whole strips of columns.
-  void weigh(const Segment& segment, float* weights, Index rows, float* out, Index stride) const;
+  void weigh(const Segment& segment, const Segment& next, float* weights, Index rows, float* out,
+             Index stride) const;
 
  private:
   const Attention& call_;
