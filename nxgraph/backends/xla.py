@@ -64,10 +64,8 @@ class XlaBackend:
             )
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
-            # No composite has a lowering for "portable".
-            rewriter = Rewriter(
-                kind if kernels else "portable", composites=portable.LOWERINGS if on_cpu else {}
-            )
+            lowerings = kind if kernels else "portable"  # No composite has a lowering for "portable".
+            rewriter = portable.rewriter(lowerings) if on_cpu else Rewriter(lowerings)
             self.platform = Platform(Target(kind, tp, rewriter), pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}

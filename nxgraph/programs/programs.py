@@ -2,31 +2,39 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from nxgraph.backends.protocol import Bucketing, Platform
-from nxgraph.graph.dtypes import int32
+from nxgraph.graph.dtypes import DType, int32
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.hlo import Module, lower
 from nxgraph.nn import sampler
-from nxgraph.nn.paged import PagedState, Pool
+from nxgraph.nn.paged import PagedState
 from nxgraph.nn.state import Policy
 from nxgraph.ops import indexing
+from nxgraph.ops.collectives import replicate
 from nxgraph.ops.shapes import pad
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
-from nxgraph.programs.limits import LimitOptions, Limits
+from nxgraph.programs.limits import SCORED_LENGTHS, LimitOptions, Limits
 from nxgraph.programs.pools import Pools
 from nxgraph.programs.traced_model import TracedModel
 from nxgraph.programs.tracing import Sizes
 
 
 class Programs:
-    def __init__(self, model: TracedModel, platform: Platform, **limits: Unpack[LimitOptions]) -> None:
+    def __init__(
+        self,
+        model: TracedModel,
+        platform: Platform,
+        kv_dtype: DType | None = None,
+        **limits: Unpack[LimitOptions],
+    ) -> None:
         self.model, self.platform, spec = model, platform, model.cache_spec
-        self.pools = Pools(spec, platform, model.manifest.dtype)
+        self.pools = Pools(spec, platform, model.manifest.dtype if kv_dtype is None else kv_dtype)
         # The most tokens that the model handles in a sequence, or 0 if it states no limit.
         self.context = model.context
         resolve = functools.partial(
@@ -35,12 +43,17 @@ class Programs:
         self.limits = resolve(context=self.context or None, optional_context=spec.optional_context)
         if (longest := model.longest(self.limits.max_length)) < self.limits.max_length:
             self.context, self.limits = longest, resolve(context=longest, optional_context=0)
-        # A score function runs as portable attention, which pays for every key of its bucket.
-        padded = spec.has_score_function and platform.bucketing is Bucketing.RAGGED
-        self.buckets = Buckets.choose(Bucketing.PADDED if padded else platform.bucketing, self.limits)
+        lengths = self.limits.buckets
+        if spec.has_score_function and platform.bucketing is Bucketing.RAGGED:
+            lengths = lengths or SCORED_LENGTHS
+        self.buckets = Buckets.choose(platform.bucketing, replace(self.limits, buckets=lengths))
         self.pool_sizes = self.pools.full_sizes(self.limits, self.buckets.most_tokens)
         steps = [Sizes(bucket.num_tokens, self._num_keys(bucket)) for bucket in self.buckets.all()]
         model.specialize([*steps, *(Sizes(rows, 0) for rows in self.buckets.head_sizes)])
+
+    @property
+    def is_ragged(self) -> bool:
+        return not self.buckets.prefill_sizes
 
     def sizes_for(self, tokens: int) -> PoolSizes:
         """The part of each pool that holds this many tokens."""
@@ -55,7 +68,7 @@ class Programs:
         return self.pools.tokens_within(memory // self.model.tp, self.pool_sizes, self.limits.kv_tokens)
 
     def step_layout(self, bucket: Bucket) -> StepLayout:
-        return StepLayout(bucket, self.pools.policies, self.pools.page_size)
+        return StepLayout(bucket, self.pools.policies, self.pools.page_size, repeat=self.is_ragged)
 
     def _num_keys(self, bucket: Bucket) -> int:
         return self.step_layout(bucket).table_width * self.pools.page_size
@@ -65,20 +78,39 @@ class Programs:
     ) -> Module:
         return lower(name, [x.node for x in inputs], [x.node for x in outputs], self.platform.target, aliases)
 
+    def _forward(
+        self, bucket: Bucket, sizes: PoolSizes | None, taps: Sequence[str] = ()
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The inputs and the outputs of `step`, in the current trace."""
+        layout, pools = self.step_layout(bucket), self.pools
+        integers = placeholder(layout.spec)
+        specs, places = pools.arrange(sizes or self.pool_sizes)
+        before = [placeholder(spec) for spec in specs]
+        state = PagedState(layout.unpack(integers), before, places, pools.page_size, self._num_keys(bucket))
+        hidden, *tapped = self.model.forward(state, taps)
+        hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
+        return [integers, *before], [hidden, *state.buffers, *tapped]
+
     def step(self, bucket: Bucket, sizes: PoolSizes | None = None, taps: Sequence[str] = ()) -> Module:
         """(the step's integers, *pools) -> (hidden states, *pools, *taps)."""
-        layout, pools = self.step_layout(bucket), self.pools
         with Trace(self.model.tp):
-            integers = placeholder(layout.spec)
-            before = [placeholder(spec) for spec in pools.specs(sizes or self.pool_sizes)]
-            described = [
-                Pool(x, s.policy, pools.layout(s)) for x, s in zip(before, pools.states, strict=True)
-            ]
-            state = PagedState(layout.unpack(integers), described, pools.page_size, self._num_keys(bucket))
-            hidden, *tapped = self.model.forward(state, taps)
-            hidden = pad(hidden, [(0, max(0, self.buckets.padded_tokens - bucket.num_tokens)), (0, 0)])
-            outputs = [hidden, *(pool.pages for pool in state.pools), *tapped]
-            return self._lower(_name(bucket, taps), [integers, *before], outputs, _in_place(before))
+            inputs, outputs = self._forward(bucket, sizes, taps)
+            return self._lower(_name(bucket, taps), inputs, outputs, _in_place(inputs[1:]))
+
+    def decode(self, bucket: Bucket, sizes: PoolSizes | None = None) -> Module:
+        """A step and its head as one program, which chooses a token to follow each of the step's tokens.
+
+        (the step's integers, *pools, sampling parameters, token mask) -> (tokens, *pools, logits, margins).
+        """
+        layout = HeadLayout(HeadBucket(bucket.num_tokens, bucket.num_tokens, True), self.model.vocab_size)
+        with Trace(self.model.tp):
+            inputs, (hidden, *pools) = self._forward(bucket, sizes)
+            table, mask = placeholder(layout.params_spec), placeholder(layout.mask_spec)
+            _, penalty, params, noise = layout.unpack(table)
+            (logits,) = self.model.logits(hidden)
+            tokens, margins = sampler.choose_with_margins(replicate(logits), mask, penalty, params, noise)
+            outputs = [tokens, *pools, logits, margins]
+            return self._lower(f"decode_{bucket.name}", [*inputs, table, mask], outputs, _in_place(pools))
 
     def head(self, bucket: HeadBucket, taps: Sequence[str] = ()) -> Module:
         """(hidden states, sampling parameters, token mask) -> (tokens, logits, *taps)."""
@@ -98,8 +130,8 @@ class Programs:
         """
         with Trace(self.model.tp):
             pair = placeholder(Spec((2,), int32))
-            specs = zip(self.pools.specs(sizes), self.pools.states, strict=True)
-            pools = [placeholder(spec) for spec, state in specs if state.policy == policy]
+            arranged = self.pools.arrange(sizes)
+            pools = [placeholder(arranged.specs[n]) for n in arranged.buffers_of(policy)]
             copied = [
                 indexing.scatter_rows(pool, pair[1:], indexing.gather(pool, pair[:1], 0)) for pool in pools
             ]
@@ -112,7 +144,9 @@ class Programs:
             return self._lower("grow", [pool], [pad(pool, widths)], {})
 
     def for_decoding(self) -> list[Module]:
-        """The smallest step and its greedy head. Between them they use every weight."""
+        """The programs that decode one sequence greedily. Between them they use every weight."""
+        if self.is_ragged:
+            return [self.decode(self.buckets.step(1, 1))]
         return [self.step(self.buckets.step(1, 1)), self.head(self.buckets.head(1))]
 
     def for_generation(self) -> dict[Bucket | HeadBucket, Module]:

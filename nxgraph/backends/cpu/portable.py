@@ -4,18 +4,20 @@ Left to itself, XLA converts a whole matrix to float32 before each product, mult
 and packs the right side of a larger product on every call.
 """
 
+import math
+
 from nxgraph.graph import dtypes
-from nxgraph.graph.dtypes import DType, float32, int32
-from nxgraph.graph.node import Operation, Spec, with_size
-from nxgraph.graph.rewriter import Lowering
+from nxgraph.graph.dtypes import float32, int32
+from nxgraph.graph.node import Node, Operation, Spec, with_size
+from nxgraph.graph.rewriter import Lowering, Rewriter
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import emit
+from nxgraph.nn.experts import expert_linear_op
 from nxgraph.nn.linear import linear_op
 from nxgraph.ops.elementwise import isnan, where
 from nxgraph.ops.indexing import take_along_axis
 from nxgraph.ops.reduction import top_k_op
 from nxgraph.ops.shapes import concatenate, ones
-from nxgraph.quant.format import Format
 from nxgraph.util.arithmetic import ceil_div
 
 _LANES = 8
@@ -36,35 +38,56 @@ def _stored(x: Tensor) -> Tensor:
     return x / _barrier(ones((), float32))
 
 
-def _times_row(matrix: Tensor, row: Tensor, terms: int) -> Tensor:
-    """Compute `matrix @ row`. One loop reads the matrix in order, converts it and makes partial sums."""
-    shape = (-1, terms, _LANES)
-    sums = (matrix.reshape(len(matrix), *shape) * _stored(row.reshape(shape))).sum(2).flatten(1)
-    return _barrier(sums) @ _barrier(ones(sums.shape[1], float32))  # XLA's dot is quicker than its reduce.
+def _times_row(matrices: Tensor, rows: Tensor, terms: int) -> Tensor:
+    """Multiply each matrix by its row. One loop reads it in order, converts it and makes partial sums."""
+    (count, outputs, _), parts = matrices.shape, (-1, terms, _LANES)
+    products = matrices.reshape(count, outputs, *parts) * _stored(rows.reshape(count, 1, *parts))
+    sums = _barrier(products.sum(3)).reshape(count * outputs, -1)
+    totals = sums @ _barrier(ones(sums.shape[1], float32))  # XLA's dot is quicker than its reduce.
+    return totals.reshape(count, 1, outputs)
 
 
-def _product(x: Tensor, tensors: dict[str, Tensor], format: Format) -> Tensor:
-    """Compute `x @ matrix.T` in float32."""
-    (rows, inputs), outputs = x.shape, len(tensors["weight"])
-
-    def matrix(start: int, stop: int) -> Tensor:
-        part = {name: tensor[start:stop] for name, tensor in tensors.items()}
-        return format.dequantize(part, inputs, x.dtype).astype(float32)
-
+def _product(x: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply [count, rows, inputs] by [count, outputs, inputs], for [count, rows, outputs]."""
+    count, rows, inputs = x.shape
     terms = next((n for n in _TERMS if inputs % (n * _LANES) == 0), None)
     if terms and rows <= _FEW_ROWS:
-        return concatenate([_times_row(matrix(0, outputs), row, terms)[None] for row in x.astype(float32)])
-    # The matrix goes on the left, where it is read as it is.
-    columns = _barrier(x.astype(float32).T)
-    height = ceil_div(outputs, min(ceil_div(outputs * inputs, _BLOCK), _MOST_BLOCKS))
-    return concatenate([_barrier(matrix(n, n + height) @ columns).T for n in range(0, outputs, height)], 1)
+        return concatenate([_times_row(matrices, x[:, n], terms) for n in range(rows)], 1)
+
+    def block(matrices: Tensor, columns: Tensor) -> Tensor:
+        return _barrier(matrices @ columns).swapaxes(1, 2)  # XLA reads the left side as it is.
+
+    def cuts(size: int) -> list[slice]:
+        step = ceil_div(size, min(ceil_div(matrices.size, _BLOCK), _MOST_BLOCKS))
+        return [slice(start, start + step) for start in range(0, size, step)]
+
+    columns = _barrier(x.swapaxes(1, 2))
+    if count > 1:
+        return concatenate([block(matrices[cut], columns[cut]) for cut in cuts(count)], 0)
+    return concatenate([block(matrices[:, cut], columns) for cut in cuts(matrices.shape[1])], 2)
 
 
-def _linear(x: Tensor, bias: Tensor | None, dtype: DType, format: Format, **tensors: Tensor) -> Tensor | None:
-    if not x.size or not tensors["weight"].size:
+def _comes_from_weight(node: Node) -> bool:
+    """Whether this is a weight as it is stored, or some of one that is being converted or dequantised."""
+    while node.operands and node.op not in ("composite", "dot", "transpose"):
+        node = node.operands[0]
+    return node.op == "weight"
+
+
+def _dot(x: Tensor, weight: Tensor, contracting: list[list[int]], batch: list[list[int]]) -> Tensor | None:
+    """Lower a product with matrices that are [..., outputs, inputs]."""
+    is_matrix = batch[1] == list(range(weight.ndim - 2)) and contracting[1] == [weight.ndim - 1]
+    if not (is_matrix and x.dtype in dtypes.FLOATS and x.size and weight.size):
         return None
-    y = _product(x, tensors, format)
-    return (y if bias is None else y + bias).astype(dtype)
+    if not _comes_from_weight(weight.node):
+        return None
+    *leading, outputs, inputs = weight.shape
+    free = [axis for axis in range(x.ndim) if axis not in batch[0] + contracting[0]]
+    rows = (
+        x.astype(float32).transpose(*batch[0], *free, *contracting[0]).reshape(math.prod(leading), -1, inputs)
+    )
+    y = _product(rows, weight.astype(float32).reshape(-1, outputs, inputs))
+    return y.reshape(*leading, *(x.shape[axis] for axis in free), outputs)
 
 
 @top_k_op.lowering("cpu")
@@ -79,4 +102,8 @@ def _top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
     return take_along_axis(x, Tensor(indices)), Tensor(indices)
 
 
-LOWERINGS: dict[Operation, Lowering] = {linear_op: _linear, top_k_op: _top_k}
+def rewriter(platform: str) -> Rewriter:
+    """The rewriter for a CPU with no built-in kernels. It also applies the lowerings for `platform`."""
+    # The layers are inlined, so that their products can be traced back to their weights.
+    layers: dict[Operation, Lowering] = {op: op.definition for op in (linear_op, expert_linear_op)}
+    return Rewriter(platform, opcodes={"dot": _dot}, composites=layers | {top_k_op: _top_k})

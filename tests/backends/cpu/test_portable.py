@@ -9,6 +9,7 @@ import nxgraph as nx
 from nxgraph import nn
 from nxgraph.backends import pjrt
 from nxgraph.backends.cpu import portable
+from nxgraph.graph.rewriter import Rewriter
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def definitions(monkeypatch):
 
     def call(function, *arrays, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(portable, "LOWERINGS", {})
+            patch.setattr(portable, "rewriter", Rewriter)
             return run(function, *arrays, kernels=False, **options)
 
     return call
@@ -25,7 +26,13 @@ def definitions(monkeypatch):
 
 @pytest.mark.parametrize(
     ("storage", "compute"),
-    [("bfloat16", "float32"), ("float32", "float32"), ("int8", "float32"), ("bfloat16", "bfloat16")],
+    [
+        ("bfloat16", "float32"),
+        ("float32", "float32"),
+        ("int8", "float32"),
+        ("int4", "float32"),
+        ("bfloat16", "bfloat16"),
+    ],
 )
 def test_linear_layers_of_any_shape(storage, compute, definitions, monkeypatch):
     monkeypatch.setattr(portable, "_BLOCK", 1000)
@@ -42,16 +49,28 @@ def test_linear_layers_of_any_shape(storage, compute, definitions, monkeypatch):
         assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), tolerance, tolerance)
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-def test_a_program_does_not_convert_all_its_weights_at_once(rows):
-    def layers(w, x):
-        for n in range(12):
-            x = nn.linear(w[n], x, 256)
-        return [x]
+@pytest.mark.parametrize("tokens", [1, 2, 7])
+def test_experts(tokens, definitions, monkeypatch):
+    monkeypatch.setattr(portable, "_BLOCK", 3000)
+    arrays = normal(tokens, 64), np.argsort(normal(tokens, 4))[:, :2].astype(np.int32)
 
-    module = Program(layers, [normal(rows, 256)], kernels=False).module
+    def layer(w, x, chosen):
+        return [nn.expert_linear(w["experts"], x, chosen, 19, experts=4)]
+
+    assert_allclose(run(layer, *arrays, kernels=False), definitions(layer, *arrays), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+@pytest.mark.parametrize("rows", [1, 2, 8])
+def test_a_program_converts_only_a_part_of_a_weight_at_once(rows, storage, monkeypatch):
+    monkeypatch.setattr(portable, "_BLOCK", 2**14)
+
+    def layers(w, x):
+        return [nn.linear(w[1], nn.linear(w[0], x, 256), 256)]
+
+    module = Program(layers, [normal(rows, 256)], kernels=False, storage=storage).module
     temporary = pjrt.devices("cpu", 1).compile(module.proto).get_compiled_memory_stats().temp_size_in_bytes
-    assert temporary < 3 * 256 * 256 * 4
+    assert temporary < 256 * 256 * 4
 
 
 @pytest.mark.parametrize("kernels", [True, False])
