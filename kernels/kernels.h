@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #define NX_INLINE inline __attribute__((always_inline))
+#define NX_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace nxgraph {
 

@@ -5,7 +5,7 @@
 
 namespace nxgraph {
 
-// A packed matrix is cut into strips of this many outputs, and a thread reads a strip as one stream.
+// A packed matrix is cut into strips of this many outputs, which a thread reads one after another.
 constexpr Index kStrip = 32;
 constexpr Index kGroup = 32;  // the inputs that share a scale, in int8 and int4
 constexpr Index kSpan = 128;  // the inputs whose weights are used by all rows before the next are read
@@ -27,17 +27,24 @@ struct Unpacked {
   float *means, *deviations;  // [experts, depth]
 };
 
+// One strip of a packed matrix.
+struct Strip {
+  const uint8_t* data;
+  Index plane, depth;
+};
+
 // The start of a packed matrix. Its pointers lead to the bytes that follow it.
 struct alignas(64) Matrix {
   Storage storage;
   Index experts, outputs, depth;
   const Index* offsets;  // of each expert's strips, in bytes from here
+  Index plane;           // the bytes from one plane to the next
   const float *means, *deviations;
   const Matrix* exact;  // the matrix that this one is a draft's copy of, or null
 
   NX_INLINE Index strips() const { return ceil_div(outputs, kStrip); }
-  NX_INLINE const uint8_t* strip(Index expert, Index index) const {
-    return reinterpret_cast<const uint8_t*>(this) + offsets[expert * strips() + index];
+  NX_INLINE Strip strip(Index expert, Index index) const {
+    return {reinterpret_cast<const uint8_t*>(this) + offsets[expert * strips() + index], plane, depth};
   }
 };
 

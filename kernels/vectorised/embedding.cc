@@ -7,9 +7,9 @@ namespace nxgraph::NX_ISA {
 namespace {
 
 template <class Format>
-void widen_strip(const uint8_t* strip, Index depth, float* out) {
-  Format::for_each_span(strip, depth, [&](const Span& span, Index) {
-    widen_span<Format>(span, out);
+void widen_strip(const Strip& strip, float* out) {
+  Format::for_each_span(strip, [&](const Span& span, Index) {
+    widen_span<Format>(span, [&](Index k, int v) { return out + k * kStrip + v * kLanes; });
     out += kSpan * kStrip;
   });
 }
@@ -23,7 +23,7 @@ void widen(const Matrix& matrix, Index expert, Index strip, float* out) {
                         : matrix.storage == Storage::kFloat16  ? widen_strip<Float16Blocks>
                         : matrix.storage == Storage::kBFloat16 ? widen_strip<BFloat16Blocks>
                                                                : widen_strip<Int8Blocks>;
-  widen_as(matrix.strip(expert, strip), depth, out);
+  widen_as(matrix.strip(expert, strip), out);
   for (Index k = expert * depth; matrix.means && k < (expert + 1) * depth; ++k, out += kStrip) {
     for (Index i = 0; i < kStrip; i += kLanes)
       store(out + i, matrix.means[k] + matrix.deviations[k] * load(out + i));

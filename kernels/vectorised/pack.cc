@@ -7,6 +7,20 @@
 namespace nxgraph::NX_ISA {
 namespace {
 
+constexpr Index kPlaneOutputs = kStrip / kPlanes;
+
+// Where a strip's bytes go in each plane.
+struct Planes {
+  uint8_t* data;
+  Index plane;
+
+  Planes after(Index bytes) const { return {data + bytes / kPlanes, plane}; }
+  // Entry i of an array over kStrip, whose entries have `size` bytes.
+  uint8_t* entry(Index i, Index size) const {
+    return data + i / kPlaneOutputs * plane + i % kPlaneOutputs * size;
+  }
+};
+
 // One strip's rows of a tensor. A last strip that is not full repeats the last row.
 struct StripRows {
   const uint8_t* rows[kStrip];
@@ -22,15 +36,15 @@ struct StripRows {
 
   // Writes the columns from `begin` to `end` as [columns / Run, kStrip, Run]. Those past `width` are 0.
   template <class T, Index Run>
-  void transpose(Index begin, Index end, Index width, uint8_t* out) const {
+  void transpose(Index begin, Index end, Index width, Planes out) const {
     constexpr Index kSize = Run * sizeof(T);
     const Index stride = this->stride, whole = stride == sizeof(T) ? min(end, width) / Run * Run : begin;
     for (Index i = 0; i < kStrip; ++i) {
       const uint8_t* row = rows[i];
-      uint8_t* to = out + i * kSize;
+      uint8_t* to = out.entry(i, kSize);
       Index k = begin;
-      for (; k < whole; k += Run, to += kStrip * kSize) std::memcpy(to, row + k * sizeof(T), kSize);
-      for (; k < end; k += Run, to += kStrip * kSize) {
+      for (; k < whole; k += Run, to += kPlaneOutputs * kSize) std::memcpy(to, row + k * sizeof(T), kSize);
+      for (; k < end; k += Run, to += kPlaneOutputs * kSize) {
         T run[Run];
         for (Index n = 0; n < Run; ++n) run[n] = k + n < width ? load<T>(row + (k + n) * stride) : 0;
         std::memcpy(to, run, kSize);
@@ -39,27 +53,32 @@ struct StripRows {
   }
 };
 
+// Each of these returns a strip's bytes in one plane, and writes the strip unless `out.data` is null.
+
 // It goes a span at a time, so that what is read and written stays in the first cache.
 template <class T, Index Run>
-void pack_floats(const Unpacked& from, Index index, uint8_t* out) {
+Index pack_floats(const Unpacked& from, Index index, Planes out) {
   const StripRows rows(from, from.weight, index);
-  for (Index k = 0; k < from.depth; k += kSpan) {
-    const Index end = min(k + kSpan, round_up(from.depth, 4));
-    rows.transpose<T, Run>(k, end, from.depth, out + k * kStrip * sizeof(T));
+  const Index depth = round_up(from.depth, Float32Blocks::kDepth);
+  for (Index k = 0; out.data && k < depth; k += kSpan) {
+    rows.transpose<T, Run>(k, min(k + kSpan, depth), from.depth, out.after(k * kStrip * sizeof(T)));
   }
+  return depth * kPlaneOutputs * sizeof(T);
 }
 
 template <class Format, Index Run>
-void pack_groups(const Unpacked& from, Index index, uint8_t* out) {
+Index pack_groups(const Unpacked& from, Index index, Planes out) {
   constexpr Index kWidth = Format::kScales / kStrip;  // the bytes of one output's group
   const StripRows values(from, from.weight, index), scales(from, from.scales, index);
-  for (Index group = 0; group < ceil_div(from.depth, kGroup); ++group, out += Format::kBytes) {
-    values.transpose<uint8_t, Run>(group * kWidth, (group + 1) * kWidth, (group + 1) * kWidth, out);
+  const Index groups = ceil_div(from.depth, kGroup);
+  for (Index group = 0; out.data && group < groups; ++group, out = out.after(Format::kBytes)) {
+    values.transpose<uint8_t, Run>(group * kWidth, (group + 1) * kWidth, groups * kWidth, out);
     for (Index i = 0; i < kStrip; ++i) {
-      std::memcpy(out + Format::kScales + 2 * Format::scale_slot(i), scales.rows[i] + group * scales.stride,
-                  2);
+      std::memcpy(out.after(Format::kScales).entry(Format::scale_slot(i), 2),
+                  scales.rows[i] + group * scales.stride, 2);
     }
   }
+  return groups * Format::kBytes / kPlanes;
 }
 
 // The first of the eight consecutive high bytes that a sample of the weights has most often, signs aside.
@@ -74,66 +93,53 @@ uint8_t best_base(const uint8_t* weights, Index count) {
   return base;
 }
 
-// Codes a plain block as three lines. Returns false if a high byte is not in the table.
+// Codes one plane of a plain block. Returns false if a high byte is not in the table.
 bool encode(const uint8_t* block, uint8_t base, uint8_t* out) {
+  constexpr Index kPart = kLine / kPlanes;
   Bytes outside{};
-  for (Index at = 0; at < kLine; at += sizeof(Bytes)) {
+  for (Index at = 0; at < kPart; at += sizeof(Bytes)) {
     Bytes codes{};
     NX_UNROLL for (int pair = 0; pair < 2; ++pair) {
-      const uint8_t* from = block + 2 * (pair * kLine + at);
+      const uint8_t* from = block + 2 * (pair * kPart + at);
       const Halves a = load<Halves>(from), b = load<Halves>(from + sizeof(Halves));
       const Bytes low = unzip(a & 0xff, b & 0xff), high = unzip(a >> 8, b >> 8), step = (high & 0x7f) - base;
       outside |= step & 0xf8;
       codes |= Bytes(Halves(step | (nibbles<1>(high) & 8)) << 4 * pair);
-      std::memcpy(out + (1 + pair) * kLine + at, &low, sizeof low);
+      std::memcpy(out + (1 + pair) * kPart + at, &low, sizeof low);
     }
     std::memcpy(out + at, &codes, sizeof codes);
   }
   return !any(Ints(outside) != 0);
 }
 
-// Returns the strip's size, and writes it unless `out` is null.
-Index pack_bfloat16(const Unpacked& from, Index index, uint8_t* out) {
+Index pack_bfloat16(const Unpacked& from, Index index, Planes out) {
   using Format = BFloat16Blocks;
+  constexpr Index kCoded = Format::kBytes / kPlanes, kPlain = Format::kPlainBytes / kPlanes;
   const Index blocks = ceil_div(from.depth, Format::kDepth), header = Format::header_bytes(from.depth);
   const Scratch<uint8_t> plain(blocks * Format::kPlainBytes);
-  pack_floats<uint16_t, 2>(from, index, plain);
-  const uint8_t base = best_base(plain, from.depth / 2 * 2 * kStrip);
-  if (out) {
-    std::memset(out, 0, header);
-    for (int code = 0; code < 16; ++code) out[code] = (base + code % 8) | code / 8 << 7;
+  pack_floats<uint16_t, 2>(from, index, {plain, blocks * kPlain});
+  const uint8_t base = best_base(plain, blocks * Format::kPlainBytes / 2);
+  if (out.data) {
+    std::memset(out.data, 0, header);
+    for (int code = 0; code < 16; ++code) out.data[code] = (base + code % 8) | code / 8 << 7;
   }
   Index size = header;
   for (Index n = 0; n < blocks; ++n) {
-    const uint8_t* block = plain + n * Format::kPlainBytes;
-    uint8_t coded[Format::kBytes];
-    if (encode(block, base, coded)) {
-      if (out) std::memcpy(out + size, coded, Format::kBytes);
-      size += Format::kBytes;
-    } else {
-      if (out) std::memcpy(out + size, block, Format::kPlainBytes), out[16 + n / 8] |= 1 << n % 8;
-      size += Format::kPlainBytes;
+    const auto block = [&](int plane) { return plain + (plane * blocks + n) * kPlain; };
+    uint8_t coded[kPlanes][kCoded];
+    bool fits = true;
+    for (int plane = 0; plane < kPlanes; ++plane) fits &= encode(block(plane), base, coded[plane]);
+    for (int plane = 0; out.data && plane < kPlanes; ++plane) {
+      uint8_t* to = out.data + plane * out.plane + size;
+      fits ? std::memcpy(to, coded[plane], kCoded) : std::memcpy(to, block(plane), kPlain);
     }
+    if (out.data && !fits) out.data[16 + n / 8] |= 1 << n % 8;
+    size += fits ? kCoded : kPlain;
   }
   return size;
 }
 
-Index strip_bytes(const Unpacked& from, Index index) {
-  switch (from.storage) {
-    case Storage::kFloat32:
-      return Float32Blocks::strip_bytes(from.depth);
-    case Storage::kFloat16:
-      return Float16Blocks::strip_bytes(from.depth);
-    case Storage::kInt8:
-      return Int8Blocks::strip_bytes(from.depth);
-    case Storage::kInt4:
-      return Int4Blocks::strip_bytes(from.depth);
-    default:
-      return pack_bfloat16(from, index, nullptr);
-  }
-}
-
-void pack_strip(const Unpacked& from, Index index, uint8_t* out) {
+Index pack_strip(const Unpacked& from, Index index, Planes out) {
   switch (from.storage) {
     case Storage::kFloat32:
       return pack_floats<uint32_t, 1>(from, index, out);
@@ -144,7 +150,7 @@ void pack_strip(const Unpacked& from, Index index, uint8_t* out) {
     case Storage::kInt4:
       return pack_groups<Int4Blocks, 4>(from, index, out);
     default:
-      pack_bfloat16(from, index, out);
+      return pack_bfloat16(from, index, out);
   }
 }
 
@@ -153,18 +159,20 @@ Index count_columns(const Unpacked& from) { return from.means ? from.experts * f
 
 }  // namespace
 
-// A packed matrix is its `Matrix`, its offsets, its means and deviations, and its strips.
+// A packed matrix is its `Matrix`, its offsets, its means and deviations, and its planes.
 // `offsets` gets one more entry than there are strips, which is the size of the whole.
 void measure(const Unpacked& from, Index* offsets, Threads& threads) {
   const Index strips = count_strips(from);
-  threads.for_each(strips, [&](Index i) { offsets[i + 1] = strip_bytes(from, i); });
+  threads.for_each(strips, [&](Index i) { offsets[i + 1] = pack_strip(from, i, {}); });
   offsets[0] =
       round_up(sizeof(Matrix) + strips * sizeof(Index) + 2 * count_columns(from) * sizeof(float), kLine);
   for (Index i = 0; i < strips; ++i) offsets[i + 1] += offsets[i];
+  offsets[strips] += (kPlanes - 1) * (offsets[strips] - offsets[0]);
 }
 
 void pack(const Unpacked& from, const Index* offsets, const Matrix* exact, void* to, Threads& threads) {
   const Index strips = count_strips(from), columns = count_columns(from);
+  const Index plane = (offsets[strips] - offsets[0]) / kPlanes;
   uint8_t *start = static_cast<uint8_t*>(to), *free = start + sizeof(Matrix);
   const auto append = [&](const auto* values, Index count) {
     if (!count) return decltype(values){};
@@ -177,10 +185,11 @@ void pack(const Unpacked& from, const Index* offsets, const Matrix* exact, void*
                   from.outputs,
                   from.depth,
                   append(offsets, strips),
+                  plane,
                   append(from.means, columns),
                   append(from.deviations, columns),
                   exact};
-  threads.for_each(strips, [&](Index i) { pack_strip(from, i, start + offsets[i]); });
+  threads.for_each(strips, [&](Index i) { pack_strip(from, i, {start + offsets[i], plane}); });
 }
 
 }  // namespace nxgraph::NX_ISA

@@ -10,40 +10,45 @@ namespace {
 constexpr Index kRowsToWiden = NX_WIDEN;
 
 template <class Format, int Rows, int Panels, Index Prefetched>
-__attribute__((noinline)) void tile(const float* x, const Span& span, int panel, Prefetcher ahead,
+__attribute__((noinline)) void tile(const float* x, const Span& whole, int panel, Prefetcher ahead,
                                     float* out) {
+  Span span = whole;
+  span.data += panel * span.plane;
   Sums<Rows, Panels> sums;
   read_span<Format, Panels * kPanelVecs>(
-      span, panel * kPanelVecs, [&] { ahead.advance<Prefetched>(); },
-      [&](Index k, const auto& read) __attribute__((always_inline)) { sums.add(x + k, kSpan, read); });
+      span, [&] { ahead.advance(Prefetched); },
+      [&](Index k, const auto& read) NX_INLINE_LAMBDA { sums.add(x + k, kSpan, read); });
   sums.add_to(out + panel * kPanel, kStrip);
 }
 
-// `ahead` is the span that the prefetching follows.
-template <class Format, int Accumulators, bool Widened>
-NX_INLINE void multiply_span(const float* x, Index count, const Span& span, const Span& stored, Index bytes,
-                             float* out) {
-  cover<Accumulators>(
-      count, stored, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
-        constexpr Index kPrefetched = Widened ? kLine : Format::kBytes * panels / 2;
-        tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
+template <class Format>
+void multiply_stored(const float* x, Index count, const Span& span, Index bytes, float* out) {
+  constexpr int kSums = std::is_same_v<Format, BFloat16Blocks> ? kUnpackingAccumulators : kAccumulators;
+  cover<kSums>(count, span, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
+    constexpr Index kPrefetched = Format::kBytes / kPlanes * panels / 2;
+    tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
+  });
+}
+
+template <class Format>
+void multiply_widened(const float* x, Index count, const Span& span, Index bytes, float* out) {
+  alignas(kLine) float floats[kSpan * kStrip];
+  const Span widened{reinterpret_cast<const uint8_t*>(floats), sizeof floats / kPlanes, span.blocks};
+  widen_span<Format>(span, [&](Index k, int v) {
+    return floats + v / kPlaneVecs * kSpan * kPanel + k * kStrip / kPlanes + v % kPlaneVecs * kLanes;
+  });
+  cover<kAccumulators>(
+      count, span, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
+        tile<Float32Blocks, rows, panels, kLine>(x + row * kSpan, widened, panel, ahead, out + row * kStrip);
       });
 }
 
 template <class Format>
-void multiply(const void* rows, Index count, const uint8_t* strip, Index depth, float* out) {
-  constexpr bool kUnpacks = std::is_same_v<Format, BFloat16Blocks>;
+void multiply(const void* rows, Index count, const Strip& strip, float* out) {
+  const bool widens = count >= kRowsToWiden * (std::is_same_v<Format, Float32Blocks> ? 4 : 1);
   const float* x = static_cast<const float*>(rows);
-  Format::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
-    if (count < kRowsToWiden || std::is_same_v<Format, Float32Blocks>) {
-      multiply_span<Format, kUnpacks ? kUnpackingAccumulators : kAccumulators, false>(x, count, span, span,
-                                                                                      bytes, out);
-    } else {
-      alignas(kLine) float floats[kSpan * kStrip];
-      widen_span<Format>(span, floats);
-      const Span widened{reinterpret_cast<const uint8_t*>(floats), span.blocks};
-      multiply_span<Float32Blocks, kAccumulators, true>(x, count, widened, span, bytes, out);
-    }
+  Format::for_each_span(strip, [&](const Span& span, Index bytes) {
+    (widens ? multiply_widened<Format> : multiply_stored<Format>)(x, count, span, bytes, out);
     x += count * kSpan;
   });
 }
@@ -62,25 +67,25 @@ __attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel
   using Format = BFloat16Blocks;
   constexpr int kVecs = Panels * kPanelVecs;
   Sums<Rows, Panels> sums;
+  span.data += panel * span.plane;
   const Bytes table = Format::table(span);
   for (Index block = 0; block < span.blocks; ++block, x += Format::kDepth) {
-    ahead.advance<Format::kBytes * Panels / 2>();
-    Format::read_pairs<kVecs>(
-        span, table, panel * kPanelVecs, [&](int pair, const Words* weights) __attribute__((always_inline)) {
-          NX_UNROLL for (int row = 0; row < Rows; ++row) {
-            const Words inputs = load<uint32_t>(x + row * kSpan + 2 * pair) + Words{};
-            NX_UNROLL for (int v = 0; v < kVecs; ++v) {
-              sums.sums[row][v] = add_bfloat16_pairs(sums.sums[row][v], weights[v], inputs);
-            }
-          }
-        });
+    ahead.advance(Format::kBytes / kPlanes * Panels / 2);
+    Format::read_pairs<kVecs>(span, table, [&](int pair, const Words* weights) NX_INLINE_LAMBDA {
+      NX_UNROLL for (int row = 0; row < Rows; ++row) {
+        const Words inputs = load<uint32_t>(x + row * kSpan + 2 * pair) + Words{};
+        NX_UNROLL for (int v = 0; v < kVecs; ++v) {
+          sums.sums[row][v] = add_bfloat16_pairs(sums.sums[row][v], weights[v], inputs);
+        }
+      }
+    });
   }
   sums.add_to(out + panel * kPanel, kStrip);
 }
 
-void multiply_pairs(const void* rows, Index count, const uint8_t* strip, Index depth, float* out) {
+void multiply_pairs(const void* rows, Index count, const Strip& strip, float* out) {
   const uint16_t* x = static_cast<const uint16_t*>(rows);
-  BFloat16Blocks::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
+  BFloat16Blocks::for_each_span(strip, [&](const Span& span, Index bytes) {
     cover<kUnpackingAccumulators>(
         count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
           pair_tile<height, panels>(x + row * kSpan, span, panel, ahead, out + row * kStrip);

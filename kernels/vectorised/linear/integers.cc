@@ -18,23 +18,24 @@ struct Group {
 
 template <class T>
 void round_span(const float* x, void* groups) {
-  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
+  constexpr int kVecs = kGroup / kLanes;
   constexpr float kLargest = sizeof(T) == 1 ? 127 : 32767;
-  for (Group<T>*out = static_cast<Group<T>*>(groups), *end = out + kSpanGroups; out < end;
-       ++out, x += kGroup) {
-    Ints top = Ints(splat(1e-30f)), sums{};  // Sizes have the order of their bits, with NaN on top.
-    NX_UNROLL for (Index i = 0; i < kGroup; i += kLanes) top = max(Ints(abs(load(x + i))), top);
+  NX_UNROLL for (Index group = 0; group < kSpanGroups; ++group, x += kGroup) {
+    Group<T>& out = static_cast<Group<T>*>(groups)[group];
+    Ints top = Ints(splat(1e-30f)), sums{}, values[kVecs];  // Sizes have the order of their bits, NaN on top.
+    NX_UNROLL for (int v = 0; v < kVecs; ++v) top = max(Ints(abs(load(x + v * kLanes))), top);
     const int32_t bits =
         fold<kLanes>(reinterpret_cast<const int32_t*>(&top), [](auto a, auto b) { return max(a, b); });
-    out->scale = load<float>(&bits) / kLargest;
-    const Vec inverse = splat(1 / out->scale);
-    NX_UNROLL for (Index i = 0; i < kGroup; i += kLanes) {
-      const Ints values = Ints(Words(fma(load(x + i), inverse, splat(kRounder))) << 16) >> 16;
-      const Narrow narrow = __builtin_convertvector(values, Narrow);
-      std::memcpy(out->values + i, &narrow, sizeof narrow);
-      sums += values;
+    out.scale = load<float>(&bits) * (1 / kLargest);
+    const Vec inverse = splat(kLargest / load<float>(&bits));
+    NX_UNROLL for (int v = 0; v < kVecs; ++v) {
+      values[v] = Ints(Words(fma(load(x + v * kLanes), inverse, splat(kRounder))) << 16) >> 16;
+      sums += values[v];
     }
-    out->sum_times_zero = sizeof(T) == 1 ? -8 * sum_lanes(sums) : 0;
+    out.sum_times_zero = sizeof(T) == 1 ? -8 * sum_lanes(sums) : 0;
+    int32_t wide[kGroup];
+    std::memcpy(wide, values, sizeof wide);
+    _Pragma("GCC unroll 1") for (Index k = 0; k < kGroup; ++k) out.values[k] = wide[k];
   }
 }
 
@@ -44,15 +45,14 @@ struct Int8Tile : Int8Blocks {
   static constexpr int kSums = kAccumulators;
 
   template <int Rows, int Vecs, class Done>
-  static NX_INLINE void multiply(const Input* x, const uint8_t* block, int first, const Done& done) {
-    const int8_t* weights = reinterpret_cast<const int8_t*>(block) + first * 2 * kLanes;
+  static NX_INLINE void multiply(const Input* x, const Span& span, const Done& done) {
     Ints sums[Rows][Vecs] = {};
-    _Pragma(NX_I8U) for (Index k = 0; k < kGroup; k += 2) {
-      Ints pairs[Vecs];
-      NX_UNROLL for (int v = 0; v < Vecs; ++v) pairs[v] = load_pairs(weights + k * kStrip + v * 2 * kLanes);
+    _Pragma(NX_I8U) for (size_t k = 0; k < kGroup; k += 2) {
+      Ints weights[Vecs];
+      NX_UNROLL for (int v = 0; v < Vecs; ++v) weights[v] = pairs(span, k, v);
       NX_UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints inputs = load<int32_t>(x[row * kSpanGroups].values + k) + Ints{};
-        NX_UNROLL for (int v = 0; v < Vecs; ++v) sums[row][v] = add_pairs(sums[row][v], inputs, pairs[v]);
+        NX_UNROLL for (int v = 0; v < Vecs; ++v) sums[row][v] = add_pairs(sums[row][v], inputs, weights[v]);
       }
     }
     NX_UNROLL for (int v = 0; v < Vecs; ++v) {
@@ -66,13 +66,13 @@ struct Int4Tile : Int4Blocks {
   static constexpr int kSums = kUnpackingAccumulators;
 
   template <int Rows, int Vecs, class Done>
-  static NX_INLINE void multiply(const Input* x, const uint8_t* block, int first, const Done& done) {
+  static NX_INLINE void multiply(const Input* x, const Span& span, const Done& done) {
     QuadSums sums[Rows][Vecs];
-    _Pragma(NX_I4U) for (Index k = 0; k < kGroup / 2; k += 4) {
+    _Pragma(NX_I4U) for (size_t k = 0; k < kGroup / 2; k += 4) {
       NX_UNROLL for (int half = 0; half < 2; ++half) {
         Bytes values[Vecs];
         NX_UNROLL for (int v = 0; v < Vecs; ++v) {
-          const Bytes both = load<Bytes>(block + k * kStrip + (first + v) * sizeof(Bytes));
+          const Bytes both = load<Bytes>(span.at<4>(k * kStrip, v));
           values[v] = half ? nibbles<1>(both) : nibbles<0>(both);
         }
         NX_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -90,24 +90,25 @@ struct Int4Tile : Int4Blocks {
 };
 
 template <class Format, int Rows, int Panels>
-__attribute__((noinline)) void tile(const typename Format::Input* __restrict x, Span span, int panel,
+__attribute__((noinline)) void tile(const typename Format::Input* __restrict x, const Span& whole, int panel,
                                     Prefetcher ahead, float* __restrict out) {
-  const int first = panel * kPanelVecs;
-  for (Index group = 0; group < span.blocks; ++group, ++x, span.data += Format::kBytes) {
-    ahead.advance_by_step();
+  Span span = whole;
+  span.data += panel * span.plane;
+  for (Index group = 0; group < span.blocks; ++group, ++x, span.skip(Format::kBytes)) {
+    ahead.advance(ahead.step);
     Format::template multiply<Rows, Panels * kPanelVecs>(
-        x, span.data, first, [&](int row, int v, Ints sums) __attribute__((always_inline)) {
-          float* total = out + row * kStrip + (first + v) * kLanes;
-          const Vec scale = Format::scales(span.data, first, v) * x[row * kSpanGroups].scale;
-          store(total, fma(to_float(sums), scale, load(total)));
+        x, span, [&](int row, int v, Ints sums) NX_INLINE_LAMBDA {
+          float* total = out + row * kStrip + panel * kPanel + v * kLanes;
+          store(total,
+                fma(to_float(sums), Format::scales(span, v) * x[row * kSpanGroups].scale, load(total)));
         });
   }
 }
 
 template <class Format>
-void multiply(const void* rows, Index count, const uint8_t* strip, Index depth, float* out) {
+void multiply(const void* rows, Index count, const Strip& strip, float* out) {
   const auto* x = static_cast<const typename Format::Input*>(rows);
-  Format::for_each_span(strip, depth, [&](const Span& span, Index bytes) {
+  Format::for_each_span(strip, [&](const Span& span, Index bytes) {
     cover<Format::kSums>(
         count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
           tile<Format, height, panels>(x + row * kSpanGroups, span, panel, ahead, out + row * kStrip);

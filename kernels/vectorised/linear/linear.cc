@@ -41,6 +41,12 @@ class Pass {
       Input& input = inputs_[i];
       input.rows = input.shared ? inputs_[i - 1].rows : free;
       input.offsets = call.projections[i].matrix->means ? offsets_ + i * rows_ : nullptr;
+      // The first row would otherwise wait for each line of these in turn.
+      const Matrix& matrix = *call.projections[i].matrix;
+      for (Index k = 0; matrix.means && matrix.experts == 1 && k < call.depth; k += kLine / sizeof(float)) {
+        __builtin_prefetch(matrix.means + k);
+        __builtin_prefetch(matrix.deviations + k);
+      }
       if (!input.shared) free += rows_ * input.row_bytes;
     }
   }
@@ -153,7 +159,7 @@ class Pass {
       NX_UNROLL for (Index n = 0; n < kStrip; n += kLanes) store(sums + row * kStrip + n, offset);
     }
     input.product.multiply(input.rows + block.first * input.row_bytes, block.count,
-                           projection.matrix->strip(block.expert, strip), call_.depth, sums);
+                           projection.matrix->strip(block.expert, strip), sums);
     for (Index n = 0; projection.bias && n < width; n += kLanes) {
       const Vec bias = load_first(projection.bias + column + n, width - n);
       for (float* sum = sums + n; sum < sums + block.count * kStrip; sum += kStrip)

@@ -4,6 +4,17 @@
 #include "../formats.h"
 #include "../tiles.h"
 #include "tune.h"
+extern "C" int nx_mode, nx_lead;
+#define PF(a)                                   \
+  do {                                          \
+    auto p_ = reinterpret_cast<const void*>(a); \
+    if (nx_mode == 0)                           \
+      __builtin_prefetch(p_, 0, 0);             \
+    else if (nx_mode == 2)                      \
+      __builtin_prefetch(p_, 0, 2);             \
+    else if (nx_mode == 3)                      \
+      __builtin_prefetch(p_, 0, 3);             \
+  } while (0)
 namespace nxgraph::NX_ISA {
 
 // The rows are first put in the form that suits the matrix, as [spans, rows, span_bytes].
@@ -11,7 +22,7 @@ struct Product {
   Index span_bytes;
   void (*prepare)(const float* span, void* out);
   // out[count, kStrip] += rows @ strip.T
-  void (*multiply)(const void* rows, Index count, const uint8_t* strip, Index depth, float* out);
+  void (*multiply)(const void* rows, Index count, const Strip& strip, float* out);
 };
 
 // `type` is that of the rows' values.
@@ -21,20 +32,13 @@ Product integer_product(Storage storage);
 // Fetches a little of the weights that come next at every block, so that reading overlaps arithmetic.
 struct Prefetcher {
   uintptr_t address;
-  Index step;
+  int32_t step;  // the bytes in each plane
+  Index plane;
 
-  template <Index Size>
-  NX_INLINE void advance() {
-    NX_UNROLL for (Index at = 0; at < Size; at += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, NX_LOCALITY);
-    }
-    address += step;
-  }
-
-  // For large blocks, where a loop costs less than fetching lines twice.
-  NX_INLINE void advance_by_step() {
-    for (Index at = 0; at < step; at += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, NX_LOCALITY);
+  // Fetching a few lines twice costs less than a loop, so `size` may be a constant that is about `step`.
+  NX_INLINE void advance(Index size) {
+    for (Index at = 0; at < size; at += kLine) {
+      NX_UNROLL for (int n = 0; n < kPlanes; ++n) PF(address + n * plane + at);
     }
     address += step;
   }
@@ -47,22 +51,23 @@ NX_INLINE void with_constant(Index n, const Visit& visit) {
   if constexpr (Most > 1) with_constant<Most - 1>(n, visit);
 }
 
-// Covers `count` rows and a span of `bytes` with tiles of even heights and at most `Accumulators` sums. Calls
+// Covers `count` rows of a span with tiles of even heights and at most `Accumulators` sums. Calls
 // tile(Constant<rows>, Constant<panels>, row, panel, prefetcher). The tiles share the prefetching.
 template <int Accumulators, class Tile>
 NX_INLINE void cover(Index count, const Span& span, Index bytes, const Tile& tile) {
   constexpr int kMostRows = Accumulators / (kPanelVecs > 1 ? kPanelVecs : 2);
-  constexpr Index kLead = NX_LEAD;
+  const Index kLead = nx_lead;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(span.data) + kLead;
   if (2 * count * kPanelVecs > Accumulators) ahead += bytes;  // The first tile reads the whole span.
   const float share = float(bytes) / (2 * count * span.blocks);
   for (Index row = 0, tiles = ceil_div(count, kMostRows); tiles; --tiles) {
     const Index height = tiles == 1 ? count - row : (int(count - row) + int(tiles) - 1) / int(tiles);
-    with_constant<kMostRows>(height, [&](auto rows) __attribute__((always_inline)) {
-      constexpr int kPanels = 2 * rows * kPanelVecs <= Accumulators ? 2 : 1;
-      const Index step = share * (rows * kPanels) + 0.99f;
+    with_constant<kMostRows>(height, [&](auto rows) NX_INLINE_LAMBDA {
+      constexpr int kRows = decltype(rows)::value, kPanels = 2 * kRows * kPanelVecs <= Accumulators ? 2 : 1;
+      static_assert(kPanels == 2 || kPlanes == 2, "a panel that is read alone is a plane");
+      const int32_t step = share * (kRows * kPanels) + 0.99f;
       for (int panel = 0; panel < 2; panel += kPanels, ahead += step * span.blocks) {
-        tile(rows, Constant<kPanels>{}, row, panel, Prefetcher{ahead, step});
+        tile(rows, Constant<kPanels>{}, row, panel, Prefetcher{ahead, step, span.plane});
       }
     });
     row += height;
