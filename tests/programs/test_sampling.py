@@ -122,3 +122,10 @@ def test_seeds(model):
     first, second = draw([[2], [2]], seed=5)
     assert draw([2], seed=5) == first != second
     assert draw([[8, 9], [2]], seed=[4, 5])[1] == first
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 60, 101, 500])
+def test_the_likeliest_tokens_come_in_order_and_ties_by_id(count):
+    logits = np.random.default_rng(0).integers(-20, 20, 101).astype(np.float32)
+    logits[:30] = -np.inf
+    assert sampler.likeliest(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
