@@ -12,7 +12,9 @@ ffi::Error attention(F32 q, Any pool, F32 k, F32 v, F32 slopes, F32 cos, F32 sin
                      ffi::Result<Any> new_pool, Index stage, Index pool_type, Index compute, Index kv_heads,
                      Index key_size, Index value_size, Index window, Index causal, Index interleaved,
                      float scale, float softcap, Index replicas) {
-  if (pool.element_count() && pool.untyped_data() != new_pool->untyped_data()) {
+  if (!pool.element_count()) {
+    use_huge_pages(*new_pool);
+  } else if (pool.untyped_data() != new_pool->untyped_data()) {
     return ffi::Error::InvalidArgument("the KV pool must be aliased with its result");
   }
   Attention call;

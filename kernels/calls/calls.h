@@ -2,6 +2,8 @@
 // contract, and are responsible for shapes and types. An optional operand that is absent has no elements.
 #pragma once
 
+#include <sys/mman.h>
+
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -29,6 +31,16 @@ inline Type type_of(const Any& buffer) {
 template <class T, class Buffer>
 const T* optional(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
+}
+
+// For a pool. Attention reads a few kilobytes here and there, which is a fifth faster in huge pages.
+inline void use_huge_pages([[maybe_unused]] const Any& buffer) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePage = 1 << 21;
+  const auto start = reinterpret_cast<Index>(buffer.untyped_data());
+  const Index begin = round_up(start, kHugePage), end = (start + buffer.size_bytes()) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace nxgraph

@@ -1,6 +1,4 @@
 // The custom calls for norms, sampling, the all-reduce and allocation.
-#include <sys/mman.h>
-
 #include "../all_reduce.h"
 #include "calls.h"
 
@@ -33,16 +31,9 @@ ffi::Error sum_replicas(ffi::RunId run, F32 x, S32 rank, ffi::Result<F32> out, I
   return met ? ffi::Error::Success() : ffi::Error::Internal("a replica never reached an all-reduce");
 }
 
-// Leaves its result untouched, so that none of its pages is resident until it is used. Attention reads a few
-// kilobytes here and there, which is a fifth faster in huge pages.
-ffi::Error empty([[maybe_unused]] ffi::Result<Any> result) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kHugePage = 1 << 21;
-  const auto start = reinterpret_cast<uintptr_t>(result->untyped_data());
-  const uintptr_t begin = round_up(start, kHugePage),
-                  end = (start + result->size_bytes()) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+// Leaves its result untouched, so that none of its pages is resident until it is used.
+ffi::Error empty(ffi::Result<Any> result) {
+  use_huge_pages(*result);
   return ffi::Error::Success();
 }
 

@@ -4,7 +4,7 @@
 #include "scratch.h"
 #include "tiles.h"
 
-namespace nxgraph::NX_ISA {
+namespace nxgraph::NX_ISA::kv {
 namespace {
 
 static_assert(kPage == kPanel, "a page of keys is read as one panel");
@@ -105,7 +105,7 @@ NX_INLINE void encode(const float* x, Index size, Element* to, Element* code) {
 }  // namespace
 
 Pages::Pages(const Attention& call) : call_(call) {
-  kv::with_format(call.pool.type, [&](auto format) {
+  with_format(call.pool.type, [&](auto format) {
     const Index row = kPage * sizeof(typename decltype(format)::Element);
     value_bytes_ = call.value_size * row;
     key_bytes_ = (call.key_size + 2 * format.kScaled) * row;
@@ -128,7 +128,7 @@ void Pages::write(Index token, Index head) const {
               value_size = call_.value_size;
   const Scratch<float> key(key_size);
   prepare(call_.k + source * key_size, token, key);
-  kv::with_format(call_.pool.type, [&](auto format) {
+  with_format(call_.pool.type, [&](auto format) {
     using Format = decltype(format);
     auto* values = reinterpret_cast<typename Format::Element*>(block(slot / kPage, head));
     auto *keys = values + kPage * value_size, *codes = keys + kPage * key_size;
@@ -141,7 +141,7 @@ void Pages::write(Index token, Index head) const {
 void Pages::score(const Segment& segment, const float* queries, Index rows, float* scores) const {
   const Index size = call_.key_size;
   const float scale = call_.scale, share = float(value_bytes_) / (size * rows);
-  kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
+  with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
     using Format = decltype(format);
     Prefetcher values(segment, 0, value_bytes_);
     for (Index pair = segment.begin / kStrip * 2; pair * kPage < segment.end; pair += 2) {
@@ -161,7 +161,7 @@ void Pages::score(const Segment& segment, const float* queries, Index rows, floa
           Vec factor = splat(scale);
           if constexpr (Format::kScaled) {
             factor *= Format::scales(
-                kv::widen((v < kPanelVecs ? first : second) + size * kPage + v % kPanelVecs * kLanes));
+                widen((v < kPanelVecs ? first : second) + size * kPage + v % kPanelVecs * kLanes));
           }
           NX_UNROLL for (int r = 0; r < decltype(tile_rows)::value; ++r) sums.sums[r][v] *= factor;
         }
@@ -176,12 +176,12 @@ void Pages::weigh(const Segment& segment, const Segment& next, float* weights, I
                   Index stride) const {
   const Index size = call_.value_size, begin = segment.begin, end = segment.end;
   const float share = float(key_bytes_) / (size * rows);
-  kv::with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
+  with_format(call_.pool.type, [&](auto format) __attribute__((noinline)) {
     using Format = decltype(format);
     if constexpr (Format::kScaled) {
       for (Index key = begin / kLanes * kLanes; key < end; key += kLanes) {
         const char* codes = segment.blocks[key / kPage] + value_bytes_ + key_bytes_ - kPage;
-        const Vec scales = Format::scales(kv::widen(elements<Format>(codes) + key % kPage));
+        const Vec scales = Format::scales(widen(elements<Format>(codes) + key % kPage));
         for (float* at = weights + key; at < weights + rows * kSegment; at += kSegment)
           store(at, load(at) * scales);
       }
@@ -209,4 +209,4 @@ void Pages::weigh(const Segment& segment, const Segment& next, float* weights, I
   });
 }
 
-}  // namespace nxgraph::NX_ISA
+}  // namespace nxgraph::NX_ISA::kv

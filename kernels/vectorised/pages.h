@@ -7,7 +7,7 @@
 #include "../attention.h"
 #include "simd.h"
 
-namespace nxgraph::NX_ISA {
+namespace nxgraph::NX_ISA::kv {
 
 constexpr Index kSegmentPages = 8, kSegment = kSegmentPages * kPage;
 
@@ -46,4 +46,4 @@ class Pages {
   Index value_bytes_, key_bytes_;  // of one block; the scales count as keys
 };
 
-}  // namespace nxgraph::NX_ISA
+}  // namespace nxgraph::NX_ISA::kv
