@@ -1,12 +1,15 @@
 """The models, the command line and the cache that the benchmarks share."""
 
 import argparse
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from huggingface_hub import snapshot_download
@@ -18,9 +21,9 @@ THREADS = len(os.sched_getaffinity(0))  # `taskset` narrows it, for nxgraph and 
 SMOL, GPT2, PYTHIA, SMOL_360M = "SmolLM2-135M", "gpt2", "pythia-1.4b", "SmolLM2-360M"
 HUB_IDS = {
     SMOL: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    SMOL_360M: "HuggingFaceTB/SmolLM2-360M-Instruct",
     GPT2: "openai-community/gpt2",
     PYTHIA: "EleutherAI/pythia-1.4b",
-    SMOL_360M: "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
 
 
@@ -46,6 +49,7 @@ def parser(
     return parser
 
 
+@functools.cache
 def checkpoint(model: str) -> Path:
     """The model's folder, downloaded if need be."""
     patterns = ["*config.json", "*token*.json", "vocab.json", "merges.txt", "model.safetensors"]
@@ -86,3 +90,18 @@ def read_line(process: subprocess.Popen[str]) -> str:
     if not line:
         raise RuntimeError(f"{process.args!r} ended with status {process.wait()}")
     return line
+
+
+def timed(call: Callable[..., object], *args: Any, **kwargs: Any) -> float:
+    start = time.perf_counter()
+    call(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def wait_until_idle() -> None:
+    """Wait for this process's background work, such as a draft's 4-bit copy, to end."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return

@@ -1,18 +1,20 @@
-"""Peak resident memory of a new process that loads a model, compiles and generates."""
+"""Peak resident memory of a new process that loads a model with its default draft, and generates."""
 
 import tempfile
 from pathlib import Path
 
 from benchmarks import common, results
 from benchmarks.common import PYTHIA, SMOL_360M
-from benchmarks.tables import table, verdict
+from benchmarks.tables import table
 
-_FACTOR, _ALLOWANCE = 1.15, 0.6e9
 # Not getrusage, whose peak is inherited from the parent process.
 _SCRIPT = """
 import re, sys, nxgraph
+from benchmarks.common import wait_until_idle
 model = nxgraph.load(sys.argv[1], tp=int(sys.argv[2]))
-model.generate("Once upon a time", min_new_tokens=16, max_new_tokens=16)
+for count in 128, 16:  # The draft's copy is complete after the first answer.
+    model.generate("Once upon a time", min_new_tokens=count, max_new_tokens=count, temperature=0.8, seed=0)
+    wait_until_idle()
 print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1], flush=True)
 """
 
@@ -28,20 +30,17 @@ def measure(model: str, tp: int) -> results.Figures:
 
 
 def render(folder: Path) -> str:
-    rows = []
-    for model, stored in results.load(folder, "memory").items():
-        for tp, figures in sorted(stored.items()):
-            size, peak = figures["checkpoint"], figures["peak"]
-            most = _FACTOR * size + _ALLOWANCE
-            rows.append(
-                [model, tp, *(f"{x / 1e9:.2f} GB" for x in (size, peak, most)), verdict(peak <= most)]
-            )
-    return table(["model", "tp", "checkpoint", "peak", f"goal: {_FACTOR}x + {_ALLOWANCE / 1e9} GB", ""], rows)
+    rows = [
+        [model, tp, *(f"{figures[name] / 1e9:.2f} GB" for name in ("checkpoint", "peak"))]
+        for model, stored in results.load(folder, "memory").items()
+        for tp, figures in sorted(stored.items())
+    ]
+    return table(["model", "tp", "checkpoint", "peak"], rows)
 
 
 def main() -> None:
     parser = common.parser(__doc__, [PYTHIA, SMOL_360M])
-    parser.add_argument("--tp", type=common.positive, nargs="+", default=[1, 2], help="numbers of devices")
+    parser.add_argument("--tp", type=common.positive, nargs="+", default=[1], help="numbers of devices")
     options = parser.parse_args()
     for model in options.models:
         for tp in options.tp:

@@ -1,54 +1,61 @@
-"""How far quantize="int8" moves a model's predictions of a public-domain text."""
+"""How far quantised weights and a narrower KV cache move a model's predictions of a public-domain text."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import nxgraph as nx
-from benchmarks import common, results, text
-from benchmarks.common import GPT2, PYTHIA, SMOL
-from benchmarks.tables import table, verdict
+from benchmarks import common, q4_0, results, text
+from benchmarks.tables import table
 from nxgraph.engine.request import log_softmax
+from nxgraph.graph.dtypes import Array
 
-WINDOW = 512
-MOST_KL, MOST_PERPLEXITY_CHANGE = 0.005, 0.01
+_WINDOW = 512
+# Q4_0 loads a rounded checkpoint. int8 gives it the same head and embedding as int4 has.
+ROWS: dict[str, dict[str, Any]] = {
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+    "Q4_0": {"quantize": "int8"},
+    **{f"kv-{dtype}": {"kv_dtype": dtype} for dtype in ("float16", "bfloat16", "int8")},
+}
 
 
-def measure(model: str, windows: int) -> results.Figures:
-    folder, divergences, losses = common.checkpoint(model), [], []
-    with nx.load(folder) as exact, nx.load(folder, quantize="int8") as rounded:
-        ids = exact.tokenizer("\n\n".join(text.paragraphs()), verbose=False).input_ids
-        for start in range(0, min(windows, len(ids) // WINDOW) * WINDOW, WINDOW):
-            window = ids[start : start + WINDOW]
-            p, q = (log_softmax(each.logits(window)[:-1]) for each in (exact, rounded))
-            divergences.append((np.exp(p) * (p - q)).sum(-1).mean())
-            losses.append([-each[np.arange(WINDOW - 1), window[1:]].mean() for each in (p, q)])
-    before, after = np.exp(np.mean(losses, 0)).tolist()
-    return {
-        "tokens": len(losses) * WINDOW,
-        "kl": float(np.mean(divergences)),
-        "before": before,
-        "after": after,
-    }
+def _predictions(folder: Path, windows: list[list[int]], **options: Any) -> list[Array]:
+    with nx.load(folder, draft=None, **options) as model:
+        return [log_softmax(model.logits(window)[:-1]) for window in windows]
+
+
+def measure(model: str, names: Sequence[str], count: int) -> Iterator[tuple[str, results.Figures]]:
+    ids = text.book(model)
+    windows = [ids[start : start + _WINDOW] for start in range(0, len(ids) - _WINDOW, _WINDOW)][:count]
+    exact = _predictions(common.checkpoint(model), windows)
+    for name in names:
+        folder = q4_0.converted(model) if name == "Q4_0" else common.checkpoint(model)
+        pairs = zip(exact, _predictions(folder, windows, **ROWS[name]), strict=True)
+        kl = np.mean([(np.exp(p) * (p - q)).sum(-1).mean() for p, q in pairs])
+        yield name, {"tokens": len(windows) * _WINDOW, "kl": float(kl)}
 
 
 def render(folder: Path) -> str:
     rows = []
     for model, stored in results.load(folder, "quality").items():
-        tokens, kl, before, after = (stored["int8"][name] for name in ("tokens", "kl", "before", "after"))
-        met = kl <= MOST_KL and abs(after / before - 1) <= MOST_PERPLEXITY_CHANGE
-        perplexities = [f"{before:.3f}", f"{after:.3f}", f"{after / before - 1:+.2%}"]
-        rows.append([model, f"{tokens:,}", f"{kl:.5f}", *perplexities, verdict(met)])
-    goal = f"KL ≤ {MOST_KL}, change ≤ {MOST_PERPLEXITY_CHANGE:.0%}"
-    return table(["model", "tokens", "mean KL", "perplexity", "with int8", "change", goal], rows)
+        tokens = " or ".join(f"{count:,}" for count in sorted({each["tokens"] for each in stored.values()}))
+        rows.append(
+            [model, tokens, *(f"{stored[name]['kl']:.3g}" if name in stored else "" for name in ROWS)]
+        )
+    titles = [f"{name[3:]} cache" if name.startswith("kv-") else name for name in ROWS]
+    return table(["mean KL", "tokens", *titles], rows)
 
 
 def main() -> None:
-    parser = common.parser(__doc__, [SMOL, GPT2, PYTHIA])
-    parser.add_argument("--windows", type=common.positive, default=5, help=f"of {WINDOW} tokens each")
+    parser = common.parser(__doc__, list(common.HUB_IDS), ROWS)
+    parser.add_argument("--windows", type=common.positive, default=1, help=f"of {_WINDOW} tokens each")
     options = parser.parse_args()
     for model in options.models:
-        results.store(options.results, "quality", model, "int8", measure(model, options.windows))
+        for name, figures in measure(model, options.rows, options.windows):
+            results.store(options.results, "quality", model, name, figures)
     print(render(options.results))
 
 

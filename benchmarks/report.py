@@ -1,16 +1,19 @@
-"""Rewrites the tables and the chart of docs/performance.md from the JSON results."""
+"""Rewrites the tables of docs/performance.md and the README from the JSON results."""
 
 import re
 from pathlib import Path
 
-from benchmarks import chart, common, engine, memory, quality, results, speed_tables, startup, tracing
+from benchmarks import common, drafting, features, memory, quality, speed_tables, startup, tracing
 
+PAGES = [common.ROOT / "docs" / "performance.md", common.ROOT / "README.md"]
 _SECTIONS = {
+    "summary": speed_tables.render_summary,
     "machine": speed_tables.render_machine,
     "speed": speed_tables.render,
-    "goals": speed_tables.render_goals,
+    "ratios": speed_tables.render_ratios,
+    "drafting": drafting.render,
     "quality": quality.render,
-    "engine": engine.render,
+    "features": features.render,
     "startup": startup.render,
     "memory": memory.render,
     "tracing": tracing.render,
@@ -19,14 +22,10 @@ _SECTIONS = {
 
 def refresh(page: Path, folder: Path) -> None:
     """Replace what stands between each `<!-- NAME -->` and the next `<!-- end -->`."""
-    sections = {name: render(folder) for name, render in _SECTIONS.items()}
-    if speeds := results.load(folder, "speed"):
-        page.with_suffix(".svg").write_text(chart.draw(speeds))
-        sections["speed"] += f"\n\n![The table above, as shares of the limit]({page.stem}.svg)"
     page.write_text(
         re.sub(
             r"<!-- (\w+) -->.*?<!-- end -->",
-            lambda match: f"<!-- {match[1]} -->\n\n{sections[match[1]]}\n\n<!-- end -->",
+            lambda match: f"<!-- {match[1]} -->\n\n{_SECTIONS[match[1]](folder)}\n\n<!-- end -->",
             page.read_text(),
             flags=re.DOTALL,
         )
@@ -35,9 +34,10 @@ def refresh(page: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = common.parser(__doc__, [])
-    parser.add_argument("--page", type=Path, default=common.ROOT / "docs" / "performance.md", help="the page")
+    parser.add_argument("--pages", type=Path, nargs="+", default=PAGES, help="the pages to rewrite")
     options = parser.parse_args()
-    refresh(options.page, options.results)
+    for page in options.pages:
+        refresh(page, options.results)
 
 
 if __name__ == "__main__":

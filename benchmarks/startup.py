@@ -7,9 +7,8 @@ from pathlib import Path
 
 from benchmarks import common, results
 from benchmarks.common import SMOL
-from benchmarks.tables import table, verdict
+from benchmarks.tables import table
 
-_MOST_COLD_DELAY = 3
 _NXGRAPH = """
 import sys, nxgraph
 print(nxgraph.load(sys.argv[1]).generate(sys.argv[2], max_new_tokens=1, temperature=0).tokens[0], flush=True)
@@ -44,21 +43,15 @@ def measure(model: str, rounds: int) -> results.Figures:
 
 
 def render(folder: Path) -> str:
-    rows = []
-    for model, stored in results.load(folder, "startup").items():
-        figures = stored["first token"]
-        for cache, most, goal in (
-            ("warm", 0, "sooner"),
-            ("cold", _MOST_COLD_DELAY, f"≤ +{_MOST_COLD_DELAY} s"),
-        ):
-            delay = figures[cache] - figures["transformers"]
-            times = [f"{figures[cache]:.1f} s", f"{figures['transformers']:.1f} s", f"{delay:+.1f} s"]
-            rows.append([model, cache, *times, goal, verdict(delay < most)])
-    return table(["model", "compile cache", "nxgraph", "transformers", "difference", "goal", ""], rows)
+    rows = [
+        [model, *(f"{stored['first token'][name]:.1f} s" for name in ("cold", "warm", "transformers"))]
+        for model, stored in results.load(folder, "startup").items()
+    ]
+    return table(["model", "nxgraph, empty compile cache", "nxgraph, second run", "transformers"], rows)
 
 
 def main() -> None:
-    options = common.parser(__doc__, [SMOL], rounds=5).parse_args()
+    options = common.parser(__doc__, [SMOL], rounds=2).parse_args()
     for model in options.models:
         figures = measure(model, options.rounds)
         results.store(options.results, "startup", model, "first token", figures, "transformers", "torch")

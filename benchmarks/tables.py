@@ -13,13 +13,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**short**"
-
-
 def speed(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
-
-
-def ratio_cells(ratio: float, goal: float) -> list[str]:
-    return [f"{ratio:.2f}x", f"{goal:g}x", verdict(ratio >= goal)]

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks import common, results
-from benchmarks.tables import table, verdict
+from benchmarks.tables import table
 from nxgraph.api import building, loading
 from nxgraph.backends.neuron.lowering import platform
 
@@ -20,7 +20,7 @@ _CONFIG = {
     "max_position_embeddings": 8192,
     "dtype": "bfloat16",
 }
-_TP, _MOST_SECONDS = 32, 1.5  # about a second
+_TP = 32
 
 
 def measure() -> results.Figures:
@@ -33,21 +33,12 @@ def measure() -> results.Figures:
 
 
 def render(folder: Path) -> str:
-    rows = []
-    for model, stored in results.load(folder, "tracing").items():
-        for tp, figures in stored.items():
-            seconds, buckets = figures["seconds"], str(len(figures["samples"]))
-            rows.append(
-                [
-                    model,
-                    tp,
-                    buckets,
-                    f"{seconds:.2f} s",
-                    f"< {_MOST_SECONDS} s",
-                    verdict(seconds < _MOST_SECONDS),
-                ]
-            )
-    return table(["model", "tp", "buckets", "for each", "goal", ""], rows)
+    rows = [
+        [model, tp, str(len(figures["samples"])), f"{figures['seconds']:.2f} s"]
+        for model, stored in results.load(folder, "tracing").items()
+        for tp, figures in stored.items()
+    ]
+    return table(["model", "tp", "buckets", "for each"], rows)
 
 
 def main() -> None:

@@ -1,10 +1,9 @@
 import json
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
-from nxgraph.cli.workloads import WORKLOADS
+PEERS = {"llama.cpp F16": 100, "OpenVINO 16-bit": 80, "llama.cpp F16 with a Q4_0 draft": 125}
 
 
 @pytest.fixture(autouse=True)
@@ -13,23 +12,30 @@ def importable(monkeypatch):
 
 
 def figures(ours):
-    speeds = {"nxgraph": ours, "llama.cpp F16": 100, "CTranslate2": 125}
-    return {"speeds": speeds, "host": 0.02, "limit": 200, "bytes_per_second": 5e10, "flops": 2e11}
+    return {"speeds": {"nxgraph": ours, "nxgraph no draft": 120, **PEERS}}
 
 
-def test_partial_runs_merge_and_the_page_follows(tmp_path):
-    from benchmarks import common, report, results
+def test_partial_runs_merge_and_the_pages_follow(tmp_path):
+    from benchmarks import report, results
 
-    for model, ours in ("SmolLM2-135M", 1), ("gpt2", 120), ("SmolLM2-135M", 150):
-        results.store(tmp_path, "speed", model, "decode", figures(ours))
-    page = tmp_path / "performance.md"
-    page.write_text((common.ROOT / "docs" / "performance.md").read_text())
+    for model, ours in ("SmolLM2-135M", 1), ("gpt2", 90), ("SmolLM2-135M", 150):
+        results.store(tmp_path, "speed", model, "greedy", figures(ours))
+    page = tmp_path / "pages.md"
+    page.write_text("".join(each.read_text() for each in report.PAGES))
     report.refresh(page, tmp_path)
     text = " ".join(page.read_text().split())
-    assert "| SmolLM2-135M | decode, one row | 150 (75%) | 100 (50%) |" in text
-    assert "| SmolLM2-135M | decode, one row | llama.cpp F16 | 1.50x | 1.4x | met |" in text
-    assert "| gpt2 | decode, one row | CTranslate2 | 0.96x | 1x | **short** |" in text
-    assert "gpt2" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+    assert "| SmolLM2-135M | one row, greedy | 150 | 120 | 125 | 100 F16 | 80.0 16-bit |" in text
+    assert "| gpt2 | one row, greedy | llama.cpp F16 | 0.90x | 1.20x | 0.72x |" in text
+    assert "| one row, greedy | 150 | 120 | 100 (llama.cpp F16) | 125 |" in text
+
+
+def test_the_pages_show_the_stored_results(tmp_path):
+    from benchmarks import common, report
+
+    for page in report.PAGES:
+        (copy := tmp_path / page.name).write_text(page.read_text())
+        report.refresh(copy, common.RESULTS)
+        assert copy.read_text() == page.read_text(), "run python -m benchmarks.report"
 
 
 def test_results_of_another_format_are_refused(tmp_path):
@@ -40,9 +46,16 @@ def test_results_of_another_format_are_refused(tmp_path):
         results.store(tmp_path, "speed", "gpt2", "decode", figures(1))
 
 
-def test_decode_is_limited_by_reading_and_prefill_by_arithmetic():
-    from benchmarks.limits import Cost, Machine, limit
+def test_a_loop_is_told_from_a_repeated_phrase():
+    from benchmarks.text import loops
 
-    machine, cost = Machine(bytes_per_second=2e9, flops=8e9), Cost(10**6, 0, 2, 0, 0)
-    assert limit(machine, cost, WORKLOADS["decode"]) == pytest.approx(1000)
-    assert limit(machine, cost, WORKLOADS["prefill"]) == pytest.approx(4000)
+    assert loops([*range(20), *range(10, 20)])
+    assert not loops([*range(40), *range(5)])
+
+
+def test_a_contestant_that_crashes_is_an_error():
+    from benchmarks.contestants import Entry, Job, Remote
+
+    remote = Remote(Entry("missing", {}), "gpt2")
+    with pytest.raises(RuntimeError, match="ended with status 1"):
+        remote.run(Job([[1]], 1))

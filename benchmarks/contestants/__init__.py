@@ -4,65 +4,54 @@ import json
 from typing import Any, NamedTuple, Protocol
 
 from benchmarks.common import read_line, start_python
-from nxgraph.cli.workloads import Timing, Workload
-
-NXGRAPH, INT8, TP2 = "nxgraph", "nxgraph int8", "nxgraph tp 2"
-F16, Q8, CTRANSLATE2, TRANSFORMERS = "llama.cpp F16", "llama.cpp Q8_0", "CTranslate2", "transformers"
 
 
-class Entry(NamedTuple):
-    """A module of this package, and the options of its `Contestant`. A label's best entry stands for it."""
+class Job(NamedTuple):
+    """Prompts of one length, and `steps` tokens after the first. With no steps, the prefill is timed."""
 
-    label: str
-    module: str
-    options: tuple[Any, ...] = ()
-
-    @property
-    def package(self) -> str:
-        packages = {"llama": "llama-cpp-python", "ctranslate": "ctranslate2", "pytorch": "transformers"}
-        return packages.get(self.module, "nxgraph")
+    prompts: list[list[int]]
+    steps: int
+    temperature: float = 0
+    seed: int = 0
 
 
-ENTRIES = [
-    Entry(NXGRAPH, "ours", (1, None)),
-    Entry(INT8, "ours", (1, "int8")),
-    Entry(TP2, "ours", (2, None)),
-    *(Entry(F16, "llama", ("F16", flash_attention)) for flash_attention in (True, False)),
-    *(Entry(Q8, "llama", ("Q8_0", flash_attention)) for flash_attention in (True, False)),
-    Entry(CTRANSLATE2, "ctranslate"),
-    Entry(TRANSFORMERS, "pytorch"),
-]
+class Sample(NamedTuple):
+    """The seconds of a job's prefill or of its steps, and each row's new tokens."""
+
+    seconds: float
+    tokens: list[list[int]]
 
 
-def rate(workload: Workload, start: float, steps: list[float]) -> dict[str, float]:
-    """`steps` are the times at which all rows had one more token. The first ends the prefill."""
-    assert len(steps) == 1 + workload.steps, f"{len(steps)} tokens for {workload}"
-    if workload.steps:
-        timing = Timing(workload.rows * workload.steps, steps[0], steps[-1])
-    else:
-        timing = Timing(workload.rows * workload.prompt, start, steps[0])
-    return {"speed": timing.tokens_per_second}
+def seconds(job: Job, start: float, steps: list[float]) -> float:
+    """A sample's time. `steps` are the times at which all rows had one more token."""
+    assert len(steps) == 1 + job.steps, f"{len(steps)} tokens in place of {1 + job.steps}"
+    return steps[-1] - (steps[0] if job.steps else start)
 
 
 class Contestant(Protocol):
-    """Made from a model's name and an entry's options."""
+    """What each module of this package defines. It is made from a model's name and an entry's options."""
 
-    def run(self, workload: Workload) -> dict[str, float]:
-        """Its "speed" in tokens a second, on fresh prompts."""
+    def run(self, job: Job) -> Sample:
+        """Run the job to its end, whatever tokens it gives."""
 
-    def greedy(self, prompt: list[int], count: int) -> list[int]: ...
+
+class Entry(NamedTuple):
+    """A module of this package and its `Contestant`'s options. `settings` are the alternatives for `run`."""
+
+    module: str
+    options: dict[str, Any]
+    settings: tuple[dict[str, Any], ...] = ({},)
 
 
 class Remote:
-    """Calls the methods of a contestant in another process."""
+    """A contestant in another process. If that process fails, the call raises."""
 
     def __init__(self, entry: Entry, model: str) -> None:
-        self.entry = entry
-        self._process = start_python("-m", __name__, entry.module, json.dumps([model, *entry.options]))
+        self._process = start_python("-m", __name__, entry.module, model, json.dumps(entry.options))
 
-    def call(self, method: str, *arguments: object) -> Any:
-        print(json.dumps([method, *arguments]), file=self._process.stdin, flush=True)
-        return json.loads(read_line(self._process))
+    def run(self, job: Job, **settings: Any) -> Sample:
+        print(json.dumps([job, settings]), file=self._process.stdin, flush=True)
+        return Sample(*json.loads(read_line(self._process)))
 
     def close(self) -> None:
         self._process.kill()

@@ -1,19 +1,18 @@
-"""One contestant's process: a line of JSON for each call, and one for each answer."""
+"""One contestant's process: a line of JSON for each job, and one for each sample."""
 
 import importlib
 import json
 import os
 import sys
 
-from nxgraph.cli.workloads import Workload
+from benchmarks.contestants import Contestant, Job
 
 answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)  # what a library prints must not pass for an answer
+os.dup2(2, 1)  # What a library prints must not pass for an answer.
 
-contestant = importlib.import_module(f"{__package__}.{sys.argv[1]}").Contestant(*json.loads(sys.argv[2]))
+module, model, options = sys.argv[1:]
+make = importlib.import_module(f"{__package__}.{module}").Contestant
+contestant: Contestant = make(model, **json.loads(options))
 for line in sys.stdin:
-    method, *arguments = json.loads(line)
-    answer = (
-        contestant.run(Workload(*arguments)) if method == "run" else getattr(contestant, method)(*arguments)
-    )
-    print(json.dumps(answer), file=answers, flush=True)
+    job, settings = json.loads(line)
+    print(json.dumps(contestant.run(Job(*job), **settings)), file=answers, flush=True)

@@ -4,13 +4,11 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import THREADS, cached, checkpoint
-from benchmarks.contestants import rate
-from nxgraph.cli.workloads import Workload
+from benchmarks.contestants import Job, Sample, seconds
 
 
 def converted(model: str) -> Path:
@@ -35,24 +33,20 @@ class Contestant:
         )
         self._vocabulary: list[str] = json.loads((folder / "vocabulary.json").read_text())
 
-    def _generate(self, prompts: list[list[int]], count: int, callback: Callable[[Any], None] | None) -> Any:
-        return self._generator.generate_batch(
-            [[self._vocabulary[token] for token in prompt] for prompt in prompts],
-            max_length=count,
-            end_token=[],
-            include_prompt_in_result=False,  # so the prompt is computed in one pass
-            callback=callback,
-        )
-
-    def run(self, workload: Workload) -> dict[str, float]:
+    def run(self, job: Job) -> Sample:
+        assert not job.temperature
         steps: dict[int, float] = {}
 
         def note(token: Any) -> None:
             steps[token.step] = time.perf_counter()
 
-        prompts, start = workload.prompts(len(self._vocabulary)), time.perf_counter()
-        self._generate(prompts, 1 + workload.steps, note)
-        return rate(workload, start, list(steps.values()))
-
-    def greedy(self, prompt: list[int], count: int) -> list[int]:
-        return list(self._generate([prompt], count, None)[0].sequences_ids[0])
+        prompts = [[self._vocabulary[token] for token in prompt] for prompt in job.prompts]
+        start = time.perf_counter()
+        results = self._generator.generate_batch(
+            prompts,
+            max_length=1 + job.steps,
+            end_token=[],
+            include_prompt_in_result=False,  # so the prompt is computed in one pass
+            callback=note,
+        )
+        return Sample(seconds(job, start, list(steps.values())), [row.sequences_ids[0] for row in results])

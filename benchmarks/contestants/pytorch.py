@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from benchmarks.common import checkpoint
-from benchmarks.contestants import rate
-from nxgraph.cli.workloads import Workload
+from benchmarks.contestants import Job, Sample, seconds
 
 
 class _Clock(list[float]):
@@ -27,20 +26,15 @@ class Contestant:
         self._model = loader.from_pretrained(checkpoint(model), dtype=torch.float32)
         self._model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False)
 
-    def generate(self, prompts: list[list[int]], count: int, streamer: _Clock | None = None) -> Any:
-        """Pads the prompts on the left."""
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    def run(self, job: Job) -> Sample:
+        """Prompts may differ in length here, and are padded on the left."""
+        assert not job.temperature
+        width = max(map(len, job.prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in job.prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in job.prompts])
+        clock, start = _Clock(), time.perf_counter()
         with torch.inference_mode():
-            output = self._model.generate(ids, attention_mask=mask, max_new_tokens=count, streamer=streamer)
-        assert output.shape[1] == width + count
-        return output[:, width:].tolist()
-
-    def run(self, workload: Workload) -> dict[str, float]:
-        prompts, clock, start = workload.prompts(self._model.config.vocab_size), _Clock(), time.perf_counter()
-        self.generate(prompts, 1 + workload.steps, clock)
-        return rate(workload, start, clock[1:])
-
-    def greedy(self, prompt: list[int], count: int) -> list[int]:
-        return list(self.generate([prompt], count)[0])
+            output = self._model.generate(
+                ids, attention_mask=mask, max_new_tokens=1 + job.steps, streamer=clock
+            )
+        return Sample(seconds(job, start, clock[1:]), output[:, width:].tolist())

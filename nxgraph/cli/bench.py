@@ -1,6 +1,7 @@
 """`nxgraph bench`."""
 
 import json
+import warnings
 from typing import Any
 
 import click
@@ -23,8 +24,11 @@ from nxgraph.cli.workloads import WORKLOADS, measure
 def bench(
     source: str, names: tuple[str, ...], rounds: int, random_weights: bool, as_json: bool, **options: Any
 ) -> None:
-    """Measure how many tokens per second SOURCE prefills and decodes."""
+    """Measure how many tokens per second SOURCE prefills and decodes, with no draft."""
     skip_torch()
+    if options.get("draft"):
+        warnings.warn("bench ignores --draft, since its prompts are random ids", stacklevel=1)
+    options["draft"] = None
     with from_config(source, **options) if random_weights else load(source, **options) as model:
         for result in measure(model, names or tuple(WORKLOADS), rounds=rounds):
             speed = result.tokens_per_second

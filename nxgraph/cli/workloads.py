@@ -1,4 +1,4 @@
-"""How fast a loaded model generates, measured through `model.generate` with its default settings."""
+"""How fast a model with no draft generates from random prompts, measured through `model.generate`."""
 
 from __future__ import annotations
 

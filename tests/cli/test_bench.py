@@ -1,13 +1,16 @@
+import json
+
 import pytest
 import tiny
 
 import nxgraph as nx
+from nxgraph import cli
 from nxgraph.cli import workloads as bench
 
 
 @pytest.fixture(scope="module")
 def model():
-    with nx.from_config({"model_type": "llama", **tiny.LLAMA, "num_hidden_layers": 1}) as model:
+    with nx.from_config({"model_type": "llama", **tiny.LLAMA, "num_hidden_layers": 1}, draft=None) as model:
         model.generation_config["eos_token_id"] = list(range(model.vocab_size))
         yield model
 
@@ -35,3 +38,16 @@ def test_a_workload_beyond_the_model_has_no_figure(model):
 def test_bad_arguments_are_named(model, options, cause):
     with pytest.raises(nx.Error, match=cause):
         bench.measure(model, **options)
+
+
+def test_the_command_measures_with_no_draft(tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **tiny.LLAMA}))
+    arguments = [
+        "bench",
+        str(config),
+        "--random-weights",
+        "--workload=long",
+        f"--draft={tmp_path / 'missing'}",
+    ]
+    with pytest.warns(UserWarning, match="ignores --draft"):
+        assert cli.run(arguments) == 0

@@ -1,0 +1,44 @@
+"""A feature's timing: two calls whose times are compared."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import nxgraph as nx
+from benchmarks import common, text
+from nxgraph.api.model import Model
+
+# The feature's call, and its baseline's.
+Pair: TypeAlias = tuple[Callable[[], object], Callable[[], object]]
+
+
+class Setup(ExitStack):
+    """Gives a case its models and prompts, and closes the models afterwards."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.folder = name, common.checkpoint(name)
+
+    def load(self, source: Path | dict[str, Any] | None = None, **options: Any) -> Model:
+        """The checkpoint, or random weights for a config. It has no EOS, and no draft unless one is given."""
+        make: Any = nx.from_config if isinstance(source, dict) else nx.load
+        model: Model = self.enter_context(make(source or self.folder, **{"draft": None} | options))
+        model.generation_config = {}
+        return model
+
+    def passages(self, rows: int, length: int) -> list[list[int]]:
+        return text.passages(self.name, rows, length)
+
+    def generating(
+        self, model: Model, rows: int = 1, length: int = 17, count: int = 16, **settings: Any
+    ) -> Any:
+        """A call that generates `count` tokens. Its prompts are cached after the first time."""
+        prompts = self.passages(rows, length)
+        return lambda: model.generate(prompts, max_new_tokens=count, **settings)
+
+
+class Case(NamedTuple):
+    title: str
+    against: str
+    prepare: Callable[[Setup], Pair]
