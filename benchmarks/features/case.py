@@ -1,5 +1,6 @@
 """A feature's timing: two calls whose times are compared."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,16 @@ from nxgraph.api.model import Model
 Pair: TypeAlias = tuple[Callable[[], object], Callable[[], object]]
 
 
+def _load(source: Path | dict[str, Any], **options: Any) -> Model:
+    make: Any = nx.from_config if isinstance(source, dict) else nx.load
+    model: Model = make(source, **{"draft": None} | options)
+    model.generation_config = {}
+    return model
+
+
+_load_once = functools.cache(_load)
+
+
 class Setup(ExitStack):
     """Gives a case its models and prompts, and closes the models afterwards."""
 
@@ -22,10 +33,11 @@ class Setup(ExitStack):
 
     def load(self, source: Path | dict[str, Any] | None = None, **options: Any) -> Model:
         """The checkpoint, or random weights for a config. It has no EOS, and no draft unless one is given."""
-        make: Any = nx.from_config if isinstance(source, dict) else nx.load
-        model: Model = self.enter_context(make(source or self.folder, **{"draft": None} | options))
-        model.generation_config = {}
-        return model
+        return self.enter_context(_load(source or self.folder, **options))
+
+    def plain(self, prefix_reuse: bool = True) -> Model:
+        """The same as `load`, but shared by all cases, which saves loading and compiling it again."""
+        return _load_once(self.folder, prefix_reuse=prefix_reuse)
 
     def passages(self, rows: int, length: int) -> list[list[int]]:
         return text.passages(self.name, rows, length)

@@ -31,7 +31,7 @@ def score(setup: Setup) -> Pair:
         return nn.linear(w["o_proj"], out.flatten(1), cfg.hidden_size), cache
 
     return setup.generating(_variant(setup, attention=attention), 8, 193), setup.generating(
-        setup.load(), 8, 193
+        setup.plain(), 8, 193
     )
 
 
@@ -42,11 +42,11 @@ def matmul(setup: Setup) -> Pair:
         down = layer["mlp.down_proj"].tensor("weight", shape[::-1])
         return nx.einsum("ti,oi->to", nn.activation(cfg.hidden_act, gate) * up, down)
 
-    return setup.generating(_variant(setup, mlp=mlp)), setup.generating(setup.load())
+    return setup.generating(_variant(setup, mlp=mlp)), setup.generating(setup.plain())
 
 
 def portable(setup: Setup) -> Pair:
-    return setup.generating(setup.load(kernels=False), count=8), setup.generating(setup.load(), count=8)
+    return setup.generating(setup.load(kernels=False), count=8), setup.generating(setup.plain(), count=8)
 
 
 def _repeated(count: int, function: Callable[..., Any], *arguments: Any) -> Callable[[], object]:

@@ -18,16 +18,11 @@ def _scratch(setup: Setup) -> Path:
     return Path(setup.enter_context(tempfile.TemporaryDirectory()))
 
 
-def _checkpoint(setup: Setup, length: int) -> Path:
-    if length < _LONG:
-        return setup.folder
-    setup.load(short_config(setup)).save(folder := _scratch(setup))
-    return folder
-
-
 def command_line(rows: int, length: int, setup: Setup, **settings: Any) -> Pair:
     """Both sides load the model with default options, in this process."""
-    folder, prompts = _checkpoint(setup, length), setup.passages(rows, length)
+    folder, prompts = setup.folder, setup.passages(rows, length)
+    if length == _LONG:
+        setup.load(short_config(setup)).save(folder := _scratch(setup))
     settings |= {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
     source = _scratch(setup) / "prompts.jsonl"
     source.write_text("".join(json.dumps({"prompt": prompt, **settings}) + "\n" for prompt in prompts))
@@ -47,7 +42,7 @@ def adapter(rows: int, length: int, setup: Setup, **arguments: Any) -> Pair:
     """The library runs a row for each beam."""
     import torch
 
-    model = setup.load(_checkpoint(setup, length))
+    model = setup.plain() if length < _LONG else setup.load(short_config(setup))
     ids = torch.tensor(setup.passages(rows, length))
     arguments |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": _TOKENS}
     ours = partial(model.as_transformers().generate, ids, **arguments)

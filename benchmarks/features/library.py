@@ -14,21 +14,21 @@ def short_config(setup: Setup, **changes: Any) -> dict[str, Any]:
 
 
 def rows(count: int, setup: Setup) -> Pair:
-    model = setup.load()
+    model = setup.plain()
     return setup.generating(model, count), setup.generating(model)
 
 
 def with_settings(setup: Setup, **settings: Any) -> Pair:
-    model = setup.load()
+    model = setup.plain()
     return setup.generating(model, **settings), setup.generating(model)
 
 
 def with_options(setup: Setup, **options: Any) -> Pair:
-    return setup.generating(setup.load(**options)), setup.generating(setup.load())
+    return setup.generating(setup.load(**options)), setup.generating(setup.plain())
 
 
 def short_prompt(setup: Setup) -> Pair:
-    model = setup.load(prefix_reuse=False)
+    model = setup.plain(prefix_reuse=False)
     return setup.generating(model, 1, 20, 1), setup.generating(model, 1, 1, 1)
 
 
@@ -38,8 +38,8 @@ def long_prompt(setup: Setup) -> Pair:
 
 
 def prefix(setup: Setup) -> Pair:
-    return setup.generating(setup.load(), 1, 500, 1), setup.generating(
-        setup.load(prefix_reuse=False), 1, 500, 1
+    return setup.generating(setup.plain(), 1, 500, 1), setup.generating(
+        setup.plain(prefix_reuse=False), 1, 500, 1
     )
 
 
@@ -52,12 +52,12 @@ def experts(count: int, length: int, setup: Setup) -> Pair:
 
 
 def taps(setup: Setup) -> Pair:
-    model, [prompt] = setup.load(prefix_reuse=False), setup.passages(1, 100)
+    model, [prompt] = setup.plain(prefix_reuse=False), setup.passages(1, 100)
     return lambda: model.taps(prompt), lambda: model.hidden_states(prompt)
 
 
 def endings(setup: Setup) -> Pair:
-    model = setup.load()
+    model = setup.plain()
 
     def score(count: int) -> object:
         [context] = setup.passages(1, 400)
