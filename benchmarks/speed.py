@@ -4,10 +4,11 @@ import itertools
 import json
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from benchmarks import common, results, speed_tables, text
 from benchmarks.contestants import Job, Remote
@@ -20,8 +21,27 @@ _PACKAGES = {
     "ctranslate": "ctranslate2",
     "pytorch": "transformers",
 }
-_SENTENCE = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, Tuesday,"
+_SENTENCE = "red fox, tall tree, " * 3 + "red"
 _PAUSE = 0.05  # seconds, in which the last contestant's threads stop spinning
+_TRIALS = 2  # rounds, after which only a peer's best settings go on
+
+
+@dataclass
+class Turn:
+    """A contestant with one choice of settings, and its samples in one row."""
+
+    label: str
+    settings: dict[str, Any]
+    speeds: list[float] = field(default_factory=list)
+    spent: float = 0
+
+    def median(self) -> float:
+        return statistics.median(self.speeds)
+
+
+def _best(turns: list[Turn]) -> list[Turn]:
+    """Each contestant's fastest turn."""
+    return [max(each, key=Turn.median) for _, each in itertools.groupby(turns, lambda turn: turn.label)]
 
 
 class Contest:
@@ -36,18 +56,17 @@ class Contest:
         for label in [label for label in self._remotes if label not in keep]:
             self._remotes.pop(label).close()
 
-    def _start(self, label: str) -> None:
-        """Start a contestant, which must continue a sentence as the first one did."""
-        remote = self._remotes[label] = Remote(ENTRIES[label], self._model)
-        job = Job([text.tokenizer(self._model).encode(_SENTENCE)], 3)
-        tokens = remote.run(job, **ENTRIES[label].settings[0]).tokens
-        self._expected = self._expected or tokens
-        if tokens != self._expected:
-            raise SystemExit(f"{label} writes {tokens}, and nxgraph {self._expected}")
-        if is_ours(label) and drafts(
-            label
-        ):  # The draft's copy of the weights is finished during this answer.
-            remote.run(Job(text.questions(self._model)[-1:], 128))
+    def _start(self, labels: Sequence[str]) -> None:
+        """Start these contestants. Each must continue a sentence as the first one did."""
+        self._remotes |= {label: Remote(ENTRIES[label], self._model) for label in labels}
+        job = Job([text.tokenizer(self._model).encode(_SENTENCE)], 4)
+        for label in labels:
+            tokens = self._remotes[label].run(job, **ENTRIES[label].settings[0]).tokens
+            self._expected = self._expected or tokens
+            if tokens != self._expected:
+                raise SystemExit(f"{label} writes {tokens}, and nxgraph {self._expected}")
+        for label in filter(drafts, filter(is_ours, labels)):  # This answer completes the draft's copy.
+            self._remotes[label].run(Job(text.questions(self._model)[-1:], 128))
 
     def _jobs(self, row: Row) -> Iterator[Job]:
         """A job to warm up on, and then one for each round."""
@@ -65,45 +84,47 @@ class Contest:
         while True:
             yield Job(text.passages(self._model, rows, length), 0)
 
-    def race(self, row: Row, labels: Sequence[str]) -> results.Figures:
-        for label in labels:
-            if label not in self._remotes:
-                self._start(label)
-        turns = [(label, each) for label in labels for each in ENTRIES[label].settings[: self._plan.settings]]
-        jobs = self._jobs(row)
-        first = next(jobs)
-        for label, settings in turns:
-            # Only nxgraph compiles for each size, and only these three keep a prompt for the next job.
-            whole = is_ours(label) or (first.steps and ENTRIES[label].module in ("llama", "openvino"))
-            short = first._replace(prompts=[prompt[:16] for prompt in first.prompts])
-            self._remotes[label].run(first if whole else short, **settings)
+    def _warm_up(self, turn: Turn, job: Job) -> None:
+        """Only nxgraph compiles for each size. It, llama.cpp and OpenVINO keep a prompt for the next job."""
+        module = ENTRIES[turn.label].module
+        if module != "ours" and not (job.steps and module in ("llama", "openvino")):
+            job = job._replace(prompts=[prompt[:4] for prompt in job.prompts])
+        self._remotes[turn.label].run(job, **turn.settings)
 
-        speeds: dict[int, list[float]] = defaultdict(list)
-        spent: dict[int, float] = defaultdict(float)
-        rounds = dropped = 0
-        while rounds < self._plan.rounds:
-            job, taken = next(jobs), {}
-            for n, (label, settings) in enumerate(turns):
-                if spent[n] >= self._plan.seconds and not drafts(label):
-                    continue
-                time.sleep(_PAUSE)
-                start = time.perf_counter()
-                seconds, tokens = self._remotes[label].run(job, **settings)
-                spent[n] += time.perf_counter() - start
-                if drafts(label) and not text.is_natural(self._model, tokens[0]):
-                    dropped += 1
-                    break
-                taken[n] = len(job.prompts) * (job.steps or len(job.prompts[0])) / seconds
-            else:
-                rounds += 1
-                for n, speed in taken.items():
-                    speeds[n].append(speed)
-        medians = sorted((statistics.median(speeds[n]), label) for n, (label, _) in enumerate(turns))
+    def _round(self, turns: list[Turn], job: Job) -> bool:
+        """Take a sample from each. Return False, and keep none, if a drafted answer is not natural."""
+        speeds = []
+        for turn in turns:
+            time.sleep(_PAUSE)
+            start = time.perf_counter()
+            seconds, tokens = self._remotes[turn.label].run(job, **turn.settings)
+            turn.spent += time.perf_counter() - start
+            if drafts(turn.label) and not text.is_natural(self._model, tokens[0]):
+                return False
+            speeds.append(len(job.prompts) * (job.steps or len(job.prompts[0])) / seconds)
+        for turn, speed in zip(turns, speeds, strict=True):
+            turn.speeds.append(speed)
+        return True
+
+    def race(self, row: Row, labels: Sequence[str]) -> results.Figures:
+        self._start([label for label in labels if label not in self._remotes])
+        plan, jobs = self._plan, self._jobs(row)
+        turns = [Turn(label, each) for label in labels for each in ENTRIES[label].settings[: plan.settings]]
+        first = next(jobs)
+        for turn in turns:
+            self._warm_up(turn, first)
+        dropped = 0
+        for n in range(plan.rounds):
+            if n == _TRIALS:
+                turns = _best(turns)
+            playing = [turn for turn in turns if not row.workload or turn.spent < plan.seconds]
+            while not self._round(playing, next(jobs)):
+                dropped += 1
+        best = _best(turns)
         return {
-            "speeds": {label: median for median, label in medians},  # A label's best settings come last.
-            "samples": {
-                f"{label} {settings or ''}".strip(): speeds[n] for n, (label, settings) in enumerate(turns)
-            },
+            "speeds": {turn.label: turn.median() for turn in best},
+            "samples": {turn.label: turn.speeds for turn in best},
+            "settings": {turn.label: turn.settings for turn in best if turn.settings},
             "dropped": dropped,
         }
 
@@ -139,7 +160,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=engines, default=engines, help="the other engines")
     for name, meaning in {
         "rounds": "samples for each median",
-        "seconds": "a contestant with no draft sits out once it has spent this on a row",
+        "seconds": "a contestant sits out after this long on a row with no draft",
         "answer": "tokens in an answer",
         "settings": "how many of a peer's settings to try",
     }.items():

@@ -7,7 +7,7 @@ from benchmarks.contestants import Entry
 from nxgraph.cli.workloads import WORKLOADS, Workload
 
 _FLASH: tuple[dict[str, Any], ...] = ({"flash_attention": True}, {"flash_attention": False})
-_DRAFTS = tuple({"flash_attention": True, "length": n, "cutoff": p} for n, p in [(3, 0.4), (2, 0), (7, 0.6)])
+_DRAFTS = tuple({"flash_attention": True, "length": n, "cutoff": p} for n, p in [(3, 0.6), (2, 0), (7, 0.5)])
 
 # A label's first word is its engine, and "no draft" marks the twin of an nxgraph that drafts by default.
 LLAMA_DRAFT = "llama.cpp F16 with a Q4_0 draft"
@@ -49,8 +49,8 @@ class Row(NamedTuple):
     temperature: float = 0
 
 
-_ANSWERS = "nxgraph", LLAMA_DRAFT, "nxgraph no draft", "llama.cpp F16", "llama.cpp BF16", "OpenVINO 16-bit"
-_EXACT = *_ANSWERS[2:], "CTranslate2", "transformers"
+_ANSWERS = "nxgraph", LLAMA_DRAFT, "nxgraph no draft", "llama.cpp F16"
+_EXACT = *_ANSWERS[2:], "llama.cpp BF16", "OpenVINO 16-bit", "CTranslate2", "transformers"
 _PREFILL = WORKLOADS["prefill"]
 # Rows that share contestants are neighbours, so that few are in memory at once.
 ROWS = {
@@ -81,23 +81,28 @@ class Plan(NamedTuple):
     """How much runs by default. `only` names the rows of each peer that is too slow for all of them."""
 
     rounds: int  # samples for each median
-    seconds: float  # A contestant with no draft sits out once it has spent this on a row.
+    seconds: float  # A contestant sits out once it has spent this on a workload.
     answer: int  # tokens
     steps: int  # of a workload that decodes
     settings: int  # how many of a peer's settings are tried
     only: dict[str, tuple[str, ...]]
 
 
-_WORKLOAD_ROWS = "decode", "batch", "prefill-bfloat16"
+_SHORT = "decode", "batch", "prefill-bfloat16"
 _FEWER = {
-    "llama.cpp BF16": _WORKLOAD_ROWS,
-    "OpenVINO 16-bit": (*_WORKLOAD_ROWS, "long"),
-    "CTranslate2": ("decode", "prefill"),
+    "llama.cpp BF16": _SHORT,
+    "OpenVINO 16-bit": _SHORT,
+    "CTranslate2": ("prefill",),
     "transformers": (),
 }
+_FEWEST = _FEWER | {
+    "llama.cpp F16": ("greedy", "sampled", "decode", "long", "batch"),
+    "llama.cpp BF16": ("prefill-bfloat16",),
+    "llama.cpp Q8_0": ("int8",),
+}
 PLANS = {
-    SMOL: Plan(8, 2.5, 64, 32, 3, {}),
-    SMOL_360M: Plan(4, 2, 48, 16, 1, _FEWER),
-    GPT2: Plan(5, 1.5, 40, 32, 1, _FEWER),
-    PYTHIA: Plan(3, 4, 24, 8, 1, _FEWER | {"OpenVINO 16-bit": _WORKLOAD_ROWS, "CTranslate2": ("prefill",)}),
+    SMOL: Plan(6, 2.5, 48, 24, 3, {"llama.cpp BF16": _SHORT}),
+    SMOL_360M: Plan(3, 1.5, 32, 12, 1, _FEWER),
+    GPT2: Plan(3, 1.2, 32, 16, 1, _FEWER),
+    PYTHIA: Plan(3, 2, 16, 6, 1, _FEWEST),
 }
