@@ -21,7 +21,7 @@ _PACKAGES = {
     "ctranslate": "ctranslate2",
     "pytorch": "transformers",
 }
-_SENTENCE = "red fox, tall tree, " * 3 + "red"
+_SENTENCE = "January, February, March, April, May, June, July,"
 _PAUSE = 0.05  # seconds, in which the last contestant's threads stop spinning
 _TRIALS = 2  # rounds, after which only a peer's best settings go on
 
@@ -59,7 +59,7 @@ class Contest:
     def _start(self, labels: Sequence[str]) -> None:
         """Start these contestants. Each must continue a sentence as the first one did."""
         self._remotes |= {label: Remote(ENTRIES[label], self._model) for label in labels}
-        job = Job([text.tokenizer(self._model).encode(_SENTENCE)], 4)
+        job = Job([text.tokenizer(self._model).encode(_SENTENCE)], 3)
         for label in labels:
             tokens = self._remotes[label].run(job, **ENTRIES[label].settings[0]).tokens
             self._expected = self._expected or tokens
@@ -109,7 +109,7 @@ class Contest:
     def race(self, row: Row, labels: Sequence[str]) -> results.Figures:
         self._start([label for label in labels if label not in self._remotes])
         plan, jobs = self._plan, self._jobs(row)
-        turns = [Turn(label, each) for label in labels for each in ENTRIES[label].settings[: plan.settings]]
+        turns = [Turn(label, each) for label in labels for each in row.settings(label)[: plan.settings]]
         first = next(jobs)
         for turn in turns:
             self._warm_up(turn, first)

@@ -48,6 +48,10 @@ class Row(NamedTuple):
     workload: Workload | None = None
     temperature: float = 0
 
+    def settings(self, label: str) -> tuple[dict[str, Any], ...]:
+        """A contestant's settings, the likeliest best first. Flash attention loses only at a long context."""
+        return ENTRIES[label].settings[:: -1 if self.workload == WORKLOADS["long"] else 1]
+
 
 _ANSWERS = "nxgraph", LLAMA_DRAFT, "nxgraph no draft", "llama.cpp F16"
 _EXACT = *_ANSWERS[2:], "llama.cpp BF16", "OpenVINO 16-bit", "CTranslate2", "transformers"
