@@ -2,25 +2,15 @@
 //
 // Keys are cut into segments at fixed positions. A query's softmax is taken over each segment alone and
 // the segments are merged in order, so neither tiling nor threading changes a result.
-//
-// The pool has the layout KEYS_TRANSPOSED of nxgraph/nn/state.py: within a page, each KV head holds its
-// values [kPage, value_size], then its keys [key_size, kPage].
-#include "../attention.h"
-
 #include "functions.h"
 #include "isa.h"
+#include "pages.h"
 #include "tiles.h"
 
 namespace nxgraph::NX_ISA {
 namespace {
 
-static_assert(kPage == kPanel, "a page of keys is read as one panel");
-constexpr Index kSegment = 8 * kPage;
-constexpr Index kRunRows = 24;
-
-NX_INLINE auto panels_at(const float* first, const float* second) {
-  return [=](int v) { return Float32::read(v < kPanelVecs ? first : second, v % kPanelVecs); };
-}
+constexpr Index kRunRows = 48;
 
 // Consecutive tokens of one sequence. For one KV head, its rows are its tokens times the head's group.
 struct Run {
@@ -28,39 +18,73 @@ struct Run {
   const int32_t* table;
 };
 
+// One segment of a run's keys, for one KV head.
+struct Task {
+  const Run* run;
+  Index head, segment;
+};
+
+struct Range {
+  Index begin, end;
+};
+
 class Pass {
  public:
   explicit Pass(const Attention& call)
       : call_(call),
+        pages_(call),
         group_(call.heads / call.kv_heads),
-        head_floats_(kPage * (call.key_size + call.value_size)),
+        keys_(call.table_width * kPage),
         top_(round_up(call.value_size, kStrip)),
         mass_(top_ + 1),
-        stride_(top_ + kPanel),
-        queries_(call.tokens * call.heads * call.key_size) {}
+        stride_(top_ + kPage) {}
 
-  // Rotates the queries and keys of one KV head, and puts its keys and values in the pool.
-  void write(Index head) const {
-    const Index size = call_.key_size;
-    for (Index token = 0; token < call_.tokens; ++token) {
-      const Index slot = clamp_index(call_.slots[token], call_.pages * kPage);
-      const Index source = token * call_.kv_heads + head;
-      float* page = values_in(slot / kPage, head);
-      std::memcpy(page + slot % kPage * call_.value_size, call_.v + source * call_.value_size,
-                  call_.value_size * sizeof(float));
-      rotate<kPage>(call_.k + source * size, token, page + kPage * call_.value_size + slot % kPage);
-      for (Index i = 0; i < group_; ++i) {
-        rotate<1>(call_.q + (source * group_ + i) * size, token, queries(head, token) + i * size);
-      }
+  void write(Index token, Index head) const { pages_.write(token, head); }
+
+  // Writes those of the run's tokens that lie in the task's segment.
+  void write(const Task& task) const {
+    for (Index i = 0; i < task.run->count; ++i) {
+      if ((task.run->position + i) / kSegment == task.segment) write(task.run->token + i, task.head);
     }
   }
 
-  Index find_runs(Run* runs) const {
+  // Whether a token has the same inputs as the one before it, as the padding of a step does.
+  bool repeats_previous(Index token) const {
+    const auto same = [&](const auto* rows, Index width, Index count) {
+      return !rows || !count ||
+             !std::memcmp(rows + token * width, rows + (token - 1) * width, count * sizeof *rows);
+    };
+    const auto same_row = [&](const auto* rows, Index width) { return same(rows, width, width); };
+    if (!same_row(call_.positions, 1) || !same_row(call_.sequences, 1)) return false;
+    if (call_.stage == Stage::kValues) {
+      const auto [begin, end] = visible(position(token));
+      for (Index head = 0; head < call_.heads; ++head) {
+        if (!same(call_.q + head * keys_ + begin, call_.heads * keys_, end - begin)) return false;
+      }
+      return true;
+    }
+    return call_.writes == call_.tokens && same_row(call_.slots, 1) &&
+           same_row(call_.q, call_.heads * call_.key_size) &&
+           same_row(call_.k, call_.kv_heads * call_.key_size) &&
+           same_row(call_.v, call_.kv_heads * call_.value_size) &&
+           same_row(call_.rotary.cos, call_.rotary.pairs) && same_row(call_.rotary.sin, call_.rotary.pairs);
+  }
+
+  void copy_previous(Index token) const {
+    const bool scores = call_.stage == Stage::kScores;
+    const Index width = scores ? keys_ : call_.value_size;
+    const auto [begin, end] = scores ? visible(position(token)) : Range{0, width};
+    for (Index head = 0; head < call_.heads; ++head) {
+      float* to = call_.out + (token * call_.heads + head) * width + begin;
+      std::memcpy(to, to - call_.heads * width, (end - begin) * sizeof(float));
+    }
+  }
+
+  Index find_runs(Index tokens, Run* runs) const {
     Index count = 0;
-    for (Index token = 0; token < call_.tokens; ++token) {
-      const Index position = clamp_index(call_.positions[token], call_.table_width * kPage);
+    for (Index token = 0; token < tokens; ++token) {
       const Index row = call_.sequences ? clamp_index(call_.sequences[token], call_.num_tables) : 0;
-      const Run next{token, 1, position, call_.tables + row * call_.table_width};
+      const Run next{token, 1, position(token), call_.tables + row * call_.table_width};
       if (count && continues(runs[count - 1], next)) {
         ++runs[count - 1].count;
       } else {
@@ -70,33 +94,47 @@ class Pass {
     return count;
   }
 
-  Index first_segment(const Run& run) const { return max<Index>(first_key(run.position), 0) / kSegment; }
-  Index end_segment(const Run& run) const { return ceil_div(run.position + run.count, kSegment); }
+  Range segments(const Run& run) const {
+    const auto [begin, end] = visible(run);
+    return {begin / kSegment, ceil_div(end, kSegment)};
+  }
 
   // A partial result has, for each row, its weighted values, its top score and its softmax mass.
   Index partial_size(const Run& run) const { return run.count * group_ * stride_; }
+  Index queries_size(const Run& run) const { return run.count * group_ * call_.key_size; }
 
-  void attend(const Run& run, Index head, Index segment, float* partial) const {
-    const Index rows = run.count * group_, base = segment * kSegment;
-    const Index begin = max<Index>(first_key(run.position) - base, 0);
-    const Index end = min(run.position + run.count - base, kSegment);
-    // Pages are read in pairs, so an odd end repeats its neighbour, whose scores are then masked.
-    const float *pages[kSegment / kPage], *next[kSegment / kPage];
-    for (Index i = 0; i < kSegment / kPage; ++i) {
-      const Index page = base / kPage + i, last = (run.position + run.count - 1) / kPage;
-      pages[i] = values_in(run.table[min(max(page, (base + begin) / kPage), last)], head);
-      next[i] = values_in(run.table[min(page + kSegment / kPage, last)], head) + kPage * call_.value_size;
-    }
+  void prepare_queries(const Run& run, Index head, float* queries) const {
+    if (call_.stage == Stage::kValues) return;
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      pages_.prepare(call_.q + (token * call_.heads + query_head) * call_.key_size, token,
+                     queries + row * call_.key_size);
+    });
+  }
+
+  // `next` is what this thread will probably do next.
+  void attend(const Task& task, const Task& next, const float* queries, float* partial) const {
+    const Run& run = *task.run;
+    const Index head = task.head, rows = run.count * group_, base = task.segment * kSegment;
+    const Segment segment = find_segment(task);
     const Scratch<float> scores(rows * kSegment);
-    score(queries(head, run.token), rows, pages, begin, end, scores);
-    for (Index row = 0; row < rows; ++row) {
-      softmax(scores + row * kSegment, begin, end, run.position + row / group_ - base,
-              head * group_ + row % group_, partial + row * stride_);
-    }
-    weigh(scores, rows, pages, next, begin, end, partial);
+    if (call_.stage != Stage::kValues) pages_.score(segment, queries, rows, scores);
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      const Index at = run.position + token - run.token;
+      const Range seen = within(visible(at), base);
+      const Index offset = (token * call_.heads + query_head) * keys_ + base + seen.begin;
+      const Index bytes = (seen.end - seen.begin) * sizeof(float);
+      float* own = scores + row * kSegment;
+      if (call_.stage == Stage::kValues && bytes) std::memcpy(own + seen.begin, call_.q + offset, bytes);
+      if (call_.softcap != 0 || call_.slopes) cap_and_bias(own, seen, at - base, query_head);
+      if (call_.stage != Stage::kScores) return softmax(own, segment, seen, partial + row * stride_);
+      if (bytes) std::memcpy(call_.out + offset, own + seen.begin, bytes);
+    });
+    if (call_.stage != Stage::kScores)
+      pages_.weigh(segment, find_segment(next), scores, rows, partial, stride_);
   }
 
   void merge(const Run& run, const float* partial, float* total) const {
+    if (call_.stage == Stage::kScores) return;
     for (Index row = 0; row < run.count * group_; ++row, partial += stride_, total += stride_) {
       if (partial[mass_] == 0) continue;
       if (total[mass_] == 0) {
@@ -114,82 +152,83 @@ class Pass {
   }
 
   void finish(const Run& run, Index head, const float* total) const {
-    for (Index row = 0; row < run.count * group_; ++row, total += stride_) {
-      const Index at = (run.token + row / group_) * call_.heads + head * group_ + row % group_;
-      float* out = call_.out + at * call_.value_size;
-      const float inverse = 1 / total[mass_];
-      for (Index i = 0; i < call_.value_size; ++i) out[i] = total[i] * inverse;
-    }
+    if (call_.stage == Stage::kScores) return;
+    const Index size = call_.value_size;
+    for_each_row(run, head, [&](Index row, Index token, Index query_head) {
+      const float *sums = total + row * stride_, inverse = 1 / sums[mass_];
+      float* out = call_.out + (token * call_.heads + query_head) * size;
+      for (Index i = 0; i < size; i += kLanes)
+        store_first(out + i, round_to(call_.compute, load(sums + i) * inverse), size - i);
+    });
   }
 
  private:
-  float* values_in(Index page, Index head) const {
-    return call_.pool + (clamp_index(page, call_.pages) * call_.kv_heads + head) * head_floats_;
+  Index position(Index token) const { return clamp_index(call_.positions[token], keys_); }
+
+  // The keys that the query at this position sees.
+  Range visible(Index position) const {
+    const Index reach = call_.window ? call_.window : keys_;
+    return {max<Index>(position - reach + 1, 0),
+            call_.causal ? position + 1 : min(position + reach, call_.writes)};
   }
 
-  float* queries(Index head, Index token) const {
-    return queries_ + (head * call_.tokens + token) * group_ * call_.key_size;
+  Range visible(const Run& run) const {
+    return {visible(run.position).begin, visible(run.position + run.count - 1).end};
   }
 
-  Index first_key(Index position) const { return call_.window ? position - call_.window + 1 : -kSegment; }
+  // The part of `keys` in the segment that starts at `base`, counted from there.
+  static Range within(Range keys, Index base) {
+    return {clamp_index(keys.begin - base, kSegment + 1), clamp_index(keys.end - base, kSegment + 1)};
+  }
 
   bool continues(const Run& run, const Run& next) const {
     return (run.count + 1) * group_ <= kRunRows && next.position == run.position + run.count &&
            next.table == run.table;
   }
 
-  template <Index Stride>
-  void rotate(const float* __restrict x, Index token, float* __restrict out) const {
-    const Index pairs = call_.rotary.pairs;
-    const float *cos = call_.rotary.cos + token * pairs, *sin = call_.rotary.sin + token * pairs;
-    const auto turn = [&](Index i, Index a, Index b) {
-      out[a * Stride] = x[a] * cos[i] - x[b] * sin[i];
-      out[b * Stride] = x[b] * cos[i] + x[a] * sin[i];
-    };
-    if (call_.rotary.interleaved) {
-      for (Index i = 0; i < pairs; ++i) turn(i, 2 * i, 2 * i + 1);
-    } else {
-      for (Index i = 0; i < pairs; ++i) turn(i, i, i + pairs);
-    }
-    for (Index i = 2 * pairs; i < call_.key_size; ++i) out[i * Stride] = x[i];
-  }
-
-  // scores[rows, kSegment] = queries @ keys.T. Meanwhile the values are fetched.
-  __attribute__((noinline)) void score(const float* queries, Index rows, const float* const* pages,
-                                       Index begin, Index end, float* scores) const {
-    const Index size = call_.key_size, keys = kPage * call_.value_size;
-    for (Index pair = begin / kStrip * 2; pair * kPage < end; pair += 2) {
-      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
-        const float *first = pages[pair + panel], *second = pages[pair + 1];
-        Sums<tile_rows, panels> sums;
-        for (Index i = 0; i < size; ++i) {
-          const Index line = i * panels;  // one page after the other, as one stream is faster than two
-          const float* ahead = line < size ? first + line * kPage : second + (line - size) * kPage;
-          for (int n = 0; n < panels; ++n) __builtin_prefetch(ahead + n * kPage);
-          sums.add(queries + row * size + i, size,
-                   panels_at(first + keys + i * kPage, second + keys + i * kPage));
-        }
-        sums.write(scores + row * kSegment + (pair + panel) * kPage, kSegment);
-      });
+  template <class Function>
+  NX_INLINE void for_each_row(const Run& run, Index head, const Function& function) const {
+    for (Index row = 0, token = run.token; token < run.token + run.count; ++token) {
+      for (Index i = 0; i < group_; ++i) function(row++, token, head * group_ + i);
     }
   }
 
-  // Turns one row's scores into unnormalised weights. Positions count from the start of the segment.
-  void softmax(float* scores, Index begin, Index end, Index position, Index head, float* partial) const {
-    const int32_t last = position, first = max<Index>(first_key(position), -1);
-    const float scale = call_.scale, softcap = call_.softcap;
-    begin = begin / kLanes * kLanes;
-    Vec tops = splat(-__FLT_MAX__), masses{};
-    for (int32_t i = begin; i < end; i += kLanes) {
-      const Ints key = lane_numbers() + i;
-      Vec score = load(scores + i) * scale;
+  Segment find_segment(const Task& task) const {
+    const auto [begin, end] = within(visible(*task.run), task.segment * kSegment);
+    const int32_t* table = task.run->table + task.segment * kSegmentPages;
+    Segment segment{begin, end, {}};
+    // Pages are read in pairs, so an odd end repeats its neighbour, whose scores are then masked.
+    for (Index i = 0; i < kSegmentPages; ++i) {
+      segment.blocks[i] = pages_.block(table[min(max(i, begin / kPage), (end - 1) / kPage)], task.head);
+    }
+    return segment;
+  }
+
+  // `position` counts from the start of the segment.
+  void cap_and_bias(float* scores, Range seen, int32_t position, Index head) const {
+    const float softcap = call_.softcap;
+    for (int32_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
+      Vec score = load(scores + i);
       if (softcap != 0) score = tanh(score / softcap) * softcap;
-      if (call_.slopes) score += to_float(key - last) * call_.slopes[head];
-      const Ints visible = (key >= first) & (key <= last);
-      score = visible ? score : splat(-kInfinity);
+      if (call_.slopes) score -= abs(to_float(lane_numbers() + (i - position))) * call_.slopes[head];
       store(scores + i, score);
-      tops = max(score, tops);
     }
+  }
+
+  // Turns one row's scores into unnormalised weights, which are 0 for the keys that it does not see.
+  void softmax(float* scores, const Segment& segment, Range seen, float* partial) const {
+    const int32_t begin = segment.begin / kLanes * kLanes, end = round_up(segment.end, kLanes);
+    const auto mask = [&](int32_t from, int32_t to) {
+      for (int32_t i = from; i < to; i += kLanes) {
+        const Ints key = lane_numbers() + i;
+        store(scores + i, (key >= int32_t(seen.begin)) & (key < int32_t(seen.end)) ? load(scores + i)
+                                                                                   : splat(-kInfinity));
+      }
+    };
+    mask(begin, seen.begin);
+    mask(seen.end / kLanes * kLanes, end);
+    Vec tops = splat(-__FLT_MAX__), masses{};
+    for (Index i = begin; i < end; i += kLanes) tops = max(load(scores + i), tops);
     const float top = max_lanes(tops);
     for (Index i = begin; i < end; i += kLanes) {
       const Vec weight = exp(load(scores + i) - top);
@@ -200,75 +239,70 @@ class Pass {
     partial[mass_] = sum_lanes(masses);
   }
 
-  // partial = weights @ values, over live keys only. Meanwhile the next segment's keys are fetched.
-  // A ragged last panel reads on into the head's keys, and those columns are never used.
-  __attribute__((noinline)) void weigh(const float* weights, Index rows, const float* const* pages,
-                                       const float* const* next, Index begin, Index end,
-                                       float* partial) const {
-    const Index size = call_.value_size;
-    for (Index strip = 0; strip < size; strip += kStrip) {
-      const Index columns[2] = {strip, strip + kPanel < size ? strip + kPanel : strip};
-      for_each_tile(rows, [&](auto tile_rows, auto panels, Index row, Index panel) {
-        Sums<tile_rows, panels> sums;
-        for (Index key = begin, page = begin / kPage; key < end; ++page) {
-          const float* values = pages[page] + key % kPage * size;
-          const float* ahead = next[page] + (strip + panel * kPanel) * kPage;
-          for (const Index stop = min((page + 1) * kPage, end); key < stop; ++key, values += size) {
-            for (int i = 0; i < panels; ++i, ahead += kPanel) __builtin_prefetch(ahead);
-            sums.add(weights + row * kSegment + key, kSegment,
-                     panels_at(values + columns[panel], values + columns[1]));
-          }
-        }
-        sums.write(partial + row * stride_ + strip + panel * kPanel, stride_);
-      });
-    }
-  }
-
   const Attention& call_;
-  const Index group_, head_floats_;
+  const Pages pages_;
+  const Index group_, keys_;
   const Index top_, mass_, stride_;  // the layout of one row of a partial result
-  const Scratch<float> queries_;     // [kv_heads, tokens, group, key_size]
 };
 
-void attend_whole(const Pass& pass, const Run& run, Index head) {
-  const Index size = pass.partial_size(run);
-  const Scratch<float> total(2 * size);
-  pass.attend(run, head, pass.first_segment(run), total);
-  for (Index segment = pass.first_segment(run) + 1; segment < pass.end_segment(run); ++segment) {
-    pass.attend(run, head, segment, total + size);
-    pass.merge(run, total + size, total);
+// All the segments from `first` on. `following` is the first of the thread's next run or head.
+void attend_whole(const Pass& pass, const Task& first, const Task& following) {
+  const Run& run = *first.run;
+  const Index size = pass.partial_size(run), end = pass.segments(run).end;
+  const Scratch<float> queries(pass.queries_size(run)), total(2 * size);
+  pass.prepare_queries(run, first.head, queries);
+  for (Task task = first; task.segment < end; ++task.segment) {
+    const Task next = task.segment + 1 < end ? Task{&run, task.head, task.segment + 1} : following;
+    pass.attend(task, next, queries, task.segment == first.segment ? total : total + size);
+    if (task.segment > first.segment) pass.merge(run, total + size, total);
   }
-  pass.finish(run, head, total);
+  pass.finish(run, first.head, total);
 }
 
 // One task a segment, for when there are too few runs and heads to keep the threads evenly busy.
-void attend_split(const Pass& pass, const Run& run, Index heads, Threads& threads) {
-  const Index size = pass.partial_size(run), first = pass.first_segment(run);
-  const Index segments = pass.end_segment(run) - first;
-  const Scratch<float> partials(heads * segments * size);
-  threads.for_each(heads * segments, [&](Index i) {
-    pass.attend(run, i / segments, first + i % segments, partials + i * size);
+void attend_split(const Pass& pass, const Run& run, Index heads, bool writes, Threads& threads) {
+  const Index size = pass.partial_size(run), width = pass.queries_size(run), first = pass.segments(run).begin;
+  const Index segments = pass.segments(run).end - first, count = heads * segments;
+  const Scratch<float> queries(heads * width), partials(count * size);
+  for (Index head = 0; head < heads; ++head) pass.prepare_queries(run, head, queries + head * width);
+  const auto task = [&](Index i) { return Task{&run, i / segments, first + i % segments}; };
+  threads.for_each(count, [&](Index i) {
+    if (writes) pass.write(task(i));
+    pass.attend(task(i), task(min(i + 1, count - 1)), queries + i / segments * width, partials + i * size);
   });
-  for (Index head = 0; head < heads; ++head) {
+  threads.for_each(heads, heads * segments * size, [&](Index head) {
     float* total = partials + head * segments * size;
     for (Index i = 1; i < segments; ++i) pass.merge(run, total + i * size, total);
     pass.finish(run, head, total);
-  }
+  });
 }
 
 }  // namespace
 
 void attention(const Attention& call, Threads& threads) {
   const Pass pass(call);
-  threads.for_each(call.kv_heads, call.tokens * call.heads * call.key_size,
-                   [&](Index head) { pass.write(head); });
-  const Scratch<Run> runs(call.tokens);
-  const Index count = pass.find_runs(runs);
-  if (count * call.kv_heads < 4 * threads.size()) {
-    for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, threads);
+  Index tokens = call.tokens;
+  while (tokens > 1 && pass.repeats_previous(tokens - 1)) --tokens;
+  const Scratch<Run> runs(tokens);
+  const Index count = pass.find_runs(tokens, runs), tasks = count * call.kv_heads;
+  const bool split = tasks < 4 * threads.size();
+  // The tasks of a lone run read only their own segments, so each can write its tokens itself.
+  const bool tasks_write = split && count == 1 && call.writes == call.tokens && call.causal;
+  const Index writes = tasks_write ? 0 : call.writes == call.tokens ? tokens : call.writes;
+  const Index entries = writes * call.kv_heads, parts = min(entries, 2 * threads.size());
+  threads.for_each(parts, entries * call.key_size * kPage, [&](Index part) {
+    for (Index i = entries * part / parts; i < entries * (part + 1) / parts; ++i)
+      pass.write(i % writes, i / writes);
+  });
+  if (split) {
+    for (Index i = 0; i < count; ++i) attend_split(pass, runs[i], call.kv_heads, tasks_write, threads);
   } else {
-    threads.for_each(count * call.kv_heads, [&](Index i) { attend_whole(pass, runs[i % count], i / count); });
+    const auto first = [&](Index i) {
+      return Task{runs + i % count, i / count, pass.segments(runs[i % count]).begin};
+    };
+    threads.for_each(tasks, [&](Index i) { attend_whole(pass, first(i), first(min(i + 1, tasks - 1))); });
   }
+  for (Index token = tokens; token < call.tokens; ++token) pass.copy_previous(token);
 }
 
 }  // namespace nxgraph::NX_ISA

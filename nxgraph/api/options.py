@@ -18,6 +18,7 @@ from nxgraph.util.validation import boolean, count_up_to, folder_path, one_of
 Source: TypeAlias = str | os.PathLike[str]
 BackendName: TypeAlias = Literal["auto", "cpu", "gpu", "neuron", "torch-xla"]
 DtypeName: TypeAlias = Literal["float32", "bfloat16", "float16"]
+KVDtypeName: TypeAlias = Literal["float32", "bfloat16", "float16", "int8"]
 
 
 def _either(names: Any) -> str:
@@ -26,9 +27,9 @@ def _either(names: Any) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _dtype(name: str, value: Any) -> str:
-    if str(value) not in get_args(DtypeName):
-        raise Error(f"{name} is {_either(DtypeName)}, not {value!r:.80}")
+def _dtype(name: str, value: Any, names: Any = DtypeName) -> str:
+    if str(value) not in get_args(names):
+        raise Error(f"{name} is {_either(names)}, not {value!r:.80}")
     return str(value)
 
 
@@ -37,9 +38,11 @@ def _format(_: str, value: Any) -> str:
     return str(value)
 
 
-def _draft(name: str, value: Any) -> Source:
+def _draft(name: str, value: Any) -> Source | None:
+    if value is None:
+        return None
     if not isinstance(value, str | os.PathLike) or value == "":
-        raise Error(f'{name} is "lookup", a folder, a Hub id or None, not {value!r:.80}')
+        raise Error(f'{name} is "auto", "self", "lookup", a folder, a Hub id or None, not {value!r:.80}')
     return value
 
 
@@ -68,6 +71,13 @@ class ProgramOptions(LimitOptions, total=False):
     dtype: Annotated[
         DtypeName | np.dtype[Any] | None, Keyword(f"The compute type: {_either(DtypeName)}.", _dtype)
     ]
+    kv_dtype: Annotated[
+        KVDtypeName | np.dtype[Any] | None,
+        Keyword(
+            f"The KV cache's type: {_either(KVDtypeName)}. By default it is the compute type.",
+            functools.partial(_dtype, names=KVDtypeName),
+        ),
+    ]
     quantize: Annotated[
         FormatName | None, Keyword(f"Quantise the weights as they load, to {_either(FormatName)}.", _format)
     ]
@@ -77,8 +87,13 @@ class LoadOptions(DeviceOptions, ProgramOptions, total=False):
     """Every option of `nx.load` and `nx.from_config`."""
 
     draft: Annotated[
-        Literal["lookup"] | Source | None,
-        Keyword('Speculate with "lookup" (n-grams of the text so far) or with a smaller model.', _draft),
+        Literal["auto", "self", "lookup"] | Source | None,
+        Keyword(
+            'Speculate with "self" (a 4-bit copy of the model), "lookup" (n-grams of the text so far) or a '
+            'smaller model. "auto" uses the first two where they pay, and None uses none.',
+            _draft,
+            default="auto",
+        ),
     ]
     compiled: Annotated[Source | None, Keyword("A folder of programs from `nxgraph compile`.", folder_path)]
     revision: Annotated[str | None, Keyword("A branch, tag or commit on the Hub.")]
