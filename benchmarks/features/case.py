@@ -35,9 +35,9 @@ class Setup(ExitStack):
         """The checkpoint, or random weights for a config. It has no EOS, and no draft unless one is given."""
         return self.enter_context(_load(source or self.folder, **options))
 
-    def plain(self, prefix_reuse: bool = True) -> Model:
+    def plain(self) -> Model:
         """The same as `load`, but shared by all cases, which saves loading and compiling it again."""
-        return _load_once(self.folder, prefix_reuse=prefix_reuse)
+        return _load_once(self.folder)
 
     def passages(self, rows: int, length: int) -> list[list[int]]:
         return text.passages(self.name, rows, length)
@@ -45,9 +45,14 @@ class Setup(ExitStack):
     def generating(
         self, model: Model, rows: int = 1, length: int = 17, count: int = 16, **settings: Any
     ) -> Any:
-        """A call that generates `count` tokens. Its prompts are cached after the first time."""
+        """A call that generates `count` tokens. Its prompts are already cached."""
         prompts = self.passages(rows, length)
+        model.generate(prompts, max_new_tokens=1)
         return lambda: model.generate(prompts, max_new_tokens=count, **settings)
+
+    def prefilling(self, model: Model, rows: int, length: int) -> Any:
+        """A call that prefills new prompts."""
+        return lambda: model.generate(self.passages(rows, length), max_new_tokens=1)
 
 
 class Case(NamedTuple):

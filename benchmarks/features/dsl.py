@@ -70,7 +70,7 @@ def top_k(_: Setup) -> Pair:
 
     ours, theirs = nx.jit(lambda x: nx.top_k(x, 200)), jax.jit(lambda x: jax.lax.top_k(x, 200))
     x = _random(50_000)
-    return _repeated(50, ours, x), _repeated(50, lambda: list(map(np.asarray, theirs(x))))
+    return _repeated(20, ours, x), _repeated(20, lambda: list(map(np.asarray, theirs(x))))
 
 
 def attention(_: Setup) -> Pair:

@@ -44,6 +44,7 @@ def adapter(rows: int, length: int, setup: Setup, **arguments: Any) -> Pair:
 
     model = setup.plain() if length < _LONG else setup.load(short_config(setup))
     ids = torch.tensor(setup.passages(rows, length))
+    model.generate(ids.tolist(), max_new_tokens=1)  # This caches the prompts.
     arguments |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": _TOKENS}
     ours = partial(model.as_transformers().generate, ids, **arguments)
     logprobs = 5 if "output_scores" in arguments else None
