@@ -107,9 +107,6 @@ const Kernels& kernels() {
 }
 
 #pragma GCC visibility push(default)
-extern "C" {
-int nx_mode = 3, nx_lead = 4096;
-}
 extern "C" const char* nxgraph_isa() { return kernels().isa; }
 extern "C" const char* nxgraph_usable_isa(size_t n) {
   return n < usable().size() ? usable()[n].isa : nullptr;

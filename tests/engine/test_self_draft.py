@@ -164,7 +164,7 @@ def test_the_background_thread_makes_the_copy_and_keeps_no_model_alive(folder, a
 
 
 class Machine:
-    """Replaces the clock: a step takes 1, plus `per_token` for each further token, and a draft step `draft`."""
+    """Replaces the clock. A step takes 1 plus `per_token` for each further token, and a draft `draft`."""
 
     def __init__(self, model, monkeypatch, draft, per_token):
         self.now, run = 0.0, model.engine.core.runner.run

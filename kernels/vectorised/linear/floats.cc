@@ -10,9 +10,7 @@ namespace {
 constexpr Index kRowsToWiden = NX_WIDEN;
 
 template <class Format, int Rows, int Panels, Index Prefetched>
-__attribute__((noinline)) void tile(const float* x, const Span& whole, int panel, Prefetcher ahead,
-                                    float* out) {
-  Span span = whole;
+NX_INLINE void tile(const float* x, Span span, int panel, Prefetcher ahead, float* out) {
   span.data += panel * span.plane;
   Sums<Rows, Panels> sums;
   read_span<Format, Panels * kPanelVecs>(
@@ -22,33 +20,41 @@ __attribute__((noinline)) void tile(const float* x, const Span& whole, int panel
 }
 
 template <class Format>
-void multiply_stored(const float* x, Index count, const Span& span, Index bytes, float* out) {
+void multiply_stored(const float* x, Index count, const Strip& strip, float* out) {
   constexpr int kSums = std::is_same_v<Format, BFloat16Blocks> ? kUnpackingAccumulators : kAccumulators;
-  cover<kSums>(count, span, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
-    constexpr Index kPrefetched = Format::kBytes / kPlanes * panels / 2;
-    tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
+  Format::for_each_span(strip, [&](const Span& span, Index bytes) NX_INLINE_LAMBDA {
+    cover<kSums>(count, span, bytes,
+                 [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) NX_INLINE_LAMBDA {
+                   constexpr Index kPrefetched = Format::kBytes / kPlanes * panels / 2;
+                   tile<Format, rows, panels, kPrefetched>(x + row * kSpan, span, panel, ahead,
+                                                           out + row * kStrip);
+                 });
+    x += count * kSpan;
   });
 }
 
-template <class Format>
-void multiply_widened(const float* x, Index count, const Span& span, Index bytes, float* out) {
-  alignas(kLine) float floats[kSpan * kStrip];
-  const Span widened{reinterpret_cast<const uint8_t*>(floats), sizeof floats / kPlanes, span.blocks};
-  widen_span<Format>(span, [&](Index k, int v) {
-    return floats + v / kPlaneVecs * kSpan * kPanel + k * kStrip / kPlanes + v % kPlaneVecs * kLanes;
-  });
-  cover<kAccumulators>(
-      count, span, bytes, [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) {
-        tile<Float32Blocks, rows, panels, kLine>(x + row * kSpan, widened, panel, ahead, out + row * kStrip);
-      });
+// `floats` is `span` widened.
+__attribute__((noinline)) void multiply_span(const float* x, Index count, const float* floats,
+                                             const Span& span, Index bytes, float* out) {
+  const Span widened{reinterpret_cast<const uint8_t*>(floats), kSpan * kPanel * sizeof(float), span.blocks};
+  cover<kAccumulators>(count, span, bytes,
+                       [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) NX_INLINE_LAMBDA {
+                         tile<Float32Blocks, rows, panels, kLine>(x + row * kSpan, widened, panel, ahead,
+                                                                  out + row * kStrip);
+                       });
 }
 
 template <class Format>
 void multiply(const void* rows, Index count, const Strip& strip, float* out) {
-  const bool widens = count >= kRowsToWiden * (std::is_same_v<Format, Float32Blocks> ? 4 : 1);
   const float* x = static_cast<const float*>(rows);
+  if (count < kRowsToWiden * (std::is_same_v<Format, Float32Blocks> ? 4 : 1))
+    return multiply_stored<Format>(x, count, strip, out);
   Format::for_each_span(strip, [&](const Span& span, Index bytes) {
-    (widens ? multiply_widened<Format> : multiply_stored<Format>)(x, count, span, bytes, out);
+    alignas(kLine) float floats[kSpan * kStrip];
+    widen_span<Format>(span, [&](Index k, int v) {
+      return floats + v / kPlaneVecs * kSpan * kPanel + k * kStrip / kPlanes + v % kPlaneVecs * kLanes;
+    });
+    multiply_span(x, count, floats, span, bytes, out);
     x += count * kSpan;
   });
 }
@@ -62,8 +68,7 @@ void narrow_span(const float* span, void* out) {
 }
 
 template <int Rows, int Panels>
-__attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel, Prefetcher ahead,
-                                         float* out) {
+NX_INLINE void pair_tile(const uint16_t* x, Span span, int panel, Prefetcher ahead, float* out) {
   using Format = BFloat16Blocks;
   constexpr int kVecs = Panels * kPanelVecs;
   Sums<Rows, Panels> sums;
@@ -85,9 +90,10 @@ __attribute__((noinline)) void pair_tile(const uint16_t* x, Span span, int panel
 
 void multiply_pairs(const void* rows, Index count, const Strip& strip, float* out) {
   const uint16_t* x = static_cast<const uint16_t*>(rows);
-  BFloat16Blocks::for_each_span(strip, [&](const Span& span, Index bytes) {
+  BFloat16Blocks::for_each_span(strip, [&](const Span& span, Index bytes) NX_INLINE_LAMBDA {
     cover<kUnpackingAccumulators>(
-        count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
+        count, span, bytes,
+        [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) NX_INLINE_LAMBDA {
           pair_tile<height, panels>(x + row * kSpan, span, panel, ahead, out + row * kStrip);
         });
     x += count * kSpan;

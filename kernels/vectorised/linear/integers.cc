@@ -90,9 +90,8 @@ struct Int4Tile : Int4Blocks {
 };
 
 template <class Format, int Rows, int Panels>
-__attribute__((noinline)) void tile(const typename Format::Input* __restrict x, const Span& whole, int panel,
-                                    Prefetcher ahead, float* __restrict out) {
-  Span span = whole;
+NX_INLINE void tile(const typename Format::Input* __restrict x, Span span, int panel, Prefetcher ahead,
+                    float* __restrict out) {
   span.data += panel * span.plane;
   for (Index group = 0; group < span.blocks; ++group, ++x, span.skip(Format::kBytes)) {
     ahead.advance(ahead.step);
@@ -108,9 +107,10 @@ __attribute__((noinline)) void tile(const typename Format::Input* __restrict x, 
 template <class Format>
 void multiply(const void* rows, Index count, const Strip& strip, float* out) {
   const auto* x = static_cast<const typename Format::Input*>(rows);
-  Format::for_each_span(strip, [&](const Span& span, Index bytes) {
+  Format::for_each_span(strip, [&](const Span& span, Index bytes) NX_INLINE_LAMBDA {
     cover<Format::kSums>(
-        count, span, bytes, [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) {
+        count, span, bytes,
+        [&](auto height, auto panels, Index row, int panel, Prefetcher ahead) NX_INLINE_LAMBDA {
           tile<Format, height, panels>(x + row * kSpanGroups, span, panel, ahead, out + row * kStrip);
         });
     x += count * kSpanGroups;

@@ -4,17 +4,6 @@
 #include "../formats.h"
 #include "../tiles.h"
 #include "tune.h"
-extern "C" int nx_mode, nx_lead;
-#define PF(a)                                   \
-  do {                                          \
-    auto p_ = reinterpret_cast<const void*>(a); \
-    if (nx_mode == 0)                           \
-      __builtin_prefetch(p_, 0, 0);             \
-    else if (nx_mode == 2)                      \
-      __builtin_prefetch(p_, 0, 2);             \
-    else if (nx_mode == 3)                      \
-      __builtin_prefetch(p_, 0, 3);             \
-  } while (0)
 namespace nxgraph::NX_ISA {
 
 // The rows are first put in the form that suits the matrix, as [spans, rows, span_bytes].
@@ -38,7 +27,8 @@ struct Prefetcher {
   // Fetching a few lines twice costs less than a loop, so `size` may be a constant that is about `step`.
   NX_INLINE void advance(Index size) {
     for (Index at = 0; at < size; at += kLine) {
-      NX_UNROLL for (int n = 0; n < kPlanes; ++n) PF(address + n * plane + at);
+      NX_UNROLL for (int n = 0; n < kPlanes; ++n)
+          __builtin_prefetch(reinterpret_cast<const void*>(address + n * plane + at));
     }
     address += step;
   }
@@ -56,7 +46,7 @@ NX_INLINE void with_constant(Index n, const Visit& visit) {
 template <int Accumulators, class Tile>
 NX_INLINE void cover(Index count, const Span& span, Index bytes, const Tile& tile) {
   constexpr int kMostRows = Accumulators / (kPanelVecs > 1 ? kPanelVecs : 2);
-  const Index kLead = nx_lead;
+  constexpr Index kLead = kPlanes == 1 ? 4096 : NX_LEAD;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(span.data) + kLead;
   if (2 * count * kPanelVecs > Accumulators) ahead += bytes;  // The first tile reads the whole span.
   const float share = float(bytes) / (2 * count * span.blocks);

@@ -2,7 +2,7 @@
 #define NX_LOCALITY 3
 #endif
 #ifndef NX_LEAD
-#define NX_LEAD 4096
+#define NX_LEAD 768
 #endif
 #ifndef NX_UA
 #define NX_UA 5
