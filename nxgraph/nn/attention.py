@@ -178,7 +178,8 @@ def attention(
     local = local_heads(q, k, v, scale=scale, window=window, softcap=softcap, slopes=slopes, score=score)
     if causal and len(local.q) > len(local.k):
         raise Error(f"causal attention needs a key for each query, but has {local.q} and {local.k}")
-    operands, options = (local.q, local.k, local.v, local.slopes), local.options | {"causal": bool(causal)}
+    operands = (local.q, local.k, local.v, local.slopes)
+    options: dict[str, Any] = local.options | {"causal": bool(causal)}
     if local.score_function:
         out = _attend(*operands, score_function=local.score_function, **options)
     else:

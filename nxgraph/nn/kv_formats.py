@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nxgraph.graph import primitives
-from nxgraph.graph.dtypes import DType, float16, float32, int8, int32, uint16
+from nxgraph.graph.dtypes import Array, DType, float16, float32, int8, int32, uint16
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.ops import indexing
 from nxgraph.ops.contraction import einsum
@@ -67,7 +67,8 @@ def _hadamard(x: Tensor) -> Tensor:
     A few channels of a key are much larger than the rest, and would set its scale. Rotating spreads them over
     all channels, and leaves the product with a rotated query as it was.
     """
-    block, matrix = x.shape[-1] & -x.shape[-1], np.ones((1, 1))
+    block = x.shape[-1] & -x.shape[-1]
+    matrix: Array = np.ones((1, 1))
     while len(matrix) < block:
         matrix = np.kron([[1, 1], [1, -1]], matrix)
     blocks = x.astype(float32).reshape(math.prod(x.shape) // block, block)

@@ -160,7 +160,7 @@ class PagedState:
             return self._attend(index, *rest, **node.attrs)
         if node.op == SCORES:
             return self._scores(index, *rest, **node.attrs)
-        return self._weigh(index, *rest, **node.attrs)
+        return self._weigh(index, rest[0], node.attrs["window"])
 
     def _store(self, pool: Pool, entries: Tensor) -> Tensor:
         """Write this step's entries to a token-major pool, and return its buffer."""

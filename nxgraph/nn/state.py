@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Shape
 
 
-class Policy(Protocol):
+class Policy(Hashable, Protocol):
     """Which tokens of a sequence a pool must keep. Pools with equal policies share their block tables."""
 
     @property

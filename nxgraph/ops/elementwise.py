@@ -26,7 +26,8 @@ _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32,
 @op
 def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
     x = tensor(x)
-    if x.dtype is dtype or x.dtype == (dtype := dtypes.canonical(dtype)):
+    dtype = x.dtype if dtype is x.dtype else dtypes.canonical(dtype)  # A pool's uint16 is not canonical.
+    if x.dtype == dtype:
         return x
     if x.partial and x.dtype == dtypes.float32 and dtype in FLOATS:
         narrow = copy.copy(x)

@@ -95,7 +95,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor | None:
     needs_positions = named["window"] or named["slopes"] is not None
     if not has_kernel_for(q, k, v) or (len(q) > len(k) and needs_positions):  # Some would be negative.
         return None
-    format, pages = KVFormat(float32, q.dtype, *k.shape[1:], v.shape[2]), ceil_div(len(k), PAGE_SIZE)
+    format, pages = (
+        KVFormat(float32, q.dtype, k.shape[1], k.shape[2], v.shape[2]),
+        ceil_div(len(k), PAGE_SIZE),
+    )
     pool = ((pages, format.heads, PAGE_SIZE * (format.key_width + format.value_width)), float32)
     named |= {"first_head": tensor(0), "tables": arange(pages)[None]}
     named |= {"positions": arange(len(k) - len(q), len(k)), "slots": arange(len(k))}
