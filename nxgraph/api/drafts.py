@@ -45,7 +45,7 @@ def find(source: Source | None, target_tokenizer: Any) -> Draft:
     if source in _BUILT_IN:
         return str(source)
     folder = Folder.find(source)
-    config = parse_config(folder.config())
+    config = parse_config(folder.config)
     tokenizer = None if target_tokenizer is None else load_tokenizer(folder, config)
     if tokenizer is not None:
         require_same_tokens(tokenizer, target_tokenizer)

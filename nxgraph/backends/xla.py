@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nxgraph.backends import cpu, disk_cache, handlers, pjrt
+from nxgraph.backends.cpu import portable
 from nxgraph.backends.protocol import Bucketing, Buffer, Executable, Platform, PoolMemory
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
@@ -63,8 +64,9 @@ class XlaBackend:
             )
         else:
             memory = PoolMemory.GROWING if on_cpu else PoolMemory.DEVICE
-            target = Target(kind, tp, Rewriter(kind)) if kernels else Target(kind, tp)
-            self.platform = Platform(target, pool_memory=memory)
+            lowerings = kind if kernels else "portable"  # No composite has a lowering for "portable".
+            rewriter = portable.rewriter(lowerings) if on_cpu else Rewriter(lowerings)
+            self.platform = Platform(Target(kind, tp, rewriter), pool_memory=memory)
         self._version = [self._devices.version, _machine(), self._kernels.version if self._kernels else ""]
         self._allocators: dict[Spec, Executable] = {}
 
@@ -107,6 +109,9 @@ class XlaBackend:
             module = lower("allocate", [], [cpu.lowerings.uninitialized(spec)], self.platform.target)
             (self._allocators[spec],) = self.compile([module], keep=False)
         return self._allocators[spec]([])[0]
+
+    def shared(self, spec: Spec) -> tuple[Array, Buffer] | None:
+        return self._devices.shared(spec)
 
     def get(self, buffer: Buffer, rank: int = 0) -> Array:
         return self._devices.get(buffer, rank)

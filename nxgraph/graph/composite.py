@@ -56,7 +56,7 @@ class Composite(Operation, Generic[R]):
             raise mistake(f"nx.composite takes a function, not {definition!r}")
         functools.update_wrapper(self, definition, updated=())
         super().__init__(getattr(definition, "__name__", "composite").lstrip("_").removesuffix("_op"))
-        self._definition, self._elementwise, self._by_size = definition, elementwise, by_size
+        self.definition, self._elementwise, self._by_size = definition, elementwise, by_size
         self._signature = inspect.signature(definition)
         parameters = self._signature.parameters.values()
         if any(p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY) for p in parameters):
@@ -150,7 +150,7 @@ class Composite(Operation, Generic[R]):
         trace = current()
         outer, trace.location = trace.location, None
         try:
-            result = self._definition(**arguments)
+            result = self.definition(**arguments)
         finally:
             trace.location = outer
         results = results_of(result, self.name)
@@ -179,7 +179,7 @@ class Composite(Operation, Generic[R]):
             trace.bodies = outer.bodies
             arguments = {name: placeholder(node.spec) for name, node in zip(names, operands, strict=True)}
             try:
-                result = self._definition(**arguments, **attrs)
+                result = self.definition(**arguments, **attrs)
                 outputs = tuple(x.node for x in results_of(result, self.name))
             except Error:
                 if captured := self._captured_tensor():
@@ -197,9 +197,9 @@ class Composite(Operation, Generic[R]):
 
     def _captured_tensor(self) -> str | None:
         """The name of a tensor that the definition closes over."""
-        if not inspect.isfunction(self._definition):
+        if not inspect.isfunction(self.definition):
             return None
-        variables = inspect.getclosurevars(self._definition).nonlocals
+        variables = inspect.getclosurevars(self.definition).nonlocals
         return next((name for name, value in variables.items() if isinstance(value, Tensor)), None)
 
     def _closure_error(self, what: str) -> Error:

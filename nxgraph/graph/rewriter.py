@@ -17,8 +17,8 @@ class Rewriter:
     """Rewrites the graphs of one model or jitted function for a platform.
 
     `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes, and
-    `finish` runs last. The rewriter keeps each lowering and library as it first found them, so all of a
-    model's buckets agree.
+    `composites` has some to use in place of the platform's. `finish` runs last. The rewriter keeps each
+    lowering and library as it first found them, so all of a model's buckets agree.
     """
 
     def __init__(
@@ -27,10 +27,11 @@ class Rewriter:
         *,
         fuse: Callable[[list[Node], int], list[Node]] | None = None,
         opcodes: Mapping[str, Lowering] | None = None,
+        composites: Mapping[Operation, Lowering] | None = None,
         finish: Callable[[list[Node]], list[Node]] = list,
     ) -> None:
         self.platform, self._fuse, self._opcodes, self._finish = platform, fuse, opcodes or {}, finish
-        self._lowerings: dict[Operation, Lowering | None] = {}
+        self._lowerings: dict[Operation, Lowering | None] = dict(composites or {})
         self._libraries: dict[str, Library] = {}
 
     def __call__(self, outputs: list[Node], tp: int) -> list[Node]:

@@ -11,6 +11,7 @@ WRONG = [
     ("tp", True),
     ("tp", "2"),
     ("dtype", 32),
+    ("kv_dtype", 8),
     ("quantize", True),
     ("draft", False),
     ("max_length", 8.0),
