@@ -9,8 +9,8 @@ import numpy as np
 import nxgraph as nx
 from benchmarks import common, q4_0, results, text
 from benchmarks.tables import table
-from nxgraph.engine.request import log_softmax
 from nxgraph.graph.dtypes import Array
+from nxgraph.nn.sampler import log_softmax
 
 _WINDOW = 512
 # Q4_0 loads a rounded checkpoint. int8 gives it the same head and embedding as int4 has.
