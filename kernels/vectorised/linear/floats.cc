@@ -33,14 +33,21 @@ void multiply_stored(const float* x, Index count, const Strip& strip, float* out
   });
 }
 
+// Inlined beside the other heights, the tallest tile would spill its sums.
+template <int Rows, int Panels>
+__attribute__((noinline)) void widened_tile(const float* x, const float* floats, Index blocks, int panel,
+                                            const Prefetcher& ahead, float* out) {
+  const Span span{reinterpret_cast<const uint8_t*>(floats), kSpan * kPanel * sizeof(float), blocks};
+  tile<Float32Blocks, Rows, Panels, kLine>(x, span, panel, ahead, out);
+}
+
 // `floats` is `span` widened.
 __attribute__((noinline)) void multiply_span(const float* x, Index count, const float* floats,
                                              const Span& span, Index bytes, float* out) {
-  const Span widened{reinterpret_cast<const uint8_t*>(floats), kSpan * kPanel * sizeof(float), span.blocks};
   cover<kAccumulators>(count, span, bytes,
                        [&](auto rows, auto panels, Index row, int panel, Prefetcher ahead) NX_INLINE_LAMBDA {
-                         tile<Float32Blocks, rows, panels, kLine>(x + row * kSpan, widened, panel, ahead,
-                                                                  out + row * kStrip);
+                         widened_tile<rows, panels>(x + row * kSpan, floats, span.blocks, panel, ahead,
+                                                    out + row * kStrip);
                        });
 }
 

@@ -11,7 +11,7 @@
 #define NX_WIDEN 12
 #endif
 #ifndef NX_I8U
-#define NX_I8U "GCC unroll 1"
+#define NX_I8U "GCC unroll 4"
 #endif
 #ifndef NX_I4U
 #define NX_I4U "GCC unroll 1"
