@@ -222,8 +222,8 @@ class Pass {
     const auto mask = [&](int32_t from, int32_t to) {
       for (int32_t i = from; i < to; i += kLanes) {
         const Ints key = lane_numbers() + i;
-        store(scores + i, (key >= int32_t(seen.begin)) & (key < int32_t(seen.end)) ? load(scores + i)
-                                                                                   : splat(-kInfinity));
+        const Ints is_seen = (key >= int32_t(seen.begin)) & (key < int32_t(seen.end));
+        store(scores + i, is_seen ? load(scores + i) : splat(-kInfinity));
       }
     };
     mask(begin, seen.begin);

@@ -18,6 +18,9 @@ from nxgraph.native import library
 INSTRUCTION_SETS = [
     name.decode() for name in itertools.takewhile(bool, map(library().nxgraph_usable_isa, itertools.count()))
 ]
+DOT_PRODUCT_TESTS = "int8 or int4 or bfloat16_compute"
+# These are about how graphs are rewritten, which is the same for every build.
+REWRITE_TESTS = "all_reduce or parallel or stored_weight or splits or fused or defined_by"
 
 
 def python(*arguments, **environment):
@@ -47,13 +50,19 @@ def test_results_do_not_depend_on_the_thread_count(threads):
     assert python(__file__, NXGRAPH_THREADS=str(threads)).split() == [str(threads), digest()]
 
 
+def without_extension(isa):
+    return isa.partition("_")[0].replace("neon", "baseline")
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(kernels().isa)])
 def test_a_lesser_instruction_set(isa):
+    files = [kernel_tests.__file__, packing_tests.__file__]
+    if isa == without_extension(isa) != without_extension(kernels().isa):
+        arguments = [*files, attention_tests.__file__, "-k", f"not ({REWRITE_TESTS})"]
+    else:  # Apart from its dot products, this build is one that other tests cover.
+        arguments = [*files, "-k", f"({DOT_PRODUCT_TESTS}) and not ({REWRITE_TESTS})"]
     check = f"from nxgraph.backends.cpu import kernels; assert kernels().isa == {isa!r}"
-    # An extension such as "avx2_vnni" changes only the linear kernel.
-    modules = [kernel_tests, packing_tests, *([] if "_" in isa else [attention_tests])]
-    tests = f"import pytest; exit(pytest.main(['-xq', *{[module.__file__ for module in modules]!r}]))"
-    python("-c", f"{check}; {tests}", NXGRAPH_ISA=isa)
+    python("-c", f"{check}; import pytest; exit(pytest.main(['-xq', *{arguments!r}]))", NXGRAPH_ISA=isa)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from kernel_programs import Program, normal
+from kernel_programs import Program, normal, run
 
 from nxgraph import nn
 from nxgraph.graph.dtypes import bfloat16
@@ -65,6 +65,27 @@ def test_products_equal_those_of_the_same_values_in_float32(rows):
         for stored in (matrix, matrix.astype(np.float32))
     )
     np.testing.assert_array_equal(ours(x), wide(x))
+
+
+def test_bfloat16_compute_in_every_height_of_tile():
+    """A CPU with a bfloat16 dot product has tiles of its own for this. A head's results are not rounded."""
+    matrix, x = normal(70, 301).astype(bfloat16), normal(100, 301).astype(bfloat16)
+    matrix[::9, ::31] = 0
+
+    def product(x):
+        return run(lambda w, x: [nn.head(w, x, 70)], x, compute="bfloat16", read=lambda _: matrix)[0]
+
+    whole = product(x)
+    np.testing.assert_allclose(whole, x.astype(np.float64) @ matrix.astype(np.float64).T, atol=1e-4)
+    for rows in range(1, 14):
+        np.testing.assert_array_equal(product(x[:rows]), whole[:rows])
+
+
+def test_bfloat16_compute_does_not_truncate_its_inputs():
+    """XLA may skip the rounding of `x * x`. Truncating it instead would lose 0.3% of each sum."""
+    x, ones = normal(3, 4096).astype(bfloat16), np.ones((1, 4096), bfloat16)
+    (sums,) = run(lambda w, x: [nn.head(w, x * x, 1)], x, compute="bfloat16", read=lambda _: ones)
+    np.testing.assert_allclose(sums[:, 0], np.square(x.astype(np.float64)).sum(-1), rtol=5e-4)
 
 
 def test_a_table_of_addresses_keeps_its_weights_alive():
