@@ -70,8 +70,14 @@ void copy_span(const float* span, void* out) { std::memcpy(out, span, kSpan * si
 
 #if defined(NX_BFLOAT16_DOT)
 
+// It rounds, because XLA may keep more precision in a value than its type has.
 void narrow_span(const float* span, void* out) {
-  for (Index k = 0; k < kSpan; ++k) static_cast<uint16_t*>(out)[k] = load<uint32_t>(span + k) >> 16;
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  for (Index k = 0; k < kSpan; k += kLanes) {
+    const Narrow bits =
+        __builtin_convertvector(Words(round_to(Type::kBFloat16, load(span + k))) >> 16, Narrow);
+    std::memcpy(static_cast<uint16_t*>(out) + k, &bits, sizeof bits);
+  }
 }
 
 template <int Rows, int Panels>
