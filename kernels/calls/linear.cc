@@ -1,8 +1,7 @@
-// The custom calls that read packed matrices, and the functions that pack them while weights load.
-#include <vector>
-
-#include "calls.h"
+// The calls in a chain that read packed matrices or apply a norm, and the functions that pack matrices.
+#include "chain.h"
 #include "matrix.h"
+#include "scratch.h"
 
 namespace nxgraph {
 namespace {
@@ -10,7 +9,7 @@ namespace {
 // A program's weights are one operand, a table of their addresses. A call's own begin at entry `at`.
 class Weights {
  public:
-  Weights(const Any& table, Index at) : next_(static_cast<const void* const*>(table.untyped_data()) + at) {}
+  Weights(const Buffer& table, Index at) : next_(static_cast<const void* const*>(table.data) + at) {}
 
   template <class T>
   const T* take() {
@@ -21,37 +20,50 @@ class Weights {
   const void* const* next_;
 };
 
-// The weights are the norm's scale and bias, then each projection's matrix and bias.
-ffi::Error linear(Any table, F32 x, F32 residual, S32 chosen, ffi::RemainingRets outs, Index at, Index norm,
-                  float eps, float offset, Index type, Index result_type, Index activation, Index gated,
-                  Index replicas) {
-  Weights weights(table, at);
-  const Norm first{NormKind(norm), weights.take<float>(), weights.take<float>(), eps, offset, Type(type)};
-  std::vector<Projection> projections(outs.size() + gated);
-  for (size_t i = 0; i < projections.size(); ++i) {
-    float* out = (*outs.get<F32>(gated ? 0 : i))->typed_data();
-    projections[i] = {weights.take<Matrix>(), weights.take<float>(), out, Type(result_type)};
-  }
-  const Index tokens = x.dimensions()[0], depth = x.dimensions().back();
-  const Index inputs = x.element_count() / depth / tokens;
-  const Index rows = chosen.element_count() ? chosen.element_count() / tokens : inputs;
-  Threads threads(replicas);
-  kernels().linear({x.typed_data(), Type(type), tokens, depth, inputs, rows, first, projections.data(),
-                    Index(projections.size()), Activation(activation), gated != 0, optional<float>(residual),
-                    optional<int32_t>(chosen)},
-                   threads);
-  return ffi::Error::Success();
-}
-
-ffi::Error embedding(Any table, S32 ids, ffi::Result<F32> out, Index at, Index type, Index replicas) {
-  const Matrix* matrix = Weights(table, at).take<Matrix>();
-  Threads threads(replicas);
-  kernels().embedding(matrix->exact ? *matrix->exact : *matrix, ids.typed_data(), ids.element_count(),
-                      Type(type), out->typed_data(), threads);
-  return ffi::Error::Success();
+Norm read_norm(Arguments& next) {
+  return {NormKind(next.integer()), nullptr, nullptr, next.real(), next.real(), Type(next.integer())};
 }
 
 }  // namespace
+
+// The weights are the norm's scale and bias, then each projection's matrix and bias.
+void call_linear(Arguments& next, Threads& threads) {
+  const Index at = next.integer();
+  Norm norm = read_norm(next);
+  const Type type = Type(next.integer());
+  const Activation activation = Activation(next.integer());
+  const Index count = next.integer(), gated = next.integer();
+  Weights weights(next.buffer(), at);
+  norm.weight = weights.take<float>();
+  norm.bias = weights.take<float>();
+  const Buffer x = next.buffer(), residual = next.buffer(), chosen = next.buffer();
+  const Scratch<Projection> projections(count);
+  for (Index i = 0; i < count; ++i) {
+    projections[i] = {weights.take<Matrix>(), weights.take<float>(), nullptr, type};
+    if (!gated || i == 0) projections[i].out = next.buffer();
+  }
+  const Index tokens = x.shape[0], inputs = x.size / x.last() / tokens;
+  const Index rows = chosen.size ? chosen.size / tokens : inputs;
+  kernels().linear({x, norm.type, tokens, x.last(), inputs, rows, norm, projections, count, activation,
+                    gated != 0, residual, chosen},
+                   threads);
+}
+
+void call_embedding(Arguments& next, Threads& threads) {
+  const Index at = next.integer();
+  const Type type = Type(next.integer());
+  const Matrix* matrix = Weights(next.buffer(), at).take<Matrix>();
+  const Buffer ids = next.buffer(), out = next.buffer();
+  kernels().embedding(matrix->exact ? *matrix->exact : *matrix, ids, ids.size, type, out, threads);
+}
+
+void call_norm(Arguments& next, Threads& threads) {
+  Norm norm = read_norm(next);
+  const Buffer x = next.buffer();
+  norm.weight = next.buffer();
+  norm.bias = next.buffer();
+  kernels().norm(norm, x, x.size / x.last(), x.last(), next.buffer(), threads);
+}
 
 #pragma GCC visibility push(default)
 
@@ -71,16 +83,6 @@ extern "C" void nxgraph_quantize(const Matrix* from, const Unpacked* to, bool al
   Threads threads(alone ? thread_count : 1);
   kernels().quantize(*from, *to, threads);
 }
-
-// clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_linear, linear, ffi::Ffi::Bind()
-    .Arg<Any>().Arg<F32>().Arg<F32>().Arg<S32>().RemainingRets().Attr<Index>("at")
-    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("type")
-    .Attr<Index>("result_type").Attr<Index>("activation").Attr<Index>("gated").Attr<Index>("replicas"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_embedding, embedding, ffi::Ffi::Bind()
-    .Arg<Any>().Arg<S32>().Ret<F32>().Attr<Index>("at").Attr<Index>("type").Attr<Index>("replicas"));
-// clang-format on
 
 #pragma GCC visibility pop
 

@@ -17,8 +17,8 @@ class Rewriter:
     """Rewrites the graphs of one model or jitted function for a platform.
 
     `fuse` runs first, and may replace patterns by composites. `opcodes` has lowerings for HLO opcodes, and
-    `composites` has some to use in place of the platform's. `finish` runs last. The rewriter keeps each
-    lowering and library as it first found them, so all of a model's buckets agree.
+    `composites` has some to use in place of the platform's. `finish` runs last, on each graph and body.
+    The rewriter keeps each lowering and library as it first found them, so all of a model's buckets agree.
     """
 
     def __init__(
@@ -30,13 +30,13 @@ class Rewriter:
         composites: Mapping[Operation, Lowering] | None = None,
         finish: Callable[[list[Node]], list[Node]] = list,
     ) -> None:
-        self.platform, self._fuse, self._opcodes, self._finish = platform, fuse, opcodes or {}, finish
+        self.platform, self._fuse, self._opcodes, self.finish = platform, fuse, opcodes or {}, finish
         self._lowerings: dict[Operation, Lowering | None] = dict(composites or {})
         self._libraries: dict[str, Library] = {}
 
     def __call__(self, outputs: list[Node], tp: int) -> list[Node]:
         with LoweringTrace(self.platform, tp, self._libraries):
-            return self._finish(_Pass(self).graph(self._fuse(outputs, tp) if self._fuse else outputs))
+            return _Pass(self).graph(self._fuse(outputs, tp) if self._fuse else outputs)
 
     def lowering(self, node: Node) -> Lowering | None:
         if composite := node.composite:
@@ -52,7 +52,7 @@ class _Pass:
         self._bodies: dict[Body, Body] = {}
 
     def graph(self, outputs: Sequence[Node]) -> list[Node]:
-        return transform(outputs, self._visit)
+        return self._rewriter.finish(transform(outputs, self._visit))
 
     def _visit(self, node: Node) -> Node | list[Node] | None:
         lowering = self._rewriter.lowering(node)

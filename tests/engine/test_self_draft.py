@@ -63,11 +63,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "options", [dict(tp=2), dict(quantize="int8"), dict(dtype="bfloat16", kv_tokens=96)], ids=str
-)
+@pytest.mark.parametrize("options", [dict(tp=2), dict(quantize="int8"), dict(dtype="bfloat16")], ids=str)
 def test_drafts_change_nothing_under_other_options(folder, options):
     assert_drafts_change_nothing(folder, **options)
+
+
+def test_drafts_change_nothing_when_pages_run_out(folder):
+    with harness.load(folder, draft=None) as plain, harness.load(folder, draft="self", kv_tokens=96) as model:
+        assert outputs(model) == outputs(plain)
 
 
 def test_a_draft_head_has_exact_logits_at_the_top():

@@ -127,7 +127,7 @@ def test_bodies_and_lowerings_are_rewritten_too():
     outer, lowered = nx.composite(lambda x: (double(x), nn.rms_norm(None, x))), doubling()
     lowered.lowering("cpu")(lambda x: outer(x)[0])
     assert (nx.jit(outer)(X)[0] == 2 * X + 1).all() and (nx.jit(lowered)(X) == 2 * X + 1).all()
-    assert "nxgraph_norm" in nx.jit(outer).lower(X).text()
+    assert "nxgraph_chain" in nx.jit(outer).lower(X).text()
 
 
 @pytest.mark.parametrize("name", ["linear", "add", "rms_norm", "erf", "weight", "input", "constant", "slice"])

@@ -116,7 +116,7 @@ def test_a_decoded_token_reaches_the_experts_weights_only_through_its_choice(ker
     assert readers
     for reader in readers:
         if kernels:
-            assert reader.custom_call_target == "nxgraph_linear"
+            assert reader.custom_call_target == "nxgraph_chain"
             assert re.search(rb"experts = 7\b", reader.backend_config)
         else:
             assert reader.opcode == "gather" and list(reader.shape.dimensions[:2]) == [1, 2]

@@ -78,7 +78,9 @@ def cases():
 
 @pytest.mark.parametrize(("family", "tp"), list(cases()))
 def test_a_family_runs_in_int4_on_both_paths(tmp_path, family, tp):
-    expected = tiny.logits(harness.save(tmp_path, family), PROMPT)
+    # With every expert chosen, rounding cannot send a token to other experts than the reference does.
+    changes = dict(num_local_experts=3, num_experts_per_tok=3) if family == "mixtral" else {}
+    expected = tiny.logits(harness.save(tmp_path, family, **changes), PROMPT)
     with (
         harness.load(tmp_path, quantize="int4", tp=tp) as model,
         harness.load(tmp_path, quantize="int4", tp=tp, kernels=False) as portable,

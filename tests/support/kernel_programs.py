@@ -65,8 +65,11 @@ class Program:
     def work(self):
         """The operations that compute, with kernels under their own names."""
         idle = ("input", "weight", "constant", "reshape", "get-tuple-element")
-        names = [node.attrs.get("target", node.name) for node in self.nodes if node.op not in idle]
-        return [name.replace("nxgraph_", "kernel:") for name in names]
+        names = []
+        for node in (node for node in self.nodes if node.op not in idle):
+            own = [f"kernel:{name}" for name in node.attrs.get("calls", [])]
+            names += own or [node.attrs.get("target", node.name).replace("nxgraph_", "kernel:")]
+        return names
 
 
 def run(function, *arrays, **options):

@@ -7,7 +7,7 @@ namespace nxgraph::NX_ISA {
 namespace {
 
 // From this many rows on, widening a span once is faster than widening it in every tile.
-constexpr Index kRowsToWiden = NX_WIDEN;
+constexpr Index kRowsToWiden = kPlanes == 1 ? 21 : 11;
 
 template <class Format, int Rows, int Panels, Index Prefetched>
 NX_INLINE void tile(const float* x, Span span, int panel, Prefetcher ahead, float* out) {

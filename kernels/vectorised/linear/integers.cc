@@ -47,7 +47,7 @@ struct Int8Tile : Int8Blocks {
   template <int Rows, int Vecs, class Done>
   static NX_INLINE void multiply(const Input* x, const Span& span, const Done& done) {
     Ints sums[Rows][Vecs] = {};
-    _Pragma(NX_I8U) for (size_t k = 0; k < kGroup; k += 2) {
+    _Pragma("GCC unroll 4") for (size_t k = 0; k < kGroup; k += 2) {
       Ints weights[Vecs];
       NX_UNROLL for (int v = 0; v < Vecs; ++v) weights[v] = pairs(span, k, v);
       NX_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -68,7 +68,7 @@ struct Int4Tile : Int4Blocks {
   template <int Rows, int Vecs, class Done>
   static NX_INLINE void multiply(const Input* x, const Span& span, const Done& done) {
     QuadSums sums[Rows][Vecs];
-    _Pragma(NX_I4U) for (size_t k = 0; k < kGroup / 2; k += 4) {
+    _Pragma("GCC unroll 1") for (size_t k = 0; k < kGroup / 2; k += 4) {
       NX_UNROLL for (int half = 0; half < 2; ++half) {
         Bytes values[Vecs];
         NX_UNROLL for (int v = 0; v < Vecs; ++v) {

@@ -8,7 +8,7 @@
 namespace nxgraph::NX_ISA {
 namespace {
 
-constexpr Index kBlockRows = NX_BLOCK;
+constexpr Index kBlockRows = 96;
 
 // Rows that go to one expert. A dense layer has only expert 0.
 struct Block {

@@ -3,7 +3,6 @@
 
 #include "../formats.h"
 #include "../tiles.h"
-#include "tune.h"
 namespace nxgraph::NX_ISA {
 
 // The rows are first put in the form that suits the matrix, as [spans, rows, span_bytes].
@@ -46,7 +45,7 @@ NX_INLINE void with_constant(Index n, const Visit& visit) {
 template <int Accumulators, class Tile>
 NX_INLINE void cover(Index count, const Span& span, Index bytes, const Tile& tile) {
   constexpr int kMostRows = Accumulators / (kPanelVecs > 1 ? kPanelVecs : 2);
-  constexpr Index kLead = kPlanes == 1 ? 4096 : NX_LEAD;
+  constexpr Index kLead = kPlanes == 1 ? 4096 : 768;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(span.data) + kLead;
   if (2 * count * kPanelVecs > Accumulators) ahead += bytes;  // The first tile reads the whole span.
   const float share = float(bytes) / (2 * count * span.blocks);
@@ -65,6 +64,6 @@ NX_INLINE void cover(Index count, const Span& span, Index bytes, const Tile& til
 }
 
 // The sums that a tile may hold if it also unpacks its weights in registers.
-constexpr int kUnpackingAccumulators = kAccumulators > 8 ? kAccumulators * NX_UA / 6 : kAccumulators;
+constexpr int kUnpackingAccumulators = kAccumulators > 8 ? kAccumulators * 5 / 6 : kAccumulators;
 
 }  // namespace nxgraph::NX_ISA

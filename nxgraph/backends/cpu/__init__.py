@@ -4,10 +4,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import attention, linear, lowerings
+from nxgraph.backends.cpu import attention, chains, linear, lowerings
 from nxgraph.backends.cpu.fusion import fuse
+from nxgraph.graph.node import Node
 from nxgraph.graph.rewriter import Rewriter
 from nxgraph.native import library, thread_count
+
+__all__ = ["Kernels", "attention", "kernels", "lowerings"]
+
+
+def _finish(outputs: list[Node]) -> list[Node]:
+    return chains.join(linear.join_tables(outputs))
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Kernels:
     handlers: dict[str, Any]  # by custom call target
 
     def rewriter(self) -> Rewriter:
-        return Rewriter("cpu", fuse=functools.partial(fuse, threads=self.threads), finish=linear.join_tables)
+        return Rewriter("cpu", fuse=functools.partial(fuse, threads=self.threads), finish=_finish)
 
 
 @functools.cache
@@ -31,7 +38,5 @@ def kernels() -> Kernels | None:
         version=loaded.nxgraph_sources_hash().decode(),
         isa=loaded.nxgraph_isa().decode(),
         threads=thread_count(),
-        handlers={
-            target: loaded[target] for target in (*lowerings.TARGETS, *linear.TARGETS, *attention.TARGETS)
-        },
+        handlers={target: loaded[target] for target in lowerings.TARGETS},
     )

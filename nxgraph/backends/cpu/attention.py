@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nxgraph.backends.cpu.calls import TYPES, call_kernel, has_kernel_for, operand, rounded
+from nxgraph.backends.cpu.calls import TYPES, chain_kernel, has_kernel_for, operand, rounded
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import float32, int8, int32
-from nxgraph.graph.node import Node
+from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.nn.attention import attention_op
 from nxgraph.nn.kv_formats import KVFormat
@@ -15,7 +15,6 @@ from nxgraph.ops.shapes import arange
 from nxgraph.util.arithmetic import ceil_div
 
 PAGE_SIZE = 16
-TARGETS = ["nxgraph_attention"]
 
 # These are numbered as in kernels/attention.h and kernels/kernels.h.
 _WHOLE, _SCORES, _VALUES = range(3)
@@ -48,31 +47,24 @@ def fuse_rotary(node: Node, new: dict[Node, Node]) -> Node | None:
     return rotary_attention.deferred(operands, node.attrs | q.attrs, node.type, node.location)
 
 
-def _call(stage: int, q: Tensor, pool: Any, format: KVFormat, **named: Any) -> tuple[Tensor, Tensor]:
+def _call(
+    stage: int, q: Tensor, pool: Tensor | Spec, format: KVFormat, **named: Any
+) -> tuple[Tensor, Tensor]:
     """Call the kernel. `pool` is the buffer that it updates, or the type of one that it only works in."""
-    in_place = isinstance(pool, Tensor)
-    operands = [operand(q), pool if in_place else operand(None)]
+    old, spec = (pool, pool.node.spec) if isinstance(pool, Tensor) else (None, pool)
+    operands = [operand(q), operand(None) if old is None else old]
     operands += [operand(named.get(name)) for name in ("k", "v", "slopes", "cos", "sin")]
     operands += [
         operand(named.get(name), int32)
         for name in ("first_head", "positions", "slots", "tables", "sequences")
     ]
-    attributes = {
-        "stage": stage,
-        "pool_type": _POOL_TYPES[format.dtype],
-        "compute": TYPES[format.compute],
-        "kv_heads": format.heads,
-        "key_size": format.key_width,
-        "value_size": format.value_width,
-        "window": min(int(named["window"] or 0), 1 << 30),
-        "causal": int(named.get("causal", True)),
-        "interleaved": int(bool(named.get("interleaved"))),
-        "scale": float(named.get("scale", 1)),
-        "softcap": float(named.get("softcap") or 0),
-    }
+    numbers: list[float] = [stage, _POOL_TYPES[format.dtype], TYPES[format.compute]]
+    numbers += [format.heads, format.key_width, format.value_width, min(int(named["window"] or 0), 1 << 30)]
+    numbers += [bool(named.get("causal", True)), bool(named.get("interleaved"))]
+    numbers += [float(named.get("scale", 1)), float(named.get("softcap") or 0)]
     row = (1, named["tables"].shape[1] * PAGE_SIZE) if stage == _SCORES else (format.value_width,)
-    types = [((*q.shape[:2], *row), float32), pool]
-    out, written = call_kernel("attention", operands, types, attributes, {1: 1} if in_place else None)
+    types = [Spec((*q.shape[:2], *row), float32), spec]
+    out, written = chain_kernel("attention", numbers, operands, types, None if old is None else {1: 1})
     return out if stage == _SCORES else rounded(out, format.compute), written
 
 
@@ -99,7 +91,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor | None:
         KVFormat(float32, q.dtype, k.shape[1], k.shape[2], v.shape[2]),
         ceil_div(len(k), PAGE_SIZE),
     )
-    pool = ((pages, format.heads, PAGE_SIZE * (format.key_width + format.value_width)), float32)
+    pool = Spec((pages, format.heads, PAGE_SIZE * (format.key_width + format.value_width)), float32)
     named |= {"first_head": tensor(0), "tables": arange(pages)[None]}
     named |= {"positions": arange(len(k) - len(q), len(k)), "slots": arange(len(k))}
     return _call(_WHOLE, q, pool, format, k=k, v=v, **named)[0]

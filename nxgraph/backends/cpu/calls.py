@@ -44,13 +44,20 @@ def has_kernel_for(*arguments: Any) -> bool:
     return library() is not None and not any(isinstance(x, Tensor) and 0 in x.shape for x in arguments)
 
 
-def call_kernel(
+def call_kernel(name: str, operands: Sequence[Tensor], results: list[Any]) -> tuple[Tensor, ...]:
+    """Call a kernel that has a custom call of its own. It shares the cores with the other replicas."""
+    attributes = {"replicas": lowering_trace().replicas}
+    return custom_call(f"nxgraph_{name}", *operands, results=results, attributes=attributes)
+
+
+def chain_kernel(
     name: str,
+    numbers: Sequence[float],
     operands: Sequence[Tensor],
-    results: list[Any],
-    attributes: dict[str, float] | None = None,
+    results: list[Spec],
     aliases: dict[int, int] | None = None,
-) -> tuple[Tensor, ...]:
-    """Call a kernel that shares the cores with the other replicas."""
-    attributes = (attributes or {}) | {"replicas": lowering_trace().replicas}
-    return custom_call(f"nxgraph_{name}", *operands, results=results, attributes=attributes, aliases=aliases)
+) -> list[Tensor]:
+    """Call a kernel that chains.py joins with its neighbours. `aliases` maps results to their operands."""
+    nodes = tuple([x.node for x in operands])
+    call = emit("kernel", nodes, results, name=name, numbers=numbers, aliases=aliases or {})
+    return [Tensor(result) for result in call.results()]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nxgraph.backends.cpu.calls import TYPES, call_kernel, has_kernel_for, operand, rounded
+from nxgraph.backends.cpu.calls import TYPES, chain_kernel, has_kernel_for, operand, rounded
 from nxgraph.backends.cpu.fused import Call, fused_linear
-from nxgraph.backends.cpu.lowerings import norm_attributes
+from nxgraph.backends.cpu.lowerings import norm_numbers
 from nxgraph.graph.dtypes import FLOATS as FLOAT_TYPES
 from nxgraph.graph.dtypes import Array, DType, float32, int32, uint32
 from nxgraph.graph.node import Node, Spec, transform
@@ -20,7 +20,6 @@ from nxgraph.quant.int4 import INT4
 from nxgraph.quant.int8 import INT8, INT8_TABLE
 
 FORMATS = (FLOATS, INT8, INT8_TABLE, INT4)  # the weight formats that the kernels read
-TARGETS = ["nxgraph_linear", "nxgraph_embedding"]
 # These are numbered as in kernels/kernels.h.
 ACTIVATIONS = {"relu": 1, "silu": 2, "gelu": 3, "gelu_new": 4, "gelu_fast": 4, "quick_gelu": 5}
 
@@ -71,11 +70,12 @@ def _linear(
         arrays += [matrix, _vector(layer.get("bias"))]
     chosen, dtype = arguments[0].get("chosen"), arguments[0].get("dtype", float32)
     operands = [Tensor(_table(arrays, packed)), operand(x), operand(residual), operand(chosen, int32)]
-    attributes = norm_attributes(kind, x, **options) | {"result_type": TYPES[dtype], "gated": int(gated)}
-    attributes["activation"] = ACTIVATIONS[activation] if activation else 0
+    numbers = [*norm_numbers(kind, x, **options), TYPES[dtype], ACTIVATIONS[activation] if activation else 0]
     rows, returned = x.shape[:-1] if chosen is None else chosen.shape, arguments[:1] if gated else arguments
-    types = [((*rows, layer["weight"].shape[-2]), float32) for layer in returned]
-    return [rounded(y, dtype) for y in call_kernel("linear", operands, types, attributes)]
+    types = [Spec((*rows, layer["weight"].shape[-2]), float32) for layer in returned]
+    return [
+        rounded(y, dtype) for y in chain_kernel("linear", [*numbers, len(layers), gated], operands, types)
+    ]
 
 
 @embedding_op.lowering("cpu")
@@ -84,26 +84,26 @@ def _embedding(ids: Tensor, width: int, dtype: DType, format: Format, **tensors:
     if not has_kernel_for(ids, *tensors.values()) or format not in (FLOATS, INT8_TABLE) or not is_stored:
         return None
     operands = [Tensor(_table([_packed(tensors | {"format": format}, width)])), operand(ids, int32)]
-    (rows,) = call_kernel("embedding", operands, [((*ids.shape, width), float32)], {"type": TYPES[dtype]})
+    (rows,) = chain_kernel("embedding", [TYPES[dtype]], operands, [Spec((*ids.shape, width), float32)])
     return rounded(rows, dtype)
 
 
 def join_tables(outputs: list[Node]) -> list[Node]:
-    """Give all calls one table of addresses, and each call the place of its own entries as `at`."""
+    """Give all calls one table of addresses, and each call the place of its own entries as its first number."""
     arrays: list[Source | None] = []
     multiplied: list[Source] = []
     joined = _table([])
 
     def visit(node: Node) -> Node | None:
-        if node.op != "custom-call" or node.attrs["target"] not in TARGETS:
+        if node.op != "kernel" or node.attrs["name"] not in ("linear", "embedding"):
             return None
-        own = node.operands[0].attrs["source"]
-        config = f"{{at = {len(arrays)} : i64, {node.attrs['config'].removeprefix('{')}"
+        own, attrs = (
+            node.operands[0].attrs["source"],
+            node.attrs | {"numbers": [len(arrays), *node.attrs["numbers"]]},
+        )
         arrays.extend(own.arrays)
         multiplied.extend(own.matrices)
-        return Node(
-            node.op, (joined, *node.operands[1:]), node.type, node.attrs | {"config": config}, node.location
-        )
+        return Node(node.op, (joined, *node.operands[1:]), node.type, attrs, node.location)
 
     outputs = transform(outputs, visit)
     whole = _table(arrays, multiplied)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nxgraph.backends.cpu.calls import TYPES, call_kernel, has_kernel_for, operand, rounded
+from nxgraph.backends.cpu.calls import TYPES, call_kernel, chain_kernel, has_kernel_for, operand, rounded
 from nxgraph.backends.cpu.fused import spinning_all_reduce
 from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Node, Operation, Spec
@@ -11,15 +11,15 @@ from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.norms import layer_norm_op, rms_norm_op
 from nxgraph.nn.sampler import choose_op, choose_with_margins
 
-TARGETS = [f"nxgraph_{name}" for name in ("norm", "choose", "all_reduce", "empty")]
+TARGETS = [f"nxgraph_{name}" for name in ("chain", "choose", "all_reduce", "empty")]
 NORMS: dict[Operation | None, int] = {rms_norm_op: 1, layer_norm_op: 2}  # numbered as in kernels/kernels.h
 
 _RANK = weight(Rank(), Spec((1,), int32))
 
 
-def norm_attributes(kind: Operation | None, x: Tensor, eps: float = 0, offset: float = 0) -> dict[str, float]:
-    """The attributes of a norm, alone or in front of linear layers."""
-    return {"norm": NORMS.get(kind, 0), "eps": float(eps), "offset": float(offset), "type": TYPES[x.dtype]}
+def norm_numbers(kind: Operation | None, x: Tensor, eps: float = 0, offset: float = 0) -> list[float]:
+    """The numbers that describe a norm, alone or in front of linear layers."""
+    return [NORMS.get(kind, 0), float(eps), float(offset), TYPES[x.dtype]]
 
 
 def _norm(
@@ -28,9 +28,8 @@ def _norm(
     if not has_kernel_for(x):
         return None
     operands = [operand(x), operand(weight), operand(bias)]
-    return rounded(
-        call_kernel("norm", operands, operands[:1], norm_attributes(kind, x, **options))[0], x.dtype
-    )
+    (y,) = chain_kernel("norm", norm_numbers(kind, x, **options), operands, [Spec(x.shape, float32)])
+    return rounded(y, x.dtype)
 
 
 @rms_norm_op.lowering("cpu")

@@ -3,11 +3,12 @@
 import bisect
 from collections import defaultdict, deque
 from collections.abc import Hashable
+from itertools import accumulate
 from statistics import median_low
 
 _SAMPLES = 5  # A median of the latest few ignores a step that compiled or was interrupted.
 _TRUSTED = 2
-_LIFETIME = 256  # rounds, after which times are measured anew
+_LIFETIME = 200  # rounds, after which times are measured anew
 _PRIOR_TRIES = 4
 _DECAY = 0.99
 _MARGINS = (0.15, 0.3, 0.6, 1.2, 2.4)
@@ -45,10 +46,10 @@ class Costs:
     """The seconds that steps take, for one number of sequences of about one length."""
 
     def __init__(self, sequences: int) -> None:
-        self._sequences, self._rounds = sequences, 0
+        self._sequences = sequences
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._seconds: dict[int, float] = {}  # by the step's tokens, with 0 for a draft step
-        self._tokens = self._time = 0.0  # of recent rounds
+        self._rounds = 0
 
     @property
     def known(self) -> bool:
@@ -63,27 +64,22 @@ class Costs:
         """Note the time of a step of the model, or of a draft step if `tokens` is 0."""
         samples = self._samples[tokens]
         samples.append(seconds)
+        self._rounds += tokens > 0
         if len(samples) >= _TRUSTED:
             self._seconds[tokens] = median_low(samples)
 
-    def record_round(self, tokens: float, seconds: float) -> None:
-        self._rounds += 1
-        self._tokens, self._time = 0.9 * self._tokens + tokens, 0.9 * self._time + seconds
-
     @property
-    def rate(self) -> float:
-        """The tokens per second that a draft must beat."""
-        return max(self._sequences / self.step(self._sequences), self._time and self._tokens / self._time)
+    def most_tokens(self) -> int:
+        """Steps grow by one draft per sequence at a time, so that trying a size never costs much."""
+        return max(self._seconds) + self._sequences
 
     @property
     def draft(self) -> float:
-        return self._seconds.get(0) or 0.4 * self.step(self._sequences)
+        return self._seconds.get(0) or 0.4 * self._seconds[self._sequences]
 
-    def step(self, tokens: int) -> float:
-        """The time of a step. Past the nearest size that was timed, each token is taken to add a share."""
-        timed = next(n for n in range(tokens, 0, -1) if n in self._seconds)
-        return self._seconds[timed] * (1 + (tokens - timed) * min(0.1, 1 / timed))
-
-    def extra(self, tokens: int, more: int) -> float:
-        """The time that `more` tokens add to a step of `tokens`."""
-        return max(0, self.step(tokens + more) - self.step(tokens))
+    def steps(self, most: int) -> list[float]:
+        """The time of a step of each size up to `most`. No step takes longer than a larger one."""
+        times = [self._seconds[self._sequences]] * (self._sequences + 1)
+        for tokens in range(self._sequences + 1, most + 1):
+            times.append(self._seconds.get(tokens) or times[-1] * (1 + min(0.1, 1 / tokens)))
+        return list(accumulate(reversed(times), min))[::-1]

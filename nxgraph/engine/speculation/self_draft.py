@@ -4,8 +4,9 @@ A draft token is worth proposing if its chance of being kept is more than the to
 otherwise make in the time that it costs. Both sides of that comparison are measured while generating.
 """
 
+import math
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from nxgraph.engine.batching import next_token_row
@@ -18,8 +19,9 @@ from nxgraph.programs.batch import Batch, Chunk
 from nxgraph.runner import Runner
 
 _PRIOR = 0.8  # the first guess of how often the 4-bit copy agrees with the model
-# Making the copy takes about ten steps. A request pays for it after some tokens, if it has room for more.
-_COPY_AFTER, _COPY_ROOM, _COPY_SEQUENCES = 16, 64, 4
+# Making the copy and compiling the larger step take as long as dozens of steps. That is spent once an answer
+# has this many tokens and room for this many more, or after this many steps in all.
+_START_AFTER, _START_ROOM, _START_STEPS = 16, 96, 1000
 _SHORT_CONTEXT = 512  # Up to this many tokens in all, the length hardly changes a step's time.
 
 
@@ -58,30 +60,34 @@ class SelfDraft(Drafter):
         self._all_costs: dict[tuple[int, int], Costs] = {}
         self._costs = Costs(0)  # of the round under way
         self._drafts: list[_Draft] = []
-        self._draft_steps = 0
+        self._times: list[float] = []  # of the steps that this round may become, by their tokens
+        self._started = False
 
     def propose(self, room: dict[Request, int]) -> dict[Request, list[int]]:
         self._judge_last_round()
-        self._drafts = drafts = [_Draft(request, most, len(request.tokens)) for request, most in room.items()]
-        key = len(drafts), max(sum([draft.start for draft in drafts]), _SHORT_CONTEXT - 1).bit_length()
+        # Drafts stay within the step's bucket. A fuller step is bound by arithmetic, and they would not pay.
+        count, most = len(room), self._runner.programs.buckets.step(max(2, len(room)), 1).num_tokens
+        self._drafts = []
+        if not self._always and (count == most or not self._start(room)):
+            return {}
+        self._drafts = drafts = [_Draft(request, size, len(request.tokens)) for request, size in room.items()]
+        key = count, max(sum([draft.start for draft in drafts]), _SHORT_CONTEXT - 1).bit_length()
         if not (costs := self._all_costs.get(key)) or costs.expired:
-            costs = self._all_costs[key] = Costs(len(drafts))
-        self._costs, self._draft_steps = costs, 0
+            costs = self._all_costs[key] = Costs(count)
+        self._costs = costs
         if costs.known:
-            has_copy = self._prepare_copy()
-            others = [draft for draft in drafts if draft.room and not self._look_up(draft, has_copy)]
-            while has_copy and (others := self._worth_a_step(others)):
+            self._times = costs.steps(most)
+            has_copy = (self._always or 2 * count <= most) and self._prepare_copy()
+            rate = self._rate(has_copy)
+            others = [draft for draft in drafts if draft.room and not self._look_up(draft, rate)]
+            while has_copy and (others := self._worth_a_step(others, rate)):
                 self._draft_step(others)
         return {draft.request: draft.tokens for draft in drafts}
 
     def timed(self, batch: Batch, seconds: float) -> None:
-        drafts, tokens = self._drafts, sum([len(chunk.token_ids) for chunk in batch.chunks])
-        if len(batch.chunks) == len(drafts) and tokens == self._step_tokens():  # No prompt had a part in it.
-            costs = self._costs
-            costs.record(tokens, seconds)
-            if costs.known:
-                gained = sum([1 + draft.expected for draft in drafts])
-                costs.record_round(gained, costs.step(tokens) + self._draft_steps * costs.draft)
+        tokens = sum([len(chunk.token_ids) for chunk in batch.chunks])
+        if len(batch.chunks) == len(self._drafts) and tokens == self._step_tokens():  # It held no prompt.
+            self._costs.record(tokens, seconds)
 
     def forget(self, request: Request) -> None:
         self._lookup.forget(request)
@@ -102,45 +108,69 @@ class SelfDraft(Drafter):
                 for kind in kinds:
                     self._acceptance.record(kind, token == chosen)
 
+    def _start(self, requests: Iterable[Request]) -> bool:
+        self._started = (
+            self._started
+            or self._acceptance.round > _START_STEPS
+            or any(
+                len(r.tokens) - r.prompt_length >= _START_AFTER and r.budget >= _START_ROOM for r in requests
+            )
+        )
+        return self._started
+
     def _prepare_copy(self) -> bool:
-        """Whether the 4-bit copy is ready. If a long answer would repay it, spend a step's time on it."""
+        """Whether the 4-bit copy is ready. If it is not, spend a step's time on it."""
         if not (weights := self._runner.draft_weights):
             return False
-        if not weights.ready and len(self._drafts) <= _COPY_SEQUENCES:
-            requests = [draft.request for draft in self._drafts]
-            if any(
-                len(r.tokens) - r.prompt_length >= _COPY_AFTER and r.budget >= _COPY_ROOM for r in requests
-            ):
-                deadline = time.perf_counter() + self._costs.step(len(requests))
-                while weights.advance() and time.perf_counter() < deadline:
-                    continue
+        deadline = time.perf_counter() + self._times[0]
+        while weights.advance() and time.perf_counter() < deadline:
+            continue
         return weights.ready
 
-    def _look_up(self, draft: _Draft, has_copy: bool) -> bool:
-        """Draft by lookup, unless that promises less than the copy does."""
+    def _chance(self, draft: _Draft) -> float:
+        """The chance that the copy's next token for this draft is kept."""
+        return draft.chance * self._acceptance.chance(draft.kind, _PRIOR)
+
+    def _rate(self, has_copy: bool) -> float:
+        """The tokens per second that a draft must beat: those of the best fixed number of draft steps."""
+        count, times = len(self._drafts), self._times
+        chance = sum(map(self._chance, self._drafts)) / count
+        tokens, best = 0.0, 0.0
+        for steps in range((len(times) - 1) // count if has_copy else 1):
+            tokens += count * chance**steps
+            best = max(best, tokens / (steps * self._costs.draft + times[count * (steps + 1)]))
+        return best
+
+    def _extra(self, more: int) -> float:
+        """The time that `more` draft tokens add to the step, which is infinite if they may not join it."""
+        tokens = self._step_tokens()
+        if tokens + more > min(len(self._times) - 1, self._costs.most_tokens):
+            return math.inf
+        return self._times[tokens + more] - self._times[tokens]
+
+    def _look_up(self, draft: _Draft, rate: float) -> bool:
+        """Draft by lookup, unless that promises fewer than `rate` tokens per second."""
         matched, following = self._lookup.match(draft.request, draft.room)
         if not matched or self._always:
             return False
-        costs, tokens, rate = self._costs, self._step_tokens(), self._costs.rate
+        seconds = self._times[0] / len(self._drafts)  # this request's part of the step
         for n, token in enumerate(following):
-            length = min(matched + n, LONGEST_MATCH)
+            length, extra = min(matched + n, LONGEST_MATCH), self._extra(1)
             chance = self._acceptance.chance(("lookup", length), 0.1 + 0.1 * length)
-            if not draft.room or draft.chance * chance <= rate * costs.extra(tokens + n, 1):
+            if not draft.room or draft.chance * chance <= rate * extra:
                 break
             draft.add(token, chance, ("lookup", length))
-        share = (costs.step(len(self._drafts)) / len(self._drafts)) + costs.extra(tokens, len(draft.tokens))
-        if has_copy and 1 + draft.expected < rate * share:
+            seconds += extra
+        if 1 + draft.expected < rate * seconds:
             draft.tokens, draft.kinds, draft.chance, draft.expected = [], [], 1, 0
         return bool(draft.tokens)
 
-    def _worth_a_step(self, drafts: list[_Draft]) -> list[_Draft]:
+    def _worth_a_step(self, drafts: list[_Draft], rate: float) -> list[_Draft]:
         """The drafts that should gain a token from the copy, with pages for it, or none."""
         if not (drafts := [draft for draft in drafts if len(draft.tokens) < draft.room]):
             return []
-        costs = self._costs
-        gain = sum([draft.chance * self._acceptance.chance(draft.kind, _PRIOR) for draft in drafts])
-        cost = costs.rate * (costs.draft + costs.extra(self._step_tokens(), len(drafts)))
-        if gain <= cost and not (self._always and not self._draft_steps):
+        pays = sum(map(self._chance, drafts)) > rate * (self._costs.draft + self._extra(len(drafts)))
+        if not pays and not (self._always and not drafts[0].tokens):
             return []
         return [
             draft
@@ -169,5 +199,4 @@ class SelfDraft(Drafter):
             index, prior = margin_class(margin)
             kind = (draft.kind, index)
             draft.add(row.token, self._acceptance.chance(kind, prior), kind, draft.kind)
-        self._draft_steps += 1
         self._costs.record(0, time.perf_counter() - start)

@@ -1,6 +1,7 @@
 """Each CPU kernel and fusion against its portable definition, and its independence of rows and chunks."""
 
 import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -175,6 +176,18 @@ def test_a_value_with_another_user_is_not_fused_away():
         return nn.relu(y), y + x, y + y
 
     assert_matches_portable(layer, normal(3, 9), work=["kernel:linear", "activation", "add", "add"])
+
+
+def test_kernels_are_one_custom_call_until_xla_needs_a_result():
+    def layers(w, x, between):
+        for n in range(4):
+            x = between(x + nn.linear(w[n]["b"], nn.relu(nn.linear(w[n]["a"], nn.rms_norm(None, x), 16)), 16))
+        return [x, nn.rms_norm(None, x.reshape(-1, 8))]
+
+    for between, chains in [(lambda x: x, 1), (nx.tanh, 5)]:
+        function = functools.partial(layers, between=between)
+        assert sum(node.op == "custom-call" for node in Program(function, [normal(3, 16)]).nodes) == chains
+        assert_matches_portable(function, normal(3, 16), work=None)
 
 
 def test_parallel_residual():

@@ -1,16 +1,34 @@
-// The custom calls for norms, sampling, the all-reduce and allocation.
-#include "../all_reduce.h"
-#include "calls.h"
+// The kernels as XLA custom calls. The lowerings in nxgraph/backends/cpu/ are the other side of this
+// contract, and are responsible for shapes and types. An optional operand that is absent has no elements.
+#include "all_reduce.h"
+#include "chain.h"
+#include "scratch.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace nxgraph {
 namespace {
 
-ffi::Error norm(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, Index kind, float eps, float offset,
-                Index type, Index replicas) {
-  const Index width = x.dimensions().back();
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using U8 = ffi::Buffer<ffi::U8>;
+
+template <class T, class Buffer>
+const T* optional(const Buffer& buffer) {
+  return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
+}
+
+// The chain's calls find their buffers among its other operands and its results.
+ffi::Error chain(S32 calls, ffi::RemainingArgs operands, ffi::RemainingRets results, Index replicas) {
+  constexpr void (*kCalls[])(Arguments&, Threads&) = {call_linear, call_embedding, call_norm, call_attention};
+  const Scratch<void*> bases(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i) bases[i] = operands.get<Any>(i)->untyped_data();
+  for (size_t i = 0; i < results.size(); ++i)
+    bases[operands.size() + i] = (*results.get<Any>(i))->untyped_data();
+  Arguments next(calls.typed_data(), bases);
   Threads threads(replicas);
-  kernels().norm({NormKind(kind), optional<float>(weight), optional<float>(bias), eps, offset, Type(type)},
-                 x.typed_data(), x.element_count() / width, width, out->typed_data(), threads);
+  for (Index count = next.integer(); count; --count) kCalls[next.integer()](next, threads);
   return ffi::Error::Success();
 }
 
@@ -33,7 +51,7 @@ ffi::Error sum_replicas(ffi::RunId run, F32 x, S32 rank, ffi::Result<F32> out, I
 
 // Leaves its result untouched, so that none of its pages is resident until it is used.
 ffi::Error empty(ffi::Result<Any> result) {
-  use_huge_pages(*result);
+  use_huge_pages(result->untyped_data(), result->size_bytes());
   return ffi::Error::Success();
 }
 
@@ -42,10 +60,8 @@ ffi::Error empty(ffi::Result<Any> result) {
 #pragma GCC visibility push(default)
 
 // clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_norm, norm, ffi::Ffi::Bind()
-    .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>()
-    .Attr<Index>("norm").Attr<float>("eps").Attr<float>("offset").Attr<Index>("type")
-    .Attr<Index>("replicas"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_chain, chain, ffi::Ffi::Bind()
+    .Arg<S32>().RemainingArgs().RemainingRets().Attr<Index>("replicas"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nxgraph_choose, choose, ffi::Ffi::Bind()
     .Arg<U8>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<S32>().RemainingRets().Attr<Index>("replicas"));
