@@ -1,7 +1,6 @@
 """What tensor parallelism promises of whole models, and what routing promises of Mixtral."""
 
 import math
-import re
 
 import harness
 import numpy as np
@@ -109,17 +108,17 @@ def test_a_decoded_token_reaches_the_experts_weights_only_through_its_choice(ker
     step = decode_step(
         plan(harness.config("mixtral", num_local_experts=experts), 2, kernels, quantize=quantize)
     )
+    if kernels:  # Only the linear kernel has the weights, and it reads the strips of the chosen experts.
+        assert not any(experts in spec.shape for spec in step.weights.values())
+        assert "dot" not in [i.opcode for i in instructions(step)]
+        return
     shapes = {i.id: i.shape.dimensions for i in instructions(step) if i.opcode == "parameter"}
     stacks = {id for id, shape in shapes.items() if len(shape) > 2 and shape[0] == experts}
     assert len(stacks) == 2 * 3 * (2 if quantize else 1)
     readers = [i for i in instructions(step) if stacks & set(i.operand_ids)]
     assert readers
     for reader in readers:
-        if kernels:
-            assert reader.custom_call_target == "nxgraph_chain"
-            assert re.search(rb"experts = 7\b", reader.backend_config)
-        else:
-            assert reader.opcode == "gather" and list(reader.shape.dimensions[:2]) == [1, 2]
+        assert reader.opcode == "gather" and list(reader.shape.dimensions[:2]) == [1, 2]
 
 
 @pytest.mark.parametrize("kernels", [True, False])

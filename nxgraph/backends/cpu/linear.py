@@ -89,7 +89,7 @@ def _embedding(ids: Tensor, width: int, dtype: DType, format: Format, **tensors:
 
 
 def join_tables(outputs: list[Node]) -> list[Node]:
-    """Give all calls one table of addresses, and each call the place of its own entries as its first number."""
+    """Give all calls one table of addresses. A call's first number then says where its own entries are."""
     arrays: list[Source | None] = []
     multiplied: list[Source] = []
     joined = _table([])

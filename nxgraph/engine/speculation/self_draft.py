@@ -21,7 +21,7 @@ from nxgraph.runner import Runner
 _PRIOR = 0.8  # the first guess of how often the 4-bit copy agrees with the model
 # Making the copy and compiling the larger step take as long as dozens of steps. That is spent once an answer
 # has this many tokens and room for this many more, or after this many steps in all.
-_START_AFTER, _START_ROOM, _START_STEPS = 16, 96, 1000
+_START_AFTER, _START_ROOM, _START_STEPS = 16, 64, 1000
 _SHORT_CONTEXT = 512  # Up to this many tokens in all, the length hardly changes a step's time.
 
 
