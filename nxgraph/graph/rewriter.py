@@ -82,7 +82,11 @@ class _Pass:
                 new.location = node.location
             return inner._visit(new)
 
-        return transform(results, visit, keep=node.operands)
+        # A lowering may look through a reshape and a conversion. What it finds there is already rewritten.
+        keep = list(node.operands)
+        for operand in keep:
+            keep += operand.operands if operand.op in ("reshape", "convert") else ()
+        return transform(results, visit, keep=keep)
 
     def _checked(self, node: Node, result: Any) -> list[Node]:
         source = f"the {self._rewriter.platform} lowering of {node.name}"
