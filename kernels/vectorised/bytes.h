@@ -10,7 +10,7 @@ using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // `zip<0>` and `zip<1>` each join half of the low and high bytes into 16-bit values. `unzip` reverses that:
 // it takes the low byte of each value, whose high byte must be 0. The halves differ between instruction sets.
-// `look_up` reads a table of 16 bytes, which is repeated to fill its vector.
+// `look_up` reads a table of 16 bytes, which `load_table` repeats to fill a vector.
 #if defined(__AVX512F__)
 
 template <int Half>
@@ -19,6 +19,9 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return Bytes(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
+NX_INLINE Bytes load_table(const uint8_t* from) {
+  return Bytes(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(from)));
+}
 NX_INLINE Bytes look_up(Bytes table, Bytes i) {
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(i)));
 }
@@ -31,6 +34,9 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return Bytes(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
+NX_INLINE Bytes load_table(const uint8_t* from) {
+  return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+}
 NX_INLINE Bytes look_up(Bytes table, Bytes i) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(i)));
 }
@@ -43,6 +49,7 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? _mm_unpackhi_epi8(a, b) : _mm_unpacklo_epi8(a, b));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return Bytes(_mm_packus_epi16(__m128i(a), __m128i(b))); }
+NX_INLINE Bytes load_table(const uint8_t* from) { return load<Bytes>(from); }
 // SSE2 has no such instruction. This serves the one table in use: eight consecutive bytes, then the same
 // with their top bit set.
 NX_INLINE Bytes look_up(Bytes table, Bytes i) { return ((i & 7) + table[0]) | Bytes(Halves(i & 8) << 4); }
@@ -54,6 +61,7 @@ NX_INLINE Words zip(Bytes low, Bytes high) {
   return Words(Half ? vzip2q_u8(low, high) : vzip1q_u8(low, high));
 }
 NX_INLINE Bytes unzip(Halves a, Halves b) { return vuzp1q_u8(Bytes(a), Bytes(b)); }
+NX_INLINE Bytes load_table(const uint8_t* from) { return load<Bytes>(from); }
 NX_INLINE Bytes look_up(Bytes table, Bytes i) { return vqtbl1q_u8(table, i); }
 
 #endif

@@ -97,11 +97,7 @@ struct BFloat16Blocks {
     }
   }
 
-  static NX_INLINE Bytes table(const Span& span) {
-    Words repeated;
-    NX_UNROLL for (int i = 0; i < kLanes; ++i) repeated[i] = load<uint32_t>(span.table + i % 4 * 4);
-    return Bytes(repeated);
-  }
+  static NX_INLINE Bytes table(const Span& span) { return load_table(span.table); }
 
   // Calls visit(pair, words) for both pairs of inputs. Each word holds one output's two weights.
   template <int Vecs, class Visit>

@@ -1,5 +1,6 @@
 // Checks the kernels against scalar arithmetic, for emulators that are too slow for the Python tests.
 // Usage: check_kernels BUILD, where BUILD is the one that `kernels()` must choose.
+// It rounds inputs to integers as a fused multiply-add does, so it does not suit the SSE2 build.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>

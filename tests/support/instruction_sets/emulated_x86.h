@@ -13,6 +13,7 @@
 
 #define SIMDE_NO_INLINE  // Unrolled tiles would otherwise take minutes to compile.
 #include <immintrin.h>
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
@@ -36,6 +37,7 @@
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_maskz_broadcast_i32x4 simde_mm512_maskz_broadcast_i32x4
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
 #define _mm512_packus_epi16 simde_mm512_packus_epi16
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
