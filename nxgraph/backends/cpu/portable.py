@@ -77,7 +77,7 @@ def _comes_from_weight(node: Node) -> bool:
 def _dot(x: Tensor, weight: Tensor, contracting: list[list[int]], batch: list[list[int]]) -> Tensor | None:
     """Lower a product with matrices that are [..., outputs, inputs]."""
     is_matrix = batch[1] == list(range(weight.ndim - 2)) and contracting[1] == [weight.ndim - 1]
-    if not (is_matrix and x.dtype in dtypes.FLOATS and x.size and weight.size):
+    if not (is_matrix and weight.ndim > 1 and x.dtype in dtypes.FLOATS and x.size and weight.size):
         return None
     if not _comes_from_weight(weight.node):
         return None

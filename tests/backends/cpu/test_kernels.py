@@ -81,7 +81,7 @@ def test_every_height_of_tile(storage, rows):
 @pytest.mark.parametrize("storage", STORAGE)
 def test_repeated_last_rows_get_the_result_of_the_first(storage):
     def layers(w, x, residual):
-        return [*block(w, x), nn.linear(w["last"], x, 7) + residual]
+        return [*block(w, x), nn.linear(w["out"], x, 7) + residual]
 
     x, residual = normal(3, 45)[[0, 1, 2, 2, 2, 2]], normal(4, 7)[[0, 1, 2, 2, 3, 3]]
     padded = run(layers, x, residual, storage=storage)
