@@ -25,6 +25,7 @@ class Drafter(Protocol):
 
     def timed(self, batch: Batch, seconds: float) -> None:
         """Hear how long a step took."""
+        return None
 
     def forget(self, request: Request) -> None: ...
 

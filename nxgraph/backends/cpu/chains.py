@@ -87,7 +87,7 @@ def _chain(
                 *x.shape,
             ]
         for value in own:
-            integers += [*place(value), len(shape := _spec(value).shape), *shape]
+            integers += [*place(value), len(_spec(value).shape), *_spec(value).shape]
         read = [first[inner[x]] for x in call.operands if x in inner]
         readers.subtract(read)
         for value in dict.fromkeys(read + own):

@@ -73,7 +73,7 @@ def _as_linear(dot: Node) -> Node | None:
 def _key(node: Node) -> Hashable:
     """Return a key that is equal for nodes that compute the same value."""
     if node.op == "constant":
-        return (node.type, node.attrs["value"].tobytes()) if not node.shape else node
+        return (node.spec, node.attrs["value"].tobytes()) if not node.shape else node
     if not node.operands or not isinstance(node.type, Spec):
         return node
     return node.op, node.operands, node.type, node.body or repr(node.attrs)
