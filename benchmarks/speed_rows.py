@@ -7,6 +7,7 @@ from benchmarks.contestants import Entry
 from nxgraph.cli.workloads import WORKLOADS, Workload
 
 _FLASH: tuple[dict[str, Any], ...] = ({"flash_attention": True}, {"flash_attention": False})
+_ATTENTION: tuple[dict[str, Any], ...] = ({"ATTENTION_BACKEND": "SDPA", "KV_CACHE_PRECISION": "f16"}, {})
 _DRAFTS = tuple({"flash_attention": True, "length": n, "cutoff": p} for n, p in [(3, 0.6), (2, 0), (7, 0.5)])
 
 # A label's first word is its engine, and "no draft" marks the twin of an nxgraph that drafts by default.
@@ -24,9 +25,9 @@ ENTRIES = {
         for kind in ("F16", "BF16", "Q8_0", "Q4_0")
     },
     LLAMA_DRAFT: Entry("llama", {"kind": "F16", "draft": "Q4_0"}, _DRAFTS),
-    "OpenVINO 16-bit": Entry("openvino", {"kind": "fp16"}),
-    "OpenVINO int8": Entry("openvino", {"kind": "int8"}),
-    "OpenVINO int4": Entry("openvino", {"kind": "int4"}),
+    "OpenVINO 16-bit": Entry("openvino", {"kind": "fp16"}, _ATTENTION),
+    "OpenVINO int8": Entry("openvino", {"kind": "int8"}, _ATTENTION),
+    "OpenVINO int4": Entry("openvino", {"kind": "int4"}, _ATTENTION),
     "CTranslate2": Entry("ctranslate", {}),
     "transformers": Entry("pytorch", {}),
 }
@@ -49,7 +50,7 @@ class Row(NamedTuple):
     temperature: float = 0
 
     def settings(self, label: str) -> tuple[dict[str, Any], ...]:
-        """A contestant's settings, the likeliest best first. Flash attention loses only at a long context."""
+        """A contestant's settings, the likeliest best first. A long context favours the other attention."""
         return ENTRIES[label].settings[:: -1 if self.workload == WORKLOADS["long"] else 1]
 
 

@@ -1,5 +1,6 @@
 """OpenVINO GenAI, through `LLMPipeline`."""
 
+import functools
 import subprocess
 import sys
 import time
@@ -51,25 +52,26 @@ def converted(model: str, kind: str) -> Path:
 
 
 class Contestant:
-    def __init__(self, model: str, kind: str, **properties: object) -> None:
+    def __init__(self, model: str, kind: str) -> None:
         import openvino_genai
 
-        folder = converted(model, kind)
-        self._pipeline = openvino_genai.LLMPipeline(
-            folder, "CPU", INFERENCE_NUM_THREADS=THREADS, **properties
+        folder, threads = converted(model, kind), {"INFERENCE_NUM_THREADS": THREADS}
+        self._pipeline = functools.cache(
+            functools.partial(openvino_genai.LLMPipeline, folder, "CPU", **threads)
         )
 
-    def run(self, job: Job) -> Sample:
+    def run(self, job: Job, **properties: str) -> Sample:
         import openvino
         import openvino_genai
 
+        pipeline = self._pipeline(**properties)
         ids = np.array(job.prompts)
         inputs = openvino_genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
         config = openvino_genai.GenerationConfig(max_new_tokens=1 + job.steps, ignore_eos=True)
         if job.temperature:
             config.do_sample, config.temperature, config.rng_seed = True, job.temperature, job.seed
         start = time.perf_counter()
-        results = self._pipeline.generate(inputs, config)
+        results = pipeline.generate(inputs, config)
         end = time.perf_counter()
         steps = [ms / 1000 for ms in results.perf_metrics.raw_metrics.m_new_token_times]
         return Sample(seconds(job, start, steps if job.steps else [end]), results.tokens)
