@@ -14,7 +14,7 @@ from nxgraph.graph import primitives
 from nxgraph.graph.custom_call import custom_call, lowering_trace
 from nxgraph.graph.dtypes import int32, uint8
 from nxgraph.graph.node import Node, Spec, ordered
-from nxgraph.graph.tensor import Tensor
+from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.util.arithmetic import ceil_div
 
 _KERNELS = ["linear", "embedding", "norm", "attention"]  # as in kernels/calls/handlers.cc
@@ -103,7 +103,7 @@ def _chain(
         "nxgraph_chain",
         Tensor(primitives.constant(integers, int32)),
         *(Tensor(new[x]) for x in operands),
-        results=[*map(_spec, results), ((workspace.size * _ALIGNMENT,), uint8)],
+        results=[*(placeholder(_spec(value)) for value in results), ((workspace.size * _ALIGNMENT,), uint8)],
         attributes={"replicas": lowering_trace().replicas},
         aliases=aliases,
     )
