@@ -70,22 +70,23 @@ def build_core(draft: Draft, runner: Runner, options: LoadOptions) -> EngineCore
 
 
 def _can_gain(runner: Runner) -> bool:
-    """Only the CPU kernels have packed matrices, and only they verify several tokens bit for bit as one."""
+    """Whether the model is large enough, and verifies several tokens bit for bit as it computes one."""
     size = sum(shard.nbytes for shards in runner.weights.matrices.values() for shard in shards)
-    return size >= _LEAST_BYTES and runner.programs.is_ragged
+    return size >= _LEAST_BYTES and runner.is_batch_invariant
 
 
 def _with_copy(runner: Runner, options: LoadOptions) -> EngineCore:
     if not runner.weights.matrices:
         raise Error('draft="self" needs linear layers that run on the CPU kernels: try draft="lookup"')
     runner.draft_weights = weights = DraftWeights(runner.weights.matrices)
-    if weights.nbytes > (room := host.available_memory()):
+    room = host.available_memory()
+    while weights.nbytes <= room and weights.advance():
+        continue
+    if not weights.ready:
         raise Error(
             f'draft="self" needs {format_bytes(weights.nbytes)} of memory for its 4-bit weights, and '
             f"{format_bytes(room)} is available{memory.open_models()}"
         )
-    while weights.advance():
-        continue
     core = building.build_core(runner, None, options)
     core.scheduler.drafter = SelfDraft(runner, core.scheduler.cache, always=True)
     return core

@@ -99,7 +99,7 @@ class XlaBackend:
         return executable
 
     def put(self, shards: Sequence[Array]) -> Buffer:
-        # Packed weights are read-only, and stay where they were packed.
+        # A read-only array, such as a table of addresses, is used in place.
         return self._devices.put(shards, copy=any(shard.flags.writeable for shard in shards))
 
     def allocate(self, spec: Spec) -> Buffer:

@@ -55,6 +55,7 @@ class Engine:
 
     def _start_thread(self) -> None:
         self._thread = thread = threading.Thread(target=self._serve, name="nxgraph", daemon=True)
+        _threads.add(thread)
         try:
             thread.start()
         except RuntimeError as error:  # Ctrl-C inside `start` can come out as a lock's error
@@ -158,6 +159,7 @@ class Engine:
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @atexit.register
@@ -165,3 +167,6 @@ def _close_all() -> None:
     """Python must not shut down under a running step."""
     for engine in list(_engines):
         engine.close()
+    for thread in list(_threads):  # One may still be freeing a model that its user has dropped.
+        if thread.is_alive():
+            thread.join()

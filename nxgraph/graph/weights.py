@@ -76,6 +76,11 @@ def cast(array: Array, dtype: DType) -> Array:
     return array.astype(dtype, copy=False)
 
 
+def is_vector(source: Source, spec: Spec) -> bool:
+    """Whether a weight is one of the checkpoint's vectors, such as a bias, and not part of a format."""
+    return len(spec.shape) == 1 and isinstance(source, Derived) and source.function is cast
+
+
 def placed(source: Source, shape: Shape, sharding: Sharding | None, dtype: DType) -> Tensor:
     """The weight that loading makes by sharding `source` and converting it to `dtype`."""
     if sharding:

@@ -45,6 +45,9 @@ class Module:
         libraries = "".join(kernel.library.digest for kernel in self.kernels if kernel.library)
         return hashlib.sha256(self.proto + f"tp={self.tp}{libraries}".encode()).hexdigest()
 
+    def opcodes(self) -> set[str]:
+        return {instruction.opcode for instruction in self.parsed().computations[-1].instructions}
+
     def parsed(self) -> Any:
         """The proto as a message, with each instruction's source line."""
         from nxgraph.hlo.schema import ModuleProto

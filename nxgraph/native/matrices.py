@@ -17,7 +17,7 @@ Array: TypeAlias = npt.NDArray[Any]
 GROUP = 32  # the inputs that share a scale
 _STRIP = 32
 _STORAGES = ["float32", "bfloat16", "float16", "int8", "uint8"]  # by the type of "weight"; uint8 holds int4
-_slabs = Slabs(64 << 20)
+_slabs = Slabs()
 
 
 class _Strided(ctypes.Structure):
@@ -60,7 +60,7 @@ def pack(
     inputs: int,
     *,
     exact: Array | None = None,
-    temporary: bool = False,
+    slabs: Slabs = _slabs,
     alone: bool = False,
 ) -> Array:
     """Copy a matrix's tensors into the bytes that the kernels read. A transposed view is read in place.
@@ -70,8 +70,7 @@ def pack(
     matrix = _describe(tensors, inputs)
     offsets = np.empty(matrix.experts * ceil_div(matrix.outputs, _STRIP) + 1, np.int64)
     _call("measure", matrix, offsets, alone=alone)
-    size = int(offsets[-1])
-    packed = (Slabs(size) if temporary else _slabs).allocate(size)
+    packed = slabs.allocate(int(offsets[-1]))
     _call("pack", matrix, offsets, exact, packed, alone=alone)
     return packed
 

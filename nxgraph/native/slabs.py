@@ -14,7 +14,8 @@ class Slabs:
 
     _ALIGNMENT = 64
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 64 << 20) -> None:
+        """With a `size` of 0, each array has a mapping of its own."""
         self._size = size
         self._lock = threading.Lock()
         self._current: weakref.ref[mmap.mmap] | None = None

@@ -40,7 +40,8 @@ class KVFormat(NamedTuple):
             (k, key_code), (v, value_code) = _quantize(_hadamard(k)), _quantize(v.astype(float32))
             return concatenate([k, key_code, value_code, v], -1)
         entries = concatenate([k, v], -1)
-        if self.dtype == float16 != self.compute:  # An infinite key might only give its token no weight.
+        # An overflow becomes NaN. As an infinity it could go unnoticed, by giving its token a weight of 0.
+        if self.dtype == float16 != self.compute:
             entries = where(abs(entries.astype(float32)) < _FLOAT16_OVERFLOW, entries, math.nan)
         entries = entries.astype(self.dtype)
         return Tensor(primitives.bitcast(entries.node, uint16)) if pool_dtype == uint16 else entries

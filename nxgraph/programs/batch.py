@@ -105,7 +105,7 @@ class StepLayout:
         return slice(self._size - size, self._size)
 
     def pack(self, chunks: Sequence[Chunk]) -> Array:
-        """Padding that is left as zeros is the first token of a sequence, and writes to the scratch page."""
+        """Unless it repeats the last token, padding is zeros, and so writes to the scratch page."""
         # Not numpy: the weights have just swept the CPU's caches, and then each of its calls is slow.
         integers, page, width = array("i", bytes(4 * self._size)), self._page_size, self.table_width
 

@@ -144,7 +144,7 @@ class Programs:
             return self._lower("grow", [pool], [pad(pool, widths)], {})
 
     def for_decoding(self) -> list[Module]:
-        """The programs that decode one sequence greedily. Between them they use every weight."""
+        """The programs that decode one sequence greedily. Between them they use every matrix."""
         if self.is_ragged:
             return [self.decode(self.buckets.step(1, 1))]
         return [self.step(self.buckets.step(1, 1)), self.head(self.buckets.head(1))]

@@ -7,6 +7,7 @@ from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
 from nxgraph.native import matrices
 from nxgraph.native.matrices import GROUP
+from nxgraph.native.slabs import Slabs
 from nxgraph.ops.shapes import concatenate
 from nxgraph.quant.format import Matrix, Tensors
 from nxgraph.quant.int8 import INT8
@@ -35,7 +36,7 @@ class Int4(Standardized):
                 'quantize="int4" needs nxgraph\'s C++ library: install GCC or Clang and reinstall nxgraph, '
                 'or use quantize="int8"'
             )
-        tensors = matrices.quantize(matrices.pack((matrix,), matrix.shape[-1], temporary=True))
+        tensors = matrices.quantize(matrices.pack((matrix,), matrix.shape[-1], slabs=Slabs(0)))
         return tensors if matrix.ndim == 3 else tuple(x[0] for x in tensors)
 
     def standardized(self, tensors: Tensors, inputs: int, dtype: DType) -> Tensor:

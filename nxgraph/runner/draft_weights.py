@@ -10,6 +10,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.graph.recipes import Source
 from nxgraph.native import matrices
+from nxgraph.native.slabs import Slabs
 
 _PAUSE = 0.02  # seconds without a step, after which the cores count as free
 
@@ -32,6 +33,7 @@ class DraftWeights:
         saved = sum(shard.nbytes for _, shards in wider for shard in shards) - self.nbytes
         # The bytes that a draft step reads, relative to a step of the model.
         self.share = 1 - saved / sum(shard.nbytes for shards in originals.values() for shard in shards)
+        self._slabs = Slabs()  # Shared ones would mix the copy with a model that loads meanwhile.
         self._thread: threading.Thread | None = None
 
     @property
@@ -44,8 +46,15 @@ class DraftWeights:
             source, shards = self._pending.pop()
         except IndexError:
             return False
-        self.copies[source] = [_copy(shard, alone) for shard in shards]
+        try:
+            self.copies[source] = [self._copy(shard, alone) for shard in shards]
+        except (MemoryError, OSError):  # The model goes on without the copy, which is then never ready.
+            self._pending, self.copies = [], {}
         return True
+
+    def _copy(self, packed: Array, alone: bool) -> Array:
+        tensors, inputs = matrices.quantize(packed, alone=alone), matrices.shape_of(packed)[-1]
+        return matrices.pack(tensors, inputs, exact=packed, slabs=self._slabs, alone=alone)
 
     def start(self, activity: Activity) -> None:
         """Make the copy on one background thread, whenever no program runs."""
@@ -68,11 +77,6 @@ def _advance_when_free(reference: "weakref.ref[DraftWeights]", activity: Activit
         else:
             del weights  # An unused model is freed like any object.
             time.sleep(_PAUSE)
-
-
-def _copy(packed: Array, alone: bool) -> Array:
-    inputs = matrices.shape_of(packed)[-1]
-    return matrices.pack(matrices.quantize(packed, alone=alone), inputs, exact=packed, alone=alone)
 
 
 def _copy_bytes(packed: Array) -> int:

@@ -15,6 +15,7 @@ from nxgraph.checkpoint.shards import Reader, assemble
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
+from nxgraph.graph.weights import is_vector
 from nxgraph.hlo import Module
 from nxgraph.nn.sampler import token_logprob
 from nxgraph.programs.batch import (
@@ -66,14 +67,22 @@ class Runner:
         self._written: dict[str, Module] = {}  # by name: the modules that loading wrote, until they compile
         self._empty_masks: dict[Spec, Buffer] = {}
         self._greedy_params: tuple[Hashable, Buffer] = (None, None)
+        # Whether a token's result is the same in every bucket, bit for bit. XLA's own products are not.
+        self.is_batch_invariant = programs.is_ragged
         if programs.platform.bucketing is Bucketing.AHEAD_OF_TIME:
             modules = programs.for_generation()
             built = zip(modules, self._build(list(modules.values())), strict=True)
             self._compiled = {(bucket, ()): program for bucket, program in built}
         else:
+            # A norm that is fused away here may be on its own in another program, which must not need the
+            # checkpoint again.
+            vectors = {
+                source: spec for source, spec in programs.model.weights.items() if is_vector(source, spec)
+            }
             for module in programs.for_decoding():
-                self.weights.place(module.weights)
+                self.weights.place(module.weights | vectors)
                 self._written[module.name] = module
+                self.is_batch_invariant = self.is_batch_invariant and "dot" not in module.opcodes()
 
     def run(self, batch: Batch) -> StepOutput:
         return self.launch(batch)()

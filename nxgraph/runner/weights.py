@@ -46,7 +46,7 @@ class WeightStore:
         shards = []
         for rank in range(self._tp):
             addresses = np.array([entry[rank].ctypes.data if entry else 0 for entry in entries], np.uint64)
-            shard = Slabs(addresses.nbytes).allocate(addresses.nbytes).view(np.uint32)
+            shard = Slabs(0).allocate(addresses.nbytes).view(np.uint32)
             shard[:], shard.flags.writeable = addresses.view(np.uint32), False
             # XLA uses an aligned, read-only array in place, and keeps it for as long as a run may read it.
             # The arrays that it points to live as long.

@@ -219,7 +219,7 @@ def test_bad_input_is_refused_before_any_work(model, monkeypatch, prompt, settin
         ({"max_batch": 0}, "max_batch"),
         ({"buckets": [0]}, "bucket"),
         ({"dtype": "int8"}, "dtype"),
-        ({"quantize": "int4"}, "quantize"),
+        ({"quantize": "int3"}, "quantize"),
         ({"tp": 0}, "tp"),
         ({"backend": "tpu"}, "backend"),
     ],

@@ -478,3 +478,11 @@ def test_reading_a_config_leaves_it_as_it_was(tmp_path):
     parsed = loading.read_config(config)
     assert json.dumps(config) == before
     assert loading.read_config(write(tmp_path, **config) / "config.json") == parsed
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int4"}, {"dtype": "bfloat16", "tp": 2}], ids=str)
+def test_a_loaded_model_needs_its_checkpoint_no_more(tmp_path, options):
+    with nx.load(write(tmp_path, weights()), **options) as model:
+        (tmp_path / "model.safetensors").unlink()
+        (token,) = model.generate(IDS, max_new_tokens=1, temperature=0).tokens
+        assert token == model.taps(IDS)["logits"][-1].argmax() and len(model.hidden_states(IDS)) == len(IDS)

@@ -151,11 +151,11 @@ def test_boxes_never_overlap_and_edges_run_down():
 
 
 def test_a_buckets_costs_are_those_of_its_shapes(model):
-    total = cost(model.lower("step_4x64").module.graph)
+    total = cost(model.lower("step_8x64").module.graph)
     matrices = (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) // 2
     attention = 2 * 64 * 32 // 2
-    assert total.flops == 2 * 4 * 2 * (matrices + attention)
-    assert (dict(total.collectives), total.collective_bytes) == ({"all-reduce": 5}, 5 * 4 * 32 * 4)
+    assert total.flops == 2 * 8 * 2 * (matrices + attention)
+    assert (dict(total.collectives), total.collective_bytes) == ({"all-reduce": 5}, 5 * 8 * 32 * 4)
 
 
 def test_model_has_a_row_for_each_bucket_shown(model):

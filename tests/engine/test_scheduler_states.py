@@ -26,6 +26,7 @@ from nxgraph.checkpoint.random import random_tensor
 from nxgraph.engine.cache.pages import SCRATCH
 from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request, SamplingParams
+from nxgraph.engine.scheduler import Drafter
 from nxgraph.engine.speculation.draft_model import DraftModel
 from nxgraph.runner import Runner
 
@@ -56,7 +57,7 @@ def pick(items, which):
     return items[which % len(items)]
 
 
-class Oracle:
+class Oracle(Drafter):
     """Drafts that are right up to a point, so that steps both keep and roll back."""
 
     def __init__(self, alone):

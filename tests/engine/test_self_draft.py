@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import harness
 import numpy as np
@@ -129,6 +130,25 @@ def test_auto_is_the_default_and_leaves_a_small_model_alone(folder, monkeypatch)
 def test_auto_makes_no_copy_that_cannot_pay(folder, any_size, options, expected):
     with harness.load(folder, **options) as model:
         assert state(model) == expected
+
+
+def test_auto_leaves_a_model_alone_whose_rounding_depends_on_the_batch(any_size):
+    @nx.architecture("computed-matrix")
+    def computed(cfg, w, ids, cache):
+        x = nn.embedding(w["table"], ids, 11, 8) @ (0.5 * w.tensor("mix", [8, 8]))
+        return x, lambda x: nn.head(w["table"], x, 11), cache
+
+    with nx.from_config({"model_type": "computed-matrix"}, max_length=16) as model:
+        assert state(model) == (False, False)
+
+
+def test_a_copy_that_runs_out_of_memory_fails_no_request(folder, any_size, monkeypatch):
+    monkeypatch.setattr(DraftWeights, "start", lambda *_: None)
+    with nx.load(folder) as model, nx.load(folder, draft=None) as plain:
+        monkeypatch.setattr(draft_weights.matrices, "quantize", mock.Mock(side_effect=MemoryError))
+        settings = dict(max_new_tokens=100)
+        assert outputs(model, PROMPTS[:1], settings) == outputs(plain, PROMPTS[:1], settings)
+        assert draft_weights.matrices.quantize.call_count == 1
 
 
 def test_self_needs_the_kernels(folder):

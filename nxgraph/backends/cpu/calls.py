@@ -27,7 +27,7 @@ def operand(x: Tensor | None, dtype: DType = float32) -> Tensor:
     if x is None:
         return Tensor(_ABSENT[dtype])
     inner = x.node.operands[0] if x.node.op == "reshape" else x.node
-    if inner.attrs.get("exact") and dtype == float32:
+    if inner.op == "convert" and inner.attrs.get("exact") and dtype == float32:
         return Tensor(inner.operands[0]).reshape(x.shape)
     return x if x.dtype == dtype else x.astype(dtype)
 

@@ -45,14 +45,14 @@ def _is_layer(node: Node) -> bool:
         node.composite in (linear_op, expert_linear_op)
         and node.attrs["format"] in FORMATS
         and _has_stored_parameters(node)
-        and 0 not in node.shape
+        and 0 not in (*node.shape, *node.named["x"].shape)
     )
 
 
 def _fusion_key(layer: Node) -> Hashable:
     """Return a key that is equal for linear layers that can share one kernel call."""
     named = layer.named
-    return named["x"], named.get("chosen"), layer.dtype
+    return named["x"], named.get("chosen"), named["weight"].shape[:-2], layer.dtype
 
 
 def _extended(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[Node]] | None:

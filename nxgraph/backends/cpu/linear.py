@@ -45,7 +45,9 @@ def _packed(arguments: Mapping[str, Any], inputs: int) -> Source:
 
 
 def _vector(x: Tensor | None) -> Source | None:
-    return None if x is None else Derived(cast, (x.node.attrs["source"],), (float32,))
+    """The recipe of a norm's parameter or a bias, which are always float32."""
+    assert x is None or x.dtype == float32
+    return None if x is None else x.node.attrs["source"]
 
 
 def _table(arrays: Sequence[Source | None], multiplied: Sequence[Source] = ()) -> Node:

@@ -190,6 +190,18 @@ def test_kernels_are_one_custom_call_until_xla_needs_a_result():
         assert_matches_portable(function, normal(3, 16), work=None)
 
 
+def test_an_attribute_of_a_users_composite_means_nothing_to_the_kernels():
+    shifted = nx.composite(lambda x, exact=True: x + 1)
+    assert_matches_portable(lambda w, x: [nn.rms_norm(w, shifted(x))], normal(3, 9), work=None)
+
+
+def test_experts_of_different_counts_are_separate_calls():
+    def layers(w, x, chosen):
+        return [nn.expert_linear(w[count], x, chosen, 8, experts=count) for count in (3, 2)]
+
+    assert_matches_portable(layers, normal(4, 20), np.int32([[0, 2], [1, 2], [2, 0], [0, 1]]), work=None)
+
+
 def test_parallel_residual():
     def layer(w, x):
         return [nn.linear(w["a"], x, 9) + nn.gelu(nn.linear(w["b"], x, 9)) + x]

@@ -61,7 +61,8 @@ def test_every_family_generates_the_cpus_tokens(family, tp):
 
 def test_int8(llama):
     with nx.load(llama[0], backend="neuron", tp=2, quantize="int8", **SMALL) as model:
-        assert_same(model.generate(PROMPTS, **GREEDY), on_cpu(llama[0], PROMPTS, tp=2, quantize="int8"))
+        expected = on_cpu(llama[0], PROMPTS, tp=2, quantize="int8", kernels=False)  # which rounds no input
+        assert_same(model.generate(PROMPTS, **GREEDY), expected)
 
 
 def test_bfloat16_is_as_close_as_transformers_own(llama):
