@@ -13,7 +13,6 @@ from nxgraph import backends
 from nxgraph.api.options import BackendName, DeviceOptions
 from nxgraph.backends.host_call import HostCall
 from nxgraph.backends.protocol import Backend, Bucketing, Executable
-from nxgraph.checkpoint.shards import shards
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
 from nxgraph.graph.node import Node, Spec, transform
@@ -22,6 +21,7 @@ from nxgraph.graph.tensor import Tensor, escaped, placeholder
 from nxgraph.graph.trace import Trace, mistake, set_eager_runner, tracing
 from nxgraph.hlo import Module, lower
 from nxgraph.ops import collectives
+from nxgraph.runner.weights import WeightStore
 from nxgraph.util import keywords, tree
 from nxgraph.util.forking import ForkGuard
 from nxgraph.util.validation import whole_number
@@ -149,7 +149,7 @@ class _Compiler:
         else:
             key = (self._options, module.fingerprint)
             executable = _executables.get(key, lambda: backend.compile([module], keep=False)[0])
-        ranks = [backend.put(shards(source, _no_checkpoint, module.tp)) for source in module.weights]
+        ranks = WeightStore(backend, _no_checkpoint).place(module.weights)
         call = HostCall(backend, executable, module.inputs, ranks)
 
         def run(inputs: list[dtypes.Array]) -> Any:

@@ -1,6 +1,8 @@
 """Every private call into jaxlib, which nxgraph uses only to compile and run programs."""
 
+import ctypes
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +61,10 @@ def release_arrays() -> None:
 def devices(kind: str, count: int) -> "Devices":
     if kind == "cpu":
         # A client of our own has as many devices as we ask for, whatever JAX's has.
-        return Devices(_client.make_cpu_client(asynchronous=False, num_devices=count), count)
+        client = _client.make_cpu_client(asynchronous=False, num_devices=count)
+        # A forked child must never free the client, as that joins threads which only the parent has.
+        os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(client)))
+        return Devices(client, count)
     try:
         found = jax.devices("gpu")
     except RuntimeError:

@@ -90,3 +90,7 @@ def test_a_child_is_refused_what_its_parent_started(tp):
 
 def test_a_child_runs_if_its_parent_has_run_nothing():
     run("f = nx.jit(nx.exp)\nin_a_child(lambda: (f(np.ones(2)), nx.from_config(CONFIG).logits([1])))")
+
+
+def test_a_child_exits_cleanly_after_its_parent_has_only_loaded():
+    run("model = nx.from_config(CONFIG | dict(n_embd=768, n_layer=2))\nin_a_child(lambda: None)")

@@ -19,7 +19,7 @@ from nxgraph.backends import disk_cache, pjrt, xla
 
 KEY, OTHER = disk_cache.key("one"), disk_cache.key("other")
 SMALL = CONFIG | dict(num_hidden_layers=1)
-PROGRAMS = 2  # a step and a head
+PROGRAMS = 1  # A short prompt's step and head are one program.
 
 
 @pytest.fixture(autouse=True)
