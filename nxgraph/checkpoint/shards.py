@@ -34,11 +34,6 @@ def _stored_size(source: Source) -> int:
     return sum(math.prod(step.shape) for step in steps(source) if isinstance(step, Stored))
 
 
-def shards(source: Source, read: Reader, tp: int) -> list[Array]:
-    """Evaluate a single recipe, and return one array per device."""
-    return _per_device(_evaluate(source, read, tp, {}), tp)
-
-
 def _per_device(arrays: list[Array], tp: int) -> list[Array]:
     return [np.ascontiguousarray(array).reshape(array.shape) for array in arrays] * (tp // len(arrays))
 
