@@ -20,11 +20,13 @@ def test_partial_runs_merge_and_the_pages_follow(tmp_path):
 
     for model, ours in ("SmolLM2-135M", 1), ("gpt2", 90), ("SmolLM2-135M", 150):
         results.store(tmp_path, "speed", model, "greedy", figures(ours))
+    results.store(tmp_path, "speed", "gpt2", "decode", figures(1))
     page = tmp_path / "pages.md"
     page.write_text("".join(each.read_text() for each in report.PAGES))
     report.refresh(page, tmp_path)
     text = " ".join(page.read_text().split())
-    assert "| SmolLM2-135M | one row, greedy | 150 | 120 | 125 | 100 F16 | 80.0 16-bit |" in text
+    assert "| SmolLM2-135M | one row, greedy | 150 | 120 | 125 | 100 F16 |" in text
+    assert "| gpt2 | one row, no draft | | 120 | | 100 F16 | 80.0 16-bit |" in text
     assert "| gpt2 | one row, greedy | llama.cpp F16 | 0.90x | 1.20x | 0.72x |" in text
     assert "| one row, greedy | 150 | 120 | 100 (llama.cpp F16) | 125 |" in text
 
