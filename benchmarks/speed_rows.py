@@ -50,8 +50,12 @@ class Row(NamedTuple):
     temperature: float = 0
 
     def settings(self, label: str) -> tuple[dict[str, Any], ...]:
-        """A contestant's settings, the likeliest best first. A long context favours the other attention."""
-        return ENTRIES[label].settings[:: -1 if self.workload == WORKLOADS["long"] else 1]
+        """A contestant's settings, the likeliest best first."""
+        entry = ENTRIES[label]
+        if entry.module == "openvino":  # Its SDPA backend wins only on one short row.
+            return entry.settings[:: 1 if self.workload in (None, WORKLOADS["decode"]) else -1]
+        # Flash attention loses only at a long context.
+        return entry.settings[:: -1 if self.workload == WORKLOADS["long"] else 1]
 
 
 _ANSWERS = "nxgraph", LLAMA_DRAFT, "nxgraph no draft", "llama.cpp F16"

@@ -1,5 +1,6 @@
 """How long each feature takes, as a multiple of a baseline's time in the same run."""
 
+import gc
 import statistics
 from pathlib import Path
 
@@ -20,6 +21,8 @@ def measure(model: str, case: Case, rounds: int, seconds: float) -> results.Figu
         while len(samples) <= rounds and sum(map(sum, samples[1:])) < seconds:
             samples.append([])
             for call in calls:
+                if case.collect:
+                    gc.collect()
                 wait_until_idle()  # Another library's threads may still be spinning.
                 samples[-1].append(timed(call))
     return {"ratio": statistics.median(ours / base for ours, base in samples[1:]), "samples": samples[1:]}

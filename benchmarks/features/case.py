@@ -59,3 +59,4 @@ class Case(NamedTuple):
     title: str
     against: str
     prepare: Callable[[Setup], Pair]
+    collect: bool = False  # Calls that make many objects would take turns paying for a full collection.

@@ -94,6 +94,10 @@ CASES = {
     "taps": Case("`taps`, 100 tokens", "`hidden_states`", taps),
     "endings": Case("`score`, 8 endings of a 400-token context", "one ending", endings),
     "quoting": Case('`draft="lookup"`, an answer that quotes its prompt', "`draft=None`", quoting),
-    "load-auto": Case('loading with `draft="auto"`', "`draft=None`", partial(loading, draft="auto")),
-    "load-int4": Case('loading with `quantize="int4"`', "not quantised", partial(loading, quantize="int4")),
+    "load-auto": Case(
+        'loading with `draft="auto"`', "`draft=None`", partial(loading, draft="auto"), collect=True
+    ),
+    "load-int4": Case(
+        'loading with `quantize="int4"`', "not quantised", partial(loading, quantize="int4"), collect=True
+    ),
 }
