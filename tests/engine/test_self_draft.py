@@ -39,7 +39,8 @@ def assert_drafts_change_nothing(folder, **options):
     ):
         batches = harness.record_batches(model)
         assert outputs(model) == outputs(plain)
-        assert len(batches) < 27  # so drafts were accepted
+        # Without drafts, each of the 90 tokens would be one sequence's part in one step.
+        assert sum(len(batch.chunks) for batch in batches) < 80
         for prompt in PROMPTS[:2]:
             assert outputs(model, [prompt], dict(max_new_tokens=30)) == outputs(
                 plain, [prompt], dict(max_new_tokens=30)
