@@ -25,9 +25,9 @@ def _ops() -> dict[str, Callable[..., Tensor]]:
     """Return the operations by name, for Tensor's operators and methods."""
     # This is the only import from `ops` in `graph`. The operations are built on Tensor, so it has to be
     # late: it runs when a method is first called, after every module has loaded.
-    from nxgraph.ops import contraction, elementwise, indexing, reduction, shapes
+    from nxgraph.ops import contraction, elementwise, indexing, reduction, shapes, special
 
-    modules = (elementwise, shapes, indexing, reduction, contraction)
+    modules = (elementwise, shapes, indexing, reduction, contraction, special)
     return {name: value for module in modules for name, value in vars(module).items() if callable(value)}
 
 
@@ -161,6 +161,11 @@ class Tensor:
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         return _ops()["clip"](self, min, max)
 
+    def round(self, decimals: int = 0) -> Tensor:
+        return _ops()["round"](self, decimals)
+
+    __round__ = round
+
     def __pos__(self) -> Tensor:
         return self
 
@@ -181,6 +186,8 @@ class Tensor:
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", reflected=True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", reflected=True)
     __and__ = __rand__ = _operator("bitwise_and")
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
@@ -191,7 +198,7 @@ class Tensor:
     sum, mean, var, prod = _reduction("sum"), _reduction("mean"), _reduction("var"), _reduction("prod")
     max, min, any, all = _reduction("max"), _reduction("min"), _reduction("any"), _reduction("all")
     argmax, argmin = _reduction("argmax"), _reduction("argmin")
-    std, cumsum = _reduction("std"), _reduction("cumsum")
+    std, cumsum, cumprod = _reduction("std"), _reduction("cumsum"), _reduction("cumprod")
 
 
 Operand: TypeAlias = Tensor | Array | float

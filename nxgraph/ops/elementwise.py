@@ -1,6 +1,7 @@
 """Elementwise operations, with numpy's broadcasting."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Literal, ParamSpec, TypeAlias
 
@@ -18,7 +19,7 @@ from nxgraph.ops import collectives
 from nxgraph.ops.broadcasting import broadcast_to, common_shape
 
 P = ParamSpec("P")
-_Kind: TypeAlias = Literal["floats", "numbers", "bits"]
+_Kind: TypeAlias = Literal["floats", "numbers", "integers", "bits"]
 
 _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32, np.float64: dtypes.float32}
 
@@ -68,13 +69,15 @@ def _apply(opcode: str, operands: list[Tensor]) -> Tensor:
     return Tensor(primitives.elementwise(opcode, *nodes), sharding)
 
 
-def _typed(name: str, takes: _Kind, *operands: Operand) -> list[Tensor]:
+def typed(name: str, takes: _Kind, *operands: Operand) -> list[Tensor]:
     """Promote the operands to one type of the kind that the operation `name` takes."""
     tensors = promoted(*operands)
     dtype = tensors[0].dtype
     if takes == "floats" and dtype not in FLOATS:
         return [astype(x, dtypes.float32) for x in tensors]
-    if (takes == "numbers" and dtype == dtypes.bool_) or (takes == "bits" and dtype in FLOATS):
+    if (takes in ("numbers", "integers") and dtype == dtypes.bool_) or (
+        takes in ("bits", "integers") and dtype in FLOATS
+    ):
         raise Error(f"{name} is not defined for {' and '.join(map(str, tensors))}: convert with .astype")
     return tensors
 
@@ -86,14 +89,14 @@ def _named_op(name: str, function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 def _unary(name: str, opcode: str, takes: _Kind = "floats") -> Callable[[Operand], Tensor]:
     def function(x: Operand) -> Tensor:
-        return _apply(opcode, _typed(name, takes, x))
+        return _apply(opcode, typed(name, takes, x))
 
     return _named_op(name, function)
 
 
 def _binary(name: str, opcode: str, takes: _Kind) -> Callable[[Operand, Operand], Tensor]:
     def function(a: Operand, b: Operand) -> Tensor:
-        return _apply(opcode, _typed(name, takes, a, b))
+        return _apply(opcode, typed(name, takes, a, b))
 
     return _named_op(name, function)
 
@@ -162,10 +165,35 @@ def ceil(x: Operand) -> Tensor:
     return _ceil(x) if x.dtype in FLOATS else x
 
 
+def _round_half_to_even(x: Tensor) -> Tensor:
+    magnitude = abs(x)
+    below = floor(magnitude)
+    fraction, is_odd = magnitude - below, floor(below / 2) * 2 != below
+    return sign(x) * where((fraction > 0.5) | ((fraction == 0.5) & is_odd), below + 1, below)
+
+
+@op
+def round(x: Operand, decimals: int = 0) -> Tensor:
+    """Round to the nearest multiple of 10 ** -decimals. A tie goes to the even one."""
+    x = tensor(x)
+    if not isinstance(decimals, int | np.integer) or not -38 <= decimals <= 38:
+        raise Error(f"decimals is a Python integer from -38 to 38, not {decimals!r}")
+    if x.dtype not in FLOATS:
+        if decimals < 0:
+            raise Error(f"cannot round {x} to {decimals} decimals: convert it to floats with .astype")
+        return x
+    wide, scale = x.astype(dtypes.float32), 10.0 ** math.fabs(decimals)
+    if not decimals:
+        return _round_half_to_even(wide).astype(x.dtype)
+    whole = _round_half_to_even(wide * scale if decimals > 0 else wide / scale)
+    rounded = whole / scale if decimals > 0 else whole * scale
+    return where(isfinite(whole), rounded, wide).astype(x.dtype)
+
+
 @op
 def log1p(x: Operand) -> Tensor:
     """log(1 + x). Neuron has no such operation, so near 0 it is the series of 2 atanh(x / (2 + x))."""
-    (x,) = _typed("log1p", "floats", x)
+    (x,) = typed("log1p", "floats", x)
     wide = x.astype(dtypes.float32)
     s = wide / (2 + wide)
     series = 2 * s * (1 + s**2 * (1 / 3 + s**2 * (1 / 5 + s**2 / 7)))
@@ -175,7 +203,7 @@ def log1p(x: Operand) -> Tensor:
 @op
 def expm1(x: Operand) -> Tensor:
     """exp(x) - 1, computed without cancellation near 0."""
-    (x,) = _typed("expm1", "floats", x)
+    (x,) = typed("expm1", "floats", x)
     wide = x.astype(dtypes.float32)
     return (tanh(wide / 2) * (exp(wide) + 1)).astype(x.dtype)
 
@@ -197,7 +225,7 @@ def logical_not(x: Operand) -> Tensor:
 
 @op
 def add(a: Operand, b: Operand) -> Tensor:
-    a, b = _typed("add", "numbers", a, b)
+    a, b = typed("add", "numbers", a, b)
     if not (a.partial or b.partial) or a.sharding or b.sharding:
         return _apply("add", [a, b])
     shape = common_shape(a, b)
@@ -223,14 +251,14 @@ def _zero_where_undefined(result: Tensor, divisor: Operand) -> Tensor:
 
 @op
 def remainder(a: Operand, b: Operand) -> Tensor:
-    x, y = _typed("remainder", "numbers", a, b)
+    x, y = typed("remainder", "numbers", a, b)
     truncated = _apply("remainder", [x, y])  # XLA's has the sign of x, and numpy's that of y.
     return _zero_where_undefined(where(_signs_differ(truncated, y), truncated + y, truncated), b)
 
 
 @op
 def floor_divide(a: Operand, b: Operand) -> Tensor:
-    x, y = _typed("floor_divide", "numbers", a, b)
+    x, y = typed("floor_divide", "numbers", a, b)
     truncated = _apply("remainder", [x, y])
     quotient = _apply("divide", [x - truncated, y])
     if x.dtype in FLOATS:
@@ -252,7 +280,7 @@ def _integer_power(base: Tensor, exponent: Tensor, bits: int) -> Tensor:
 def power(a: Operand, b: Operand) -> Tensor:
     if type(b) is int and b in (2, 3):
         return square(a) * a if b == 3 else square(a)
-    base, exponent = _typed("power", "numbers", a, b)
+    base, exponent = typed("power", "numbers", a, b)
     if base.dtype in FLOATS:
         return _apply("power", [base, exponent])
     largest = int(b if isinstance(b, int | np.integer) else dtypes.limits(base.dtype)[1])
@@ -260,6 +288,38 @@ def power(a: Operand, b: Operand) -> Tensor:
         raise Error(f"{base} has no negative power, as it holds integers: convert with .astype")
     common_shape(base, exponent)  # This raises if they do not broadcast.
     return _integer_power(base, exponent, largest.bit_length())
+
+
+def _shift_factor(shift: Operand, dtype: dtypes.DType, limit: int) -> tuple[Tensor, Tensor]:
+    """Return whether `shift` is in `range(limit)`, and a factor: 2 ** shift where it is, and else 1."""
+    if isinstance(shift, int | np.integer):
+        fits = 0 <= shift < limit
+        return tensor(fits), tensor(np.array(1 << int(shift) if fits else 1).astype(dtype))
+    count = astype(shift, dtype)
+    is_in_range = (count >= 0) & (count < limit)
+    return is_in_range, _integer_power(
+        tensor(2, dtype), where(is_in_range, count, 0), (limit - 1).bit_length()
+    )
+
+
+@op
+def left_shift(a: Operand, b: Operand) -> Tensor:
+    """Compute `a << b` by multiplying, as Neuron is not known to shift. A shift out of range gives 0."""
+    x, y = typed("left_shift", "integers", a, b)
+    common_shape(x, y)  # This raises if they do not broadcast.
+    is_in_range, factor = _shift_factor(b, x.dtype, 8 * x.dtype.itemsize)
+    return where(is_in_range, x * factor, 0)
+
+
+@op
+def right_shift(a: Operand, b: Operand) -> Tensor:
+    """Compute `a >> b` by dividing. A shift out of range leaves only the sign: 0 or -1."""
+    x, y = typed("right_shift", "integers", a, b)
+    common_shape(x, y)
+    is_in_range, factor = _shift_factor(b, x.dtype, dtypes.limits(x.dtype)[1].bit_length())
+    sign_bits = minimum(sign(x), 0)
+    # Inverting a negative number before and after makes the division round down, and not towards 0.
+    return where(is_in_range, _apply("divide", [x ^ sign_bits, factor]), 0) ^ sign_bits
 
 
 @op
@@ -275,7 +335,7 @@ def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> 
 
 @op
 def isfinite(x: Operand) -> Tensor:
-    (x,) = _typed("isfinite", "floats", x)
+    (x,) = typed("isfinite", "floats", x)
     return less_equal(abs(x), dtypes.limits(x.dtype)[1])
 
 

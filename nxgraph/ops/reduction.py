@@ -1,6 +1,7 @@
 """Reductions. Over a split axis they ignore padding, and count each copied entry once."""
 
 import math
+from collections.abc import Callable
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes, primitives
@@ -123,18 +124,30 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
     return _first_extreme(tensor(x), axis, keepdims, "minimum")
 
 
-@op
-def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    """Compute running sums, in log2(n) shifted additions."""
+def _running(
+    x: Operand, axis: int | None, combine: Callable[[Tensor, Tensor], Tensor], identity: int
+) -> Tensor:
+    """Compute running sums or products, in log2(n) steps that each combine the result with a shifted copy."""
     x, axis = shapes.along(x, axis)
     collectives.require_whole(x, [axis], "accumulate")
     size, shift = x.shape[axis], 1
     total = x.astype(dtypes.accumulator(x.dtype))
     while shift < size:
         widths = [(shift if other == axis else 0, 0) for other in range(x.ndim)]
-        total = total + shapes.slice_axis(shapes.pad(total, widths), 0, size, axis)
+        padded = shapes.pad(total, widths, constant_values=identity)
+        total = combine(total, shapes.slice_axis(padded, 0, size, axis))
         shift *= 2
     return total.astype(x.dtype) if x.dtype in FLOATS else total
+
+
+@op
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    return _running(x, axis, elementwise.add, 0)
+
+
+@op
+def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    return _running(x, axis, elementwise.multiply, 1)
 
 
 @op

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes, primitives
-from nxgraph.graph.node import Shape
+from nxgraph.graph.node import Shape, with_size
 from nxgraph.graph.sharding import Sharding, reshaped
 from nxgraph.graph.tensor import Axes, Operand, Tensor, as_shape, axes_of, axis_of, tensor
 from nxgraph.graph.trace import op
@@ -73,6 +73,24 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: npt.DTypeL
     values = range(values.start, values.stop, step)
     count = Tensor(primitives.iota(len(values)))
     return (count if (values.start, step) == (0, 1) else count * step + values.start).astype(dtype)
+
+
+@op
+def eye(N: int, M: int | None = None, k: int = 0, dtype: npt.DTypeLike = "float32") -> Tensor:
+    """Make a matrix of `N` rows and `M` columns, with ones on the diagonal `k` places above the main one."""
+    rows, columns = as_shape((N, N if M is None else M))
+    return (arange(columns) - expand_dims(arange(rows), 1) == k).astype(dtype)
+
+
+@op
+def one_hot(x: Operand, num_classes: int, *, dtype: npt.DTypeLike = "float32", axis: int = -1) -> Tensor:
+    """Add an axis that is 1 at each index in `x`. An index out of range gives zeros, as in JAX."""
+    x = tensor(x)
+    if x.dtype not in dtypes.INTEGERS or not isinstance(num_classes, int | np.integer) or num_classes < 0:
+        raise Error(f"one_hot takes integers and a number of classes, not {x} and {num_classes!r}")
+    axis = axis_of(x, axis, extra=1)
+    classes = arange(num_classes).reshape(num_classes, *[1] * (x.ndim - axis))
+    return (expand_dims(x.astype(dtypes.int32), axis) == classes).astype(dtype)
 
 
 @op
@@ -203,14 +221,56 @@ def chunk(x: Operand, parts: int, axis: int = -1) -> list[Tensor]:
     return [slice_axis(x, part * size, (part + 1) * size, axis) for part in range(parts)]
 
 
+def _integers(values: int | Sequence[int]) -> list[int] | None:
+    """Return one Python integer or several as a list, and anything else as None."""
+    items = values if isinstance(values, Sequence) else [values]
+    return [int(n) for n in items] if all(isinstance(n, int | np.integer) for n in items) else None
+
+
+@op
+def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    x, shifts = tensor(x), _integers(shift)
+    if shifts is None:
+        raise Error(f"roll shifts by Python integers, not {shift!r}: for a traced shift, use nx.take")
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shifts, 0), x.shape)
+    axes = [axis_of(x, each) for each in (axis if isinstance(axis, Sequence) else [axis])]
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise Error(f"cannot roll {x} by {shift} along {axis}: give one shift, or one for each axis")
+    for count, each in np.broadcast(shifts, axes):
+        size = x.shape[each]
+        if cut := -int(count) % max(size, 1):
+            collectives.require_whole(x, [each], "roll")
+            x = concatenate([slice_axis(x, cut, size, int(each)), slice_axis(x, 0, cut, int(each))], each)
+    return x
+
+
+def _copied(x: Tensor, count: int, axis: int, *, each_entry: bool) -> Tensor:
+    """Make an axis `count` times as long, by repeating each entry or else the whole axis."""
+    new_axis = axis + each_entry
+    spread = expand_dims(x, new_axis)
+    copies = broadcast_to(spread, with_size(spread.shape, new_axis, count))
+    return reshape(copies, with_size(x.shape, axis, x.shape[axis] * count))
+
+
 @op
 def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
     x, axis = along(x, axis)
     if not isinstance(repeats, int | np.integer) or repeats < 0:
         raise Error(f"cannot repeat {x} {repeats!r} times")
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    copies = broadcast_to(expand_dims(x, axis + 1), (*before, size, repeats, *after))
-    return reshape(copies, (*before, size * repeats, *after))
+    return _copied(x, repeats, axis, each_entry=True)
+
+
+@op
+def tile(x: Operand, reps: int | Sequence[int]) -> Tensor:
+    x, counts = tensor(x), _integers(reps)
+    if counts is None or any(count < 0 for count in counts):
+        raise Error(f"cannot tile {x} {reps!r} times")
+    while x.ndim < len(counts):
+        x = expand_dims(x, 0)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = x if count == 1 else _copied(x, count, axis, each_entry=False)
+    return x
 
 
 @op

@@ -11,8 +11,8 @@ import nxgraph as nx
 
 # These move entries along an axis, so they may refuse a split one. The rest take any one split operand.
 MAY_REFUSE = {
-    *("reshape", "flip", "concatenate", "chunk", "pad", "cumsum", "scatter"),
-    *("basic_indexing", "advanced_indexing"),
+    *("reshape", "flip", "concatenate", "chunk", "pad", "cumsum", "cumprod", "scatter"),
+    *("roll", "solve_triangular", "basic_indexing", "advanced_indexing"),
 }
 
 
@@ -47,7 +47,9 @@ def some_split(array, tp, random):
     return Poisoned(array, axis, splits[random.integers(3)], tp)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("zeros", "ones", "full", "arange")])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("zeros", "ones", "full", "arange", "eye")]
+)
 def test_split_operands_give_the_same_result(name):
     """The calls take turns at tp 2, 3 and 4, with one operand split, or at times several."""
     random, function = np.random.default_rng(zlib.crc32(name.encode())), CASES[name].function
@@ -75,10 +77,10 @@ def test_split_operands_give_the_same_result(name):
 
 
 @pytest.mark.parametrize("dtype", dict.fromkeys(INTEGERS), ids=str)
-@pytest.mark.parametrize("name", ["floor_divide", "remainder", "power"])
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "power", "left_shift", "right_shift"])
 def test_integer_arithmetic_equals_numpy_at_the_extremes(name, dtype):
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    values = [least, -7, -2, -1, 0, 1, 2, 3, 32, 63, 64, 65, 200, 2**30 + 1, most]
+    values = [least, -7, -2, -1, 0, 1, 2, 3, 6, 7, 8, 30, 31, 32, 63, 64, 65, 200, 2**30 + 1, most]
     x = np.array([n for n in values if least <= n <= most], dtype)
     y = x[x >= 0] if name == "power" else x
     x, function = np.tile(x, 500)[:, None], getattr(nx, name)

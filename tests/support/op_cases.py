@@ -5,6 +5,7 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+import scipy.special
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -133,12 +134,15 @@ case("rsqrt", lambda x: 1 / np.sqrt(x), 3)(unary(REALS))
 case("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3)(unary(REALS))
 case("erf", np.vectorize(math.erf, otypes=[float]), 3)(unary(REALS))
 case("abs sign negative square floor ceil", count=3)(unary(NUMBERS))
+case("softplus", lambda x: np.logaddexp(x, 0), 3)(unary(REALS))
+case("round")(lambda d: call(d.array(NUMBERS, empty=True), d.of(0, 0, 1)))
 case("invert", count=3)(unary(BITS))
 case("logical_not asarray zeros_like ones_like", count=3)(unary(ANY))
 case("add subtract multiply maximum minimum", count=4)(binary(NUMBERS))
 case("equal not_equal less less_equal greater greater_equal logical_and logical_or", count=3)(binary(ANY))
 case("bitwise_and bitwise_or bitwise_xor", count=3)(binary(BITS))
-case("divide", count=4)(binary(REALS))
+case("left_shift right_shift", count=4)(binary(INTEGERS))
+case("divide logaddexp", count=4)(binary(REALS))
 case("remainder floor_divide")(binary(NUMBERS, finite=True))
 case("power")(binary(REALS, finite=True, second=np.abs))
 case("outer", count=3)(lambda d: call(d.array([nx.float32]), d.array([nx.float32], (d.int(1, 5),))))
@@ -147,6 +151,8 @@ case("zeros ones", count=2)(lambda d: call(d.shape(empty=True), dtype=d.of(*ANY)
 case("full", count=3)(lambda d: call(d.shape(), fill_value=d.of(1, 2.5), dtype=d.of(*ANY)))
 case("full_like", count=3)(lambda d: call(d.array(), 3))
 case("arange", count=4)(lambda d: call(d.int(-5, 5), d.int(-9, 9), d.of(1, 2, -1, -3)))
+case("eye", count=4)(lambda d: call(d.int(0, 4), d.of(None, d.int(0, 4)), k=d.int(-2, 2), dtype=d.of(*ANY)))
+case("tile")(lambda d: call(d.array(empty=True), d.of(d.int(0, 3), (d.int(1, 3), 2), (2, 1, 1, d.int(1, 2)))))
 case("tril triu", count=3)(lambda d: call(d.array(least=2), k=d.int(-2, 2)))
 case("replicate", lambda x: x, 3)(unary(ANY))
 case("tap", lambda x: x, 1, lambda x: nx.tap("x", x))(unary(ANY))
@@ -194,9 +200,37 @@ def _(d):
     return call(x := d.array(least=1), axis=d.of(None, d.axis(x), d.axis(x)), keepdims=d.of(True, False))
 
 
-@case("cumsum", count=4)
+@case("cumsum cumprod", count=4)
 def _(d):
     return call(x := d.array(least=1), axis=d.of(None, d.axis(x), d.axis(x)))
+
+
+@case("logsumexp", scipy.special.logsumexp)
+def _(d):
+    return call(x := d.array(REALS, least=1), axis=d.axes(x), keepdims=d.of(True, False))
+
+
+def _one_hot(x, num_classes, dtype, axis):
+    return np.moveaxis(x[..., None] == np.arange(num_classes), -1, axis).astype(dtype)
+
+
+@case("one_hot", _one_hot)
+def _(d):
+    return call(x := d.array(INTEGERS, empty=True), d.int(0, 9), dtype=d.of(*ANY), axis=d.axis(x, extra=1))
+
+
+def _solve_triangular(a, b, lower, unit_diagonal):
+    a = np.tril(a) if lower else np.triu(a)
+    return np.linalg.solve(np.where(np.eye(a.shape[-1]) * unit_diagonal, 1, a), b)
+
+
+@case("solve_triangular", _solve_triangular, 9)
+def _(d):
+    batch, size = d.shape()[:2], d.int(1, 7)
+    a = d.array(FLOATS, (*batch, size, size), finite=True)
+    a = np.where(np.eye(size), d.of(-2, 4), a / 4).astype(a.dtype)
+    b = d.array([a.dtype], d.of((size,), *[(*d.smaller(batch), size, d.int(1, 3))] * 3), finite=True)
+    return call(a, b, lower=d.of(True, False), unit_diagonal=d.of(True, False))
 
 
 def _top_k(x, k):
@@ -248,6 +282,12 @@ def _(d):
 @case("flip", count=4)
 def _(d):
     return call(x := d.array(), d.axes(x))
+
+
+@case("roll")
+def _(d):
+    x, shifts = d.array(least=1, empty=True), (d.int(-9, 9), d.int(-9, 9))
+    return call(x, d.of(shifts[0], shifts), axis=d.of(None, d.axis(x), d.axis(x), (d.axis(x), d.axis(x))))
 
 
 @case("concatenate")
@@ -352,7 +392,7 @@ def assert_equals_reference(name, call, result):
     for got, wanted in zip(tree.leaves(result), map(np.asarray, expected), strict=True):
         narrow = {"float64": floats[0], "int64": nx.int32, "uint64": np.dtype("uint32")}
         dtype, note = narrow.get(wanted.dtype.name, wanted.dtype), f"{name}: {call}"
-        if name in ("sum", "cumsum") and call.arrays[0].dtype == "uint8":
+        if name in ("sum", "cumsum", "cumprod") and call.arrays[0].dtype == "uint8":
             dtype = nx.int32
         assert (got.shape, got.dtype) == (wanted.shape, dtype), note
         bound = TOLERANCE.get(dtype, 0)
