@@ -8,6 +8,8 @@ from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
 from nxgraph.nn.recurrent import causal_conv
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
+from nxgraph.ops.shapes import one_hot
+from nxgraph.ops.special import logsumexp, softplus
 
 __all__ = [
     "Cache",
@@ -22,6 +24,8 @@ __all__ = [
     "layer_norm",
     "linear",
     "log_softmax",
+    "logsumexp",
+    "one_hot",
     "relu",
     "rms_norm",
     "rotary",
@@ -31,4 +35,5 @@ __all__ = [
     "silu",
     "soft_cap",
     "softmax",
+    "softplus",
 ]

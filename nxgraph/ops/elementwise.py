@@ -317,9 +317,13 @@ def right_shift(a: Operand, b: Operand) -> Tensor:
     x, y = typed("right_shift", "integers", a, b)
     common_shape(x, y)
     is_in_range, factor = _shift_factor(b, x.dtype, dtypes.limits(x.dtype)[1].bit_length())
-    sign_bits = minimum(sign(x), 0)
     # Inverting a negative number before and after makes the division round down, and not towards 0.
-    return where(is_in_range, _apply("divide", [x ^ sign_bits, factor]), 0) ^ sign_bits
+    sign_bits = minimum(sign(x), 0)
+    bits = x ^ sign_bits
+    # Neuron may divide in float32, which holds each half of the bits exactly.
+    low = bits & (2 ** (4 * x.dtype.itemsize) - 1)
+    shifted = _apply("divide", [bits ^ low, factor]) | _apply("divide", [low, factor])
+    return where(is_in_range, shifted, 0) ^ sign_bits
 
 
 @op
