@@ -3,12 +3,18 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import Attended, Rotate, head_dim, qkv, rotary
+from .common import Attended, Mlp, Names, decoder, layer_types, qkv, rotary
+
+MIXERS = {"full_attention": "self_attn", "conv": "conv"}
 
 
-def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, rotate: Rotate) -> Attended:
-    q, k, v = qkv(cfg, w, x, bias=False)
-    q, k = nn.rms_norm(w["q_layernorm"], q, cfg.norm_eps), nn.rms_norm(w["k_layernorm"], k, cfg.norm_eps)
+def norm(cfg: Config, w: Weights, x: Tensor) -> Tensor:
+    return nn.rms_norm(w, x, cfg.norm_eps)
+
+
+def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> Attended:
+    (q, k, v), rotate = qkv(cfg, w, x, bias=False), rotary(cfg, cache)
+    q, k = norm(cfg, w["q_layernorm"], q), norm(cfg, w["k_layernorm"], k)
     out, cache = cache.attend(rotate(q), rotate(k), v)
     return nn.linear(w["out_proj"], out.flatten(1), cfg.hidden_size), cache
 
@@ -19,37 +25,32 @@ def short_conv(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> Attended:
     return nn.linear(w["out_proj"], out_gate * x, cfg.hidden_size, bias=cfg.conv_bias), cache
 
 
-def mlp_width(cfg: Config) -> int:
-    if not cfg.block_auto_adjust_ff_dim:
-        return int(cfg.intermediate_size)
-    width = int(2 * cfg.intermediate_size / 3)
-    if cfg.block_ffn_dim_multiplier is None:
-        return width
-    width = int(cfg.block_ffn_dim_multiplier * width)
-    return int(width + -width % cfg.block_multiple_of)
+def mixer(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:
+    return (short_conv if cfg.layer_types[n] == "conv" else attention)(cfg, w, x, cache)
 
 
-def mlp(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    gate, up = (nn.linear(w[name], x, nx.split(mlp_width(cfg))) for name in ("w1", "w3"))
+def swiglu(w: Weights, x: Tensor, width: int) -> Tensor:
+    gate, up = (nn.linear(w[name], x, nx.split(width)) for name in ("w1", "w3"))
     return nn.linear(w["w2"], nn.silu(gate) * up, x.shape[-1])
 
 
+def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
+    width = cfg.intermediate_size
+    if cfg.block_auto_adjust_ff_dim:
+        width = int(2 * width / 3)
+        if cfg.block_ffn_dim_multiplier is not None:
+            width = int(cfg.block_ffn_dim_multiplier * width)
+            width += -width % cfg.block_multiple_of
+    return swiglu(w, x, width)
+
+
 @nx.architecture("lfm2")
-def lfm2(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    if unknown := set(cfg.layer_types) - {"full_attention", "conv"}:
-        raise nx.Error(f"layer_types holds {min(unknown)!r}: only full_attention and conv are supported")
-    table, head = w.tied("model.embed_tokens", "lm_head", cfg.tie_word_embeddings)
-    x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
-    rotate = rotary(cfg, cache, head_dim(cfg))
-    for n, kind in enumerate(cfg.layer_types):
-        layer = w["model.layers"][n]
-        normed = nn.rms_norm(layer["operator_norm"], x, cfg.norm_eps)
-        if kind == "conv":
-            out, cache = short_conv(cfg, layer["conv"], normed, cache)
-        else:
-            out, cache = attention(cfg, layer["self_attn"], normed, cache, rotate)
-        x = x + out
-        x = x + mlp(cfg, layer["feed_forward"], nn.rms_norm(layer["ffn_norm"], x, cfg.norm_eps))
-        nx.tap(layer.path, x)
-    x = nn.rms_norm(w["model.embedding_norm"], x, cfg.norm_eps)
-    return x, lambda x: nn.head(head, x, cfg.vocab_size), cache
+def lfm2(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache, mlp: Mlp = mlp) -> nx.Forward:
+    names = Names(
+        final_norm="model.embedding_norm",
+        attention_norm="operator_norm",
+        attention=[MIXERS[kind] for kind in layer_types(cfg, *MIXERS)],
+        mlp_norm="ffn_norm",
+        mlp="feed_forward",
+    )
+    return decoder(cfg, w, ids, cache, mixer, mlp, norm=norm, names=names)

@@ -1,11 +1,11 @@
-"""Llama, and the decoder loop that its variants share."""
+"""Llama."""
 
 from collections.abc import Callable, Sequence
 
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import Attended, Attention, Mlp, Rotate, gated, head_dim, qkv, rotary
+from .common import Attended, Rotate, decoder, gated, head_dim, qkv, rotary
 
 
 def attention(
@@ -27,21 +27,15 @@ def llama(
     w: Weights,
     ids: Tensor,
     cache: nn.Cache,
-    attention: Attention = attention,
-    mlp: Mlp = mlp,
+    attention: Callable[[Config, Weights, Tensor, nn.Cache, Rotate, int | None], Attended] = attention,
+    mlp: Callable[[Config, Weights, Tensor], Tensor] = mlp,
     windows: Sequence[int | None] | None = None,
     rotary: Callable[[Config, nn.Cache, int], Rotate] = rotary,
 ) -> nx.Forward:
-    """Run Llama. A variant passes its own `attention`, `mlp` or `rotary`, and each layer's window."""
-    table, head = w.tied("model.embed_tokens", "lm_head", cfg.tie_word_embeddings)
-    x = nn.embedding(table, ids, nx.split(cfg.vocab_size), cfg.hidden_size)
-    rotate = rotary(cfg, cache, head_dim(cfg))
-    for n, window in enumerate(windows or [None] * cfg.num_hidden_layers):
-        layer = w["model.layers"][n]
-        normed = nn.rms_norm(layer["input_layernorm"], x, cfg.rms_norm_eps)
-        out, cache = attention(cfg, layer["self_attn"], normed, cache, rotate, window)
-        x = x + out
-        x = x + mlp(cfg, layer, nn.rms_norm(layer["post_attention_layernorm"], x, cfg.rms_norm_eps))
-        nx.tap(layer.path, x)
-    x = nn.rms_norm(w["model.norm"], x, cfg.rms_norm_eps)
-    return x, lambda x: nn.head(head, x, cfg.vocab_size), cache
+    """Run Llama. A variant whose layers are all alike passes its own `attention`, `mlp` or `rotary`."""
+    rotate, layers = rotary(cfg, cache, head_dim(cfg)), w["model.layers"]
+
+    def attend(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:
+        return attention(cfg, w, x, cache, rotate, windows[n] if windows else None)
+
+    return decoder(cfg, w, ids, cache, attend, lambda cfg, _, x, n: mlp(cfg, layers[n], x))

@@ -1,5 +1,7 @@
 """A checkpoint's tensors, under the names that a model declares."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,19 @@ class Checkpoint:
 
     def key(self, name: str) -> str | None:
         return next((key for key in self.spellings(name) if key in self.headers), None)
+
+    @cached_property
+    def _paths(self) -> set[str]:
+        """Every key, and every module above one."""
+        keys = (key.split(".") for key in self.headers)
+        return {".".join(parts[: n + 1]) for parts in keys for n in range(len(parts))}
+
+    def find(self, names: Sequence[str]) -> str | None:
+        """The name that is in the checkpoint under its most preferred spelling."""
+        found = [
+            (n, name) for name in names for n, key in enumerate(self.spellings(name)) if key in self._paths
+        ]
+        return min(found, key=lambda pair: pair[0])[1] if found else None
 
     def spec(self, name: str) -> Spec | None:
         header = self.headers.get(self.key(name) or "")

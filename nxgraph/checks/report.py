@@ -16,6 +16,10 @@ class Comparison:
         return self.error <= self.tolerance
 
 
+def _is_layer(name: str) -> bool:
+    return name.rpartition(".")[2].isdigit()
+
+
 @dataclass
 class Report:
     """Each list of comparisons is in the model's order, and ends with the logits.
@@ -54,9 +58,17 @@ class Report:
         return {title: comparisons for title, comparisons in titled.items() if comparisons}
 
     @property
-    def first_departure(self) -> str | None:
-        """The name of the first tensor that is out of tolerance."""
+    def first_module(self) -> str | None:
+        """The first tensor that is out of tolerance, such as `model.layers.0.mlp`."""
         return next((c.name for part in self.sections.values() for c in part if not c.ok), None)
+
+    @property
+    def first_departure(self) -> str | None:
+        """The layer that holds `first_module`, or that module itself if it is in no tapped layer."""
+        if (name := self.first_module) is None:
+            return None
+        tapped = (c.name for part in self.sections.values() for c in part)
+        return next((layer for layer in tapped if _is_layer(layer) and name.startswith(f"{layer}.")), name)
 
     @property
     def ok(self) -> bool:

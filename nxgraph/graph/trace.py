@@ -35,6 +35,7 @@ class Trace:
         self.location: Location | None = None
         self.taps: dict[str, Any] = {}  # The values are Tensors, which are built on this module.
         self.bodies: dict[Hashable, Body] = {}
+        self.angles: dict[Hashable, Any] = {}  # the cosines and sines that `nn.rotary` has computed
 
     def __enter__(self) -> Trace:
         self._token = _current.set(self)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NoReturn, Protocol, TypeAlias, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, NoReturn, Protocol, TypeAlias, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +26,9 @@ class Index(Protocol):
 
     def spec(self, name: str) -> Spec | None:
         """The shape and type of a tensor, or None if there is none of that name."""
+
+    def find(self, names: Sequence[str]) -> str | None:
+        """Which of these names the checkpoint has a tensor at or under, if any."""
 
     def same(self, a: str, b: str) -> bool:
         """Whether two tensors hold the same values."""
@@ -88,15 +91,40 @@ def placed(source: Source, shape: Shape, sharding: Sharding | None, dtype: DType
     return Tensor(weight(Derived(cast, (source,), (dtype,)), Spec(shape, dtype)), sharding)
 
 
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Rename(NamedTuple):
+    stored: tuple[str, ...]
+    module: str
+
+
 @dataclass(frozen=True)
 class Weights:
     """The checkpoint's tensors under one name: `w["layers"][0]["mlp"]`, or `w["layers.0.mlp"]`."""
 
     manifest: Manifest
-    path: str = ""
+    path: str = ""  # in the checkpoint
+    module: str = ""  # the path in transformers' model, which names a tap; only `renamed` makes it differ
+    renames: Mapping[str, Rename] = field(default_factory=dict, compare=False)
 
     def __getitem__(self, name: str | int) -> Weights:
-        return Weights(self.manifest, f"{self.path}.{name}" if self.path else str(name))
+        path, module, index = self.path, self.module, self.manifest.index
+        for part in str(name).split("."):
+            if rename := self.renames.get(part):
+                paths = [_joined(path, stored) for stored in (*rename.stored, part)]
+                path, module = (index and index.find(paths)) or paths[0], _joined(module, rename.module)
+            else:
+                path, module = _joined(path, part), _joined(module, part)
+        return Weights(self.manifest, path, module, self.renames)
+
+    def renamed(self, name: str, *stored: str, module: str | None = None) -> Weights:
+        """These weights, for checkpoints that may have another name for every `name` below here.
+
+        The checkpoint decides between the names in `stored` and `name` itself. Random weights take the first.
+        """
+        return replace(self, renames={**self.renames, name: Rename(stored, module or name)})
 
     def __iter__(self) -> NoReturn:
         """Refuse iteration, since Python would otherwise call `__getitem__` for ever."""

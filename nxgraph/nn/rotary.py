@@ -10,7 +10,7 @@ from nxgraph.errors import Error
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import Array, float32
 from nxgraph.graph.tensor import Operand, Tensor, tensor
-from nxgraph.graph.trace import op
+from nxgraph.graph.trace import current, op
 from nxgraph.nn.activations import floats
 from nxgraph.nn.cache import Cache
 from nxgraph.ops import collectives, elementwise
@@ -175,7 +175,10 @@ def rotary(
     *,
     interleaved: bool = False,
 ) -> Callable[[Tensor], Tensor]:
-    """Return a function that rotates this step's queries and keys. `parameters` replace the config's."""
+    """Return a function that rotates this step's queries and keys. `parameters` replace the config's.
+
+    Equal angles are computed only once, so every layer may call this.
+    """
     p = _RopeParameters(_configured(cfg) if parameters is None else parameters)
     if limit := getattr(cfg, "max_position_embeddings", None):
         p["max_position_embeddings"] = limit
@@ -189,5 +192,9 @@ def rotary(
         cache.allow_context(int(limit * p["factor"]))
     elif scheme == "yarn":  # Qwen's recipe for long texts leaves max_position_embeddings as it was
         cache.extend_context(round(p["original_max_position_embeddings"] * _scaling_factor(p)))
-    cos, sin = rotary_angles(cache.positions, head_dim, p, lengths)
+    values = tuple(sorted((name, repr(np.asarray(value, object).tolist())) for name, value in p.items()))
+    angles, key = current().angles, (cache.positions.node, head_dim, values)
+    if key not in angles:
+        angles[key] = rotary_angles(cache.positions, head_dim, p, lengths)
+    cos, sin = angles[key]
     return lambda x: rotate(x, cos, sin, interleaved=interleaved)

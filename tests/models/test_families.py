@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from families import CONFIGS, VARIANTS, WINDOW
+from families import CONFIGS, REFUSED, VARIANTS, WINDOW
 from safetensors import safe_open
 
 import nxgraph as nx
@@ -81,9 +81,9 @@ def test_a_config_switch_matches_transformers_in_every_layer(tmp_path, family, v
             lambda _, __, out, name=name: outputs.update({name: out[0] if isinstance(out, tuple) else out})
         )
     harness.assert_close(logits, tiny.logits(reference, prompt))
-    assert len(taps) == 2
+    assert len(taps) >= 2
     for name, tapped in taps.items():
-        harness.assert_close(tapped, outputs[name][0].numpy())
+        harness.assert_close(tapped, outputs[name].reshape(tapped.shape).numpy())
 
 
 @pytest.mark.parametrize(
@@ -134,31 +134,10 @@ def test_mistral_with_layer_types_is_the_ministral_that_transformers_makes_of_it
         harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "name"),
-    [
-        ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
-        ("gpt2", dict(activation_function="gelu_newest"), "gelu_newest"),
-        ("bloom", dict(slow_but_exact=True, pretraining_tp=2), "slow_but_exact"),
-        ("llama", dict(is_causal=False), "is_causal"),
-        ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
-        ("llama", dict(rope_scaling=dict(rope_type="spiral", factor=2.0)), "spiral"),
-        ("llama", dict(rope_theta=0), "rope_theta"),
-        ("llama", dict(rope_scaling=dict(rope_type="linear", factor=None)), "factor"),
-        ("gemma3_text", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
-        ("qwen2", dict(layer_types=["full_attention", "chunked_attention"]), "chunked_attention"),
-        ("qwen3", dict(layer_types=["full_attention", "sliding_attention"]), "sliding_window"),
-        ("mixtral", dict(num_experts_per_tok=6), "6 of 5 experts"),
-        ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
-        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
-        ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
-        ("gemma3", dict(text_config=dict(final_logit_softcapping=30.0)), "final_logit_softcapping"),
-        ("gemma3", dict(text_config=dict(is_causal=False)), "is_causal"),
-    ],
-)
-def test_a_switch_that_is_not_implemented_is_refused_by_name(family, changes, name):
+@pytest.mark.parametrize(("family", "name"), [(f, name) for f in REFUSED for name in REFUSED[f]])
+def test_a_switch_that_is_not_implemented_is_refused_by_name(family, name):
     with pytest.raises(nx.Error, match=name):
-        nx.from_config(harness.config(family, **changes))
+        nx.from_config(harness.config(family, **REFUSED[family][name]))
 
 
 @pytest.mark.parametrize(("family", "kernels"), [("mistral", True), ("gemma3_text", False)])

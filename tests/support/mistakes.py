@@ -164,7 +164,7 @@ MISTAKES = {
     "forgotten query norm": Mistake("qwen3", llama.llama),
     "forgotten window in later layers": Mistake(
         "qwen2",
-        llama_with(attention=qwen2.attention),
+        misreading(qwen2.qwen2, layer_types=["full_attention"] * 2),
         SECOND,
         LONG | dict(use_sliding_window=True, sliding_window=32768, max_window_layers=1),
     ),

@@ -24,14 +24,16 @@ def save(folder, model_type="llama", *, seed=0, **config):
     """
     no_special_tokens = dict(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     config = transformers.AutoConfig.for_model(model_type, **no_special_tokens | config)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    is_wrapper = "text_config" in config.sub_configs
+    auto = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    saved = model.state_dict()
+    buffers = [x for name, x in model.named_buffers() if name in saved and x.is_floating_point()]
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), *buffers]:
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 1:
+            if parameter.ndim <= 1:
                 parameter += 0.3 * noise
             else:
                 parameter.copy_(1.5 * noise / parameter.shape[-1] ** 0.5)

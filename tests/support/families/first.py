@@ -1,10 +1,6 @@
-"""A tiny config for each built-in family, and the switches that change its mathematics.
+"""The families of release 0.1, and LFM2."""
 
-Sizes are odd, so that nothing divides evenly among devices, pages or vector registers. Values that a
-model could get away with ignoring, such as a norm's epsilon, are far from their defaults.
-"""
-
-WINDOW = 8
+from families import WINDOW
 
 _GPT = dict(vocab_size=101, n_embd=60, n_head=5, n_layer=2, n_positions=256, layer_norm_epsilon=1e-2)
 _PLAIN = dict(
@@ -40,7 +36,6 @@ CONFIGS: dict[str, dict] = {
     "qwen3": _GROUPED | dict(head_dim=14),
 }
 
-# Changes to CONFIGS. Switches that do not interact share an entry, to keep the suite quick.
 VARIANTS: dict[str, dict[str, dict]] = {
     "bloom": {
         "normed-residual": dict(apply_residual_connection_post_layernorm=True, tie_word_embeddings=False),
@@ -109,4 +104,32 @@ VARIANTS: dict[str, dict[str, dict]] = {
         "yarn": dict(rope_scaling=dict(type="yarn", factor=4.0, original_max_position_embeddings=64)),
     },
     "qwen3": {"window-on": _SLIDING | dict(attention_bias=True, tie_word_embeddings=True)},
+}
+
+REFUSED: dict[str, dict[str, dict]] = {
+    "bloom": {"slow_but_exact": dict(slow_but_exact=True, pretraining_tp=2)},
+    "gemma2": {"use_bidirectional_attention": dict(use_bidirectional_attention=True)},
+    "gemma3": {
+        "final_logit_softcapping": dict(text_config=dict(final_logit_softcapping=30.0)),
+        "is_causal": dict(text_config=dict(is_causal=False)),
+    },
+    "gemma3_text": {
+        "partial_rotary_factor": dict(partial_rotary_factor=0.5),
+        "use_bidirectional_attention": dict(use_bidirectional_attention=True),
+        "attn_logit_softcapping": dict(attn_logit_softcapping=50.0),
+    },
+    "gpt2": {
+        "add_cross_attention": dict(add_cross_attention=True),
+        "gelu_newest": dict(activation_function="gelu_newest"),
+    },
+    "llama": {
+        "is_causal": dict(is_causal=False),
+        "partial_rotary_factor": dict(partial_rotary_factor=0.5),
+        "spiral": dict(rope_scaling=dict(rope_type="spiral", factor=2.0)),
+        "rope_theta": dict(rope_theta=0),
+        "factor": dict(rope_scaling=dict(rope_type="linear", factor=None)),
+    },
+    "mixtral": {"6 of 5 experts": dict(num_experts_per_tok=6)},
+    "qwen2": {"chunked_attention": dict(layer_types=["full_attention", "chunked_attention"])},
+    "qwen3": {"sliding_window": dict(layer_types=["full_attention", "sliding_attention"])},
 }
