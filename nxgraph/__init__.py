@@ -1,6 +1,7 @@
 """Language models as pure functions over XLA HLO."""
 
 from math import inf, nan, pi
+from typing import TYPE_CHECKING
 
 from nxgraph import neuron, nn
 from nxgraph.api.completion import Completion
@@ -11,6 +12,7 @@ from nxgraph.api.model import Model
 from nxgraph.checks.check import check
 from nxgraph.checks.report import Report
 from nxgraph.errors import BatchError, Error
+from nxgraph.graph.advice import module_getattr as _module_getattr
 from nxgraph.graph.composite import composite
 from nxgraph.graph.custom_call import custom_call
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
@@ -121,6 +123,9 @@ from nxgraph.registry import Config, Forward, architecture
 __version__ = "0.1.0"
 
 newaxis = None
+
+if not TYPE_CHECKING:  # Type checkers must still flag a misspelt name.
+    __getattr__ = _module_getattr(__name__, "nx")
 
 __all__ = [
     "BatchError",

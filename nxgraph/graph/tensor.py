@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from nxgraph.errors import Error
-from nxgraph.graph import dtypes, primitives
+from nxgraph.graph import advice, dtypes, primitives
 from nxgraph.graph.dtypes import Array, DType
 from nxgraph.graph.node import Node, Shape, Spec, ordered, with_size
 from nxgraph.graph.sharding import Sharding
@@ -123,13 +123,26 @@ class Tensor:
     def _no_value(self, *_: object, **__: object) -> NoReturn:
         raise mistake(f"{self} has no value while tracing: use nx's operations on it, or nx.tap to read it")
 
-    __array__ = __array_function__ = __int__ = __float__ = __index__ = item = tolist = _no_value
+    __array__ = __int__ = __float__ = __index__ = item = tolist = _no_value
+
+    def __array_function__(self, function: Callable[..., Any], *_: object) -> NoReturn:
+        name = function.__name__
+        raise advice.missing(f"{self} has no value while tracing, so numpy's {name} cannot take it", name)
+
+    if not TYPE_CHECKING:  # Type checkers must still flag a misspelt name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_"):
+                raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+            raise advice.missing(f"a tensor has no .{name}", name, dir(Tensor))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand, **options: Any) -> Tensor:
         """numpy calls this for `array + tensor`, and for `np.exp(tensor)`."""
         name = "abs" if ufunc is np.absolute else ufunc.__name__
         function = _ops().get(name)
-        if not function or method != "__call__" or options:
+        if not function:
+            self.__array_function__(ufunc)
+        if method != "__call__" or options:
             self._no_value()
         return function(*operands)
 

@@ -58,6 +58,9 @@ model.stream("x", top_k="5")  # arg-type
 nx.load("x", dtype="bf16")  # arg-type
 nx.load("x", quantize="int7")  # arg-type
 nx.from_config({}, max_len=8)  # call-arg
+nx.sofplus  # attr-defined
+nx.nn.sofmax  # attr-defined
+nx.ones(2).rehsape  # attr-defined
 nx.jit(abs, backend="tpu")  # call-overload
 """
 
