@@ -17,7 +17,7 @@ _ADVICE = {
         "array tensor as_tensor from_numpy asanyarray": "write nx.asarray(x)",
         "ndarray Array": "the type is nx.Tensor",
         "empty empty_like new_zeros new_ones new_full": "write nx.zeros, nx.zeros_like or nx.full",
-        "linspace logspace geomspace tri indices finfo iinfo e": "write np.{name}, as numpy's values mix with tensors",
+        "linspace logspace geomspace tri indices finfo iinfo e": "write np.{name}, which mixes with tensors",
         "identity": "write nx.eye(n)",
         "meshgrid": "broadcast instead, as in a[:, None] + b",
         "random rand randn dropout": "a traced function is pure, so draw with numpy and pass the array in",
@@ -49,7 +49,7 @@ _ADVICE = {
         "index_select": "write nx.take(x, indices, axis)",
         "at put put_along_axis index_put scatter_": "write nx.scatter(x, indices, values), or nx.where",
         "masked_fill masked_fill_ select": "write nx.where(mask, value, x)",
-        "nonzero argwhere unique masked_select": "shapes are static, so keep every entry and mask with nx.where",
+        "nonzero argwhere unique masked_select": "shapes are static, so mask with nx.where",
         "diag diagonal trace": 'write nx.einsum("ii->i", x) for a diagonal, or nx.eye(n) * v to make one',
         "diff": "write x[1:] - x[:-1]",
         # Ordering and counting
@@ -95,7 +95,7 @@ class MissingName(Error, AttributeError):
 
 def _exported(module: str) -> Sequence[str]:
     """The names of a package that is built on this one, or none while it is being imported."""
-    return getattr(sys.modules.get(module), "__dict__", {}).get("__all__", ())
+    return getattr(sys.modules.get(module), "__all__", ())
 
 
 def _advice(name: str, known: Sequence[str]) -> str:

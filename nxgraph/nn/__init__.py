@@ -1,5 +1,8 @@
 """The layers that models are made of. All are pure functions."""
 
+from typing import TYPE_CHECKING
+
+from nxgraph.graph.advice import module_getattr as _module_getattr
 from nxgraph.nn.activations import activation, gelu, log_softmax, relu, silu, soft_cap, softmax
 from nxgraph.nn.attention import alibi_slopes, attention
 from nxgraph.nn.cache import Cache
@@ -10,6 +13,9 @@ from nxgraph.nn.recurrent import causal_conv
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 from nxgraph.ops.shapes import one_hot
 from nxgraph.ops.special import logsumexp, softplus
+
+if not TYPE_CHECKING:  # Type checkers must still flag a misspelt name.
+    __getattr__ = _module_getattr(__name__, "nn")
 
 __all__ = [
     "Cache",

@@ -111,5 +111,5 @@ def test_repeated_names_agree():
     assert set(bundle.OPTIONS) == {"tp", *options.ProgramOptions.__annotations__}
     assert inspect.signature(nx.jit).parameters.keys() == {"function", *options.DeviceOptions.__annotations__}
     assert nx.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    in_manual = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/generation.md").read_text(), re.MULTILINE)
+    in_manual = re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/generation.md").read_text(), re.MULTILINE)
     assert set(in_manual) == {*options.LoadOptions.__annotations__, *Settings.__annotations__}
