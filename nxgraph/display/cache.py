@@ -25,11 +25,12 @@ def _pool(usage: Usage) -> Markup:
         for n, colour in enumerate(colours)
     )
     layers = "Full attention" if usage.window is None else f"Window of {usage.window:,} tokens"
+    layers, unit = ("Recurrent state", "slot") if usage.is_recurrent else (layers, "page")
     scale = f", {per_cell:,} per square" if per_cell > 1 else ""
     counts = {BLUE: f"{usage.held:,} held by requests", GREEN: f"{usage.idle:,} idle, kept for reuse"}
     return tag(
         "div",
-        tag("div", f"{layers}: {counted(usage.capacity, 'page')}{scale}", style="margin-bottom:4px"),
+        tag("div", f"{layers}: {counted(usage.capacity, unit)}{scale}", style="margin-bottom:4px"),
         svg(_COLUMNS * _PITCH, ceil_div(cells, _COLUMNS) * _PITCH, "Pages in use", *squares),
         legend([*counts.items(), (_FREE, f"{free:,} free")]),
         style="margin-bottom:8px",

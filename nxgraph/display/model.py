@@ -8,6 +8,7 @@ from nxgraph.display.costs import cost
 from nxgraph.display.markup import card, code, counted, folded, note, table
 from nxgraph.graph.recipes import weight_bytes, weights_of
 from nxgraph.hlo import Module
+from nxgraph.nn.state import SNAPSHOTS
 from nxgraph.programs.buckets import Bucket
 from nxgraph.programs.programs import Programs
 from nxgraph.util.units import format_amount, format_bytes
@@ -16,18 +17,19 @@ MOST_BUCKETS = 8  # Each one lowers the whole model.
 
 
 def html(model: Model) -> str:
-    programs, definition = model.programs, model.programs.model
+    programs, definition, pools = model.programs, model.programs.model, model.programs.pools
     buckets, head = programs.buckets.all(), programs.head(programs.buckets.head(1))
     steps = {bucket: programs.step(bucket) for bucket in _chosen(buckets)}
     weights = weight_bytes(definition.weights)
     parameters = sum(math.prod(stored.shape) for stored in definition.manifest.declared.values())
     facts = {
         "Parameters": format_amount(parameters, ""),
-        "Layers": len(programs.pools.states),
+        "Layers": getattr(model.config.get_text_config(), "num_hidden_layers", len(pools.states)),
         "Width": f"{definition.hidden_size:,}",
         "Vocabulary": f"{model.vocab_size:,}",
         "Weights": format_bytes(weights),
-        "KV cache per token": format_bytes(programs.pools.token_bytes),
+        "KV cache per token": format_bytes(pools.token_bytes),
+        **({"State per sequence": format_bytes(pools.slot_bytes)} if pools.slot_bytes else {}),
         "Max length": f"{model.max_length:,}",
         "Max batch": model.max_batch,
     }
@@ -66,10 +68,12 @@ def _chosen(buckets: list[Bucket]) -> list[Bucket]:
 def _cache_bytes(programs: Programs, bucket: Bucket) -> int:
     """Ragged attention stops at a layer's window. Other kinds gather the bucket's whole length."""
     ragged, pools = programs.platform.bucketing is Bucketing.RAGGED, programs.pools
-    return bucket.num_tables * sum(
+    paged = sum(
         pools.state_bytes(state) * min(bucket.length, (ragged and state.policy.window) or bucket.length)
         for state in pools.states
+        if state.policy != SNAPSHOTS
     )
+    return bucket.num_tables * (paged + pools.slot_bytes)
 
 
 def _row(module: Module, tokens: int, length: str, cache: str, name: str = "") -> list[object]:

@@ -28,7 +28,9 @@ class ScheduledSequence(NamedTuple):
     def chunk(self) -> Chunk:
         request, start = self.request, self.sequence.num_computed
         token_ids = request.tokens[start : start + self.num_tokens] + self.drafts
-        return Chunk(token_ids, start, request.rope_length, self.sequence.block_tables)
+        return Chunk(
+            token_ids, start, request.rope_length, self.sequence.block_tables, self.sequence.states.slots
+        )
 
     def needed_tokens(self, offset: int) -> range:
         """The step's tokens whose results a request with `reads` still needs. Its chunk is at `offset`."""

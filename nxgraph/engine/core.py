@@ -7,12 +7,14 @@ from collections.abc import Callable
 from nxgraph.backends.protocol import PoolMemory
 from nxgraph.engine.cache.manager import KVCacheManager
 from nxgraph.engine.scheduler import Drafter, Scheduler
+from nxgraph.nn.state import SNAPSHOTS
 from nxgraph.programs.batch import Batch
 from nxgraph.runner import Runner
 
 # The pools' initial size in host memory. Idle pages stay within it, and only running requests raise it.
 # A growing pool starts smaller, because all of it is resident.
 _FIRST_BYTES = {PoolMemory.LAZY: 2**29, PoolMemory.GROWING: 2**26}
+_FIRST_SLOTS = 8  # Recurrent states get as much again, and at least this many slots.
 
 
 class EngineCore:
@@ -26,6 +28,8 @@ class EngineCore:
         first = _FIRST_BYTES.get(programs.platform.pool_memory)
         initial = capacity if first is None else max(1, programs.tokens_within(first))
         sizes, limits = programs.sizes_for(initial), programs.sizes_for(capacity)
+        if first and (slot_bytes := programs.pools.slot_bytes * programs.model.tp):
+            sizes = {**sizes, SNAPSHOTS: max(_FIRST_SLOTS, first // slot_bytes)}
         model = programs.model
         cache = KVCacheManager(programs.pools.page_size, sizes, limits, model.cache_spec.rope, reuse=reuse)
         self.scheduler = Scheduler(cache, programs.buckets, model.vocab_size, model.manifest.dtype, drafter)

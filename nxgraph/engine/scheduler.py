@@ -190,8 +190,11 @@ class Scheduler:
                 max(length, chunk.start + len(chunk.token_ids)),
             )
         readers = [each.request for each in scheduled if each.request.reads]
+        buckets, has_drafts = self._buckets, num_tokens > len(chunks)
         return Batch(
-            (self._buckets.prefill if is_prefill else self._buckets.step)(num_tokens, length),
+            buckets.prefill(num_tokens, length)
+            if is_prefill
+            else buckets.step(num_tokens, length, has_drafts=has_drafts),
             chunks,
             rows,
             self.cache.pool_sizes(),
@@ -235,6 +238,8 @@ class Scheduler:
             if not request or not request.sequence:
                 break
             count = min(request.num_uncomputed, size - used)
+            if self._buckets.prefill_sizes:  # Such a step stores a recurrent state only at its end.
+                count = self.cache.until_snapshot(request.sequence, count)
             if not self._reserve(request, request.sequence, count, scheduled):
                 break
             scheduled.append(ScheduledSequence(request, request.sequence, count, []))
@@ -271,7 +276,9 @@ class Scheduler:
         if self._still_blocked(request):
             return False
         parent = request.parent.sequence if request.parent else None
-        sequence = self.cache.open(request.tokens, request.rope_length, request.num_reusable, parent)
+        sequence = self.cache.open(
+            request.tokens, request.rope_length, request.num_reusable, parent, keep=request.keep
+        )
         while (lacking := self.cache.shortfall(sequence, chunk)) and self.kept:
             self._evict(next(iter(self.kept)))
         if lacking and self.running:

@@ -44,6 +44,10 @@ class Operation:
         self.lowerings: dict[str, Callable[..., Any]] = {}
 
 
+# A composite whose body repeats while its first input is less than its second. graph/loops.py makes it.
+LOOP = Operation("loop")
+
+
 class Lookup(NamedTuple):
     """A traced index, before it is clamped into an axis of `size` entries."""
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nxgraph.graph.custom_call import Kernel
-from nxgraph.graph.dtypes import DType
-from nxgraph.graph.node import Body, Location, Node, Spec, ordered
+from nxgraph.graph.dtypes import DType, bool_
+from nxgraph.graph.node import LOOP, Body, Location, Node, Spec, ordered
 from nxgraph.graph.recipes import Source
 from nxgraph.hlo import schema
 from nxgraph.hlo.instructions import instruction_fields, shape_proto
@@ -27,7 +27,7 @@ class Writer:
         self.locations: dict[int, Location] = {}
         self.kernels: dict[Kernel, None] = {}  # an ordered set
         self._tp = tp
-        self._entry = schema.ModuleProto().computations.add()
+        self._entry = self._current = schema.ModuleProto().computations.add()
         self._ids = itertools.count(1)
         self._reducers: dict[tuple[str, DType], int] = {}
         self._orders: dict[Body, list[Node]] = {}
@@ -70,14 +70,44 @@ class Writer:
                 fields["called_computation_ids"] = [self._reducer(reducer, node.dtype)]
             if kernel := node.attrs.get("kernel"):
                 self.kernels[kernel] = None
-            id = self._add(self._entry, node.op, node.type, operand_ids=operand_ids, **fields)
-            self._templates[node] = self._entry.instructions[-1]
+            id = self._add(self._current, node.op, node.type, operand_ids=operand_ids, **fields)
+            self._templates[node] = self._current.instructions[-1]
             return id
-        id, instruction = next(self._ids), self._entry.instructions.add()
+        id, instruction = next(self._ids), self._current.instructions.add()
         instruction.CopyFrom(self._templates[node])
         instruction.id, instruction.name = id, f"{node.op}.{id}"
         instruction.operand_ids[:] = operand_ids
         return id
+
+    def _loop(self, body: Body, operand_ids: list[int]) -> int:
+        specs, outer = [node.spec for node in body.inputs], self._current
+
+        def begin(count: int) -> list[int]:
+            """Start a computation on the loop's values, and return the first `count` of them."""
+            self._current = schema.ModuleProto().computations.add()
+            values = self._add(self._current, "parameter", specs)
+            return [
+                self._add(self._current, "get-tuple-element", spec, operand_ids=[values], tuple_index=n)
+                for n, spec in enumerate(specs[:count])
+            ]
+
+        def end(opcode: str, type: Spec | list[Spec], **fields: Any) -> int:
+            own = self._current
+            own.root_id, own.id = self._add(own, opcode, type, **fields), next(self._ids)
+            own.name = f"loop.{own.id}"
+            own.program_shape.parameters.append(shape_proto(specs))
+            own.program_shape.parameter_names.append("values")
+            own.program_shape.result.CopyFrom(shape_proto(type))
+            self.proto.computations.append(own)
+            return int(own.id)
+
+        condition = end("compare", Spec((), bool_), operand_ids=begin(2), comparison_direction="LT")
+        ids = dict(zip(body.inputs, begin(len(specs)), strict=True))
+        self.write(ordered(body.outputs), ids)
+        called = [end("tuple", specs, operand_ids=[ids[node] for node in body.outputs]), condition]
+        self._current = outer
+        values = self._add(outer, "tuple", specs, operand_ids=operand_ids)
+        return self._add(outer, "while", specs, operand_ids=[values], called_computation_ids=called)
 
     def write(self, nodes: Sequence[Node], ids: dict[Node, int], location: Location | None = None) -> None:
         """Write `nodes`, which come operands first, and add their ids to those of the inputs in `ids`."""
@@ -93,6 +123,8 @@ class Writer:
                 ids[node] = self.weights[source][0]
             elif node.op == "get-tuple-element" and node.operands[0] in inlined:
                 ids[node] = inlined[node.operands[0]][node.attrs["index"]]
+            elif node.body and node.composite is LOOP:
+                ids[node] = self._loop(node.body, [ids[operand] for operand in node.operands])
             elif body := node.body:
                 inner = {
                     input: ids[operand] for input, operand in zip(body.inputs, node.operands, strict=True)

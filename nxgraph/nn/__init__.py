@@ -9,7 +9,7 @@ from nxgraph.nn.cache import Cache
 from nxgraph.nn.experts import expert_linear, route
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
-from nxgraph.nn.recurrent import causal_conv
+from nxgraph.nn.recurrent.layers import causal_conv, delta_rule, ssm
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 from nxgraph.ops.shapes import one_hot
 from nxgraph.ops.special import logsumexp, softplus
@@ -23,6 +23,7 @@ __all__ = [
     "alibi_slopes",
     "attention",
     "causal_conv",
+    "delta_rule",
     "embedding",
     "expert_linear",
     "gelu",
@@ -42,4 +43,5 @@ __all__ = [
     "soft_cap",
     "softmax",
     "softplus",
+    "ssm",
 ]

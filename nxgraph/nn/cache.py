@@ -9,18 +9,18 @@ from typing import Any
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import float32, int32
 from nxgraph.graph.node import Node, Spec
-from nxgraph.graph.tensor import Operand, Tensor, tensor
+from nxgraph.graph.tensor import Operand, Tensor
 from nxgraph.graph.trace import current, emit, op
 from nxgraph.nn.attention import Score, local_heads, visible_keys
+from nxgraph.nn.recurrent.tracing import Layer, trace_previous, trace_scan
 from nxgraph.nn.state import CacheSpec, Full, StateSpec, Windowed
-from nxgraph.ops import collectives
 from nxgraph.ops.elementwise import where
-from nxgraph.util.validation import whole_number
 
 # A model is traced with these nodes, which know nothing of pages. nn/paged.py expands them for each bucket.
 # WRITE stores its operands in a pool. Every read of that pool takes the WRITE node as its first operand.
-CACHE_OPS = ("write", "attend", "scores", "values", "key_positions", "previous")
-WRITE, ATTEND, SCORES, VALUES, KEY_POSITIONS, PREVIOUS = CACHE_OPS
+# RECUR is a whole layer with other state than keys and values, and nn/recurrent/slots.py expands it.
+CACHE_OPS = ("write", "attend", "scores", "values", "key_positions", "recur")
+WRITE, ATTEND, SCORES, VALUES, KEY_POSITIONS, RECUR = CACHE_OPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,17 +79,23 @@ class Cache:
 
         The result is [tokens, count, ...], oldest first, with zeros before the start of a sequence.
         """
-        x, count = tensor(x), whole_number("the number of previous tokens", count, 1)
-        if not x.ndim or len(x) != len(self.positions):
-            raise Error(f"cache.previous needs a row for each token of {self.positions}, not {x}")
-        if not x.size:
-            raise Error(f"cache.previous cannot store {x}, which has no entries")
-        if x.sharding and x.sharding.axis == 0:
-            x = collectives.replicate(x)
-        written = self._write(StateSpec(Windowed(count + 1), x.local.shape[1:], x.dtype), x.local)
-        out = emit(PREVIOUS, (written,), Spec((len(x), count, *x.local.shape[1:]), x.dtype), count=count)
-        sharding = x.sharding and x.sharding.at(x.sharding.axis + 1)
-        return Tensor(out, sharding), replace(self, reads=(*self.reads, out))
+        return self.recur(trace_previous(self.positions, x, count))
+
+    @op
+    def scan(self, step: Callable[..., Any], initial: Any, *inputs: Operand) -> tuple[Tensor, Cache]:
+        """Run the recurrence `out, state = step(state, *inputs)` along each sequence, from `initial`.
+
+        `step` is written for one token. The `inputs` and the result have a row for each token. The state is
+        a tensor or a tuple of tensors.
+        """
+        return self.recur(trace_scan(self.positions, step, initial, inputs))
+
+    def recur(self, layer: Layer) -> tuple[Tensor, Cache]:
+        """Add one of the built-in layers of nn/recurrent/, with its pools."""
+        pools = self._declare(*layer.states)
+        attrs = {"kind": layer.kind, "pools": pools, "num_inputs": len(layer.inputs)}
+        out = emit(RECUR, (self.positions.node, *layer.inputs, *layer.fixed), layer.out, **attrs)
+        return Tensor(out, layer.sharding), replace(self, reads=(*self.reads, *[out] * len(pools)))
 
     def lengths(self, *, past: int, recompute: bool) -> Tensor:
         """Return the length of each token's sequence, for arithmetic that changes once that exceeds `past`.
@@ -113,14 +119,18 @@ class Cache:
                 "this cache is out of date: write `out, cache = cache.attend(...)` and pass the new one on"
             )
 
-    def _write(self, spec: StateSpec, *parts: Tensor) -> Node:
-        """Declare a new pool, and store these tensors in it side by side along their last axis."""
+    def _declare(self, *specs: StateSpec) -> range:
+        """Declare new pools, and return their numbers."""
         if self.positions.trace is not current():
             raise Error("the cache works only in the body of a model, not in its head or in a composite")
         self.require_latest()
-        self.spec.pools.append(spec)
+        self.spec.pools += specs
+        return range(len(self.reads), len(self.spec.pools))
+
+    def _write(self, spec: StateSpec, *parts: Tensor) -> Node:
+        """Declare a new pool, and store these tensors in it side by side along their last axis."""
         operands = tuple(x.node for x in (self.positions, *parts))
-        return emit(WRITE, operands, self.positions.node.spec, pool=len(self.reads))
+        return emit(WRITE, operands, self.positions.node.spec, pool=self._declare(spec)[0])
 
     def _trace_score(self, scores: Node, score_function: Callable[..., Tensor], window: int | None) -> Node:
         """Trace a score function, which sees [tokens, heads, 1, keys] in every bucket."""

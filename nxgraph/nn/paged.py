@@ -1,47 +1,19 @@
 """Replacing a traced model's cache operations by writes and reads of pages, for one bucket."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from nxgraph.graph.composite import composite
-from nxgraph.graph.dtypes import DType
 from nxgraph.graph.node import Node
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.nn.attention import attention_scores, visible_keys, weighted_values
-from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, PREVIOUS, SCORES, WRITE
+from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, RECUR, SCORES, WRITE
 from nxgraph.nn.kv_formats import KVFormat, stored_width
-from nxgraph.nn.state import PageLayout, Policy
+from nxgraph.nn.pages import Pool, StepInputs, write_tokens
+from nxgraph.nn.recurrent.slots import RecurrentState
+from nxgraph.nn.state import PageLayout
 from nxgraph.ops import indexing
-from nxgraph.ops.elementwise import maximum, where
 from nxgraph.ops.shapes import arange, concatenate
-
-
-class StepInputs(NamedTuple):
-    """A step's integers, as tensors. Each policy has its own slots and block tables."""
-
-    ids: Tensor
-    positions: Tensor
-    lengths: Tensor
-    sequences: Tensor | None  # each token's row of the block tables, or None in a prefill of one sequence
-    slots: Mapping[Policy, Tensor]  # where each token is written, counted over all of a pool's pages
-    block_tables: Mapping[Policy, Tensor]  # [sequences, pages]
-
-
-class Pool(NamedTuple):
-    """Where one layer's state lies among the buffers of a step."""
-
-    buffer: int
-    first_head: int  # Layers that share a buffer each have some of its heads.
-    policy: Policy
-    layout: PageLayout
-    dtype: DType  # of its entries, whose bits the buffer may hold as integers
-
-
-def _write(pool: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
-    """Write each token at its slot of a token-major pool."""
-    if len(slots) == 1:  # For a one-row scatter, XLA would copy the whole pool for each of its readers.
-        slots, entries = concatenate([slots, slots]), concatenate([entries, entries])
-    return indexing.scatter_rows(pool.reshape(-1, *entries.shape[1:]), slots, entries).reshape(pool.shape)
 
 
 def _read(
@@ -103,7 +75,7 @@ def paged_attention(
 
     With `only_scores` it stops at the scores, for `paged_values`. Those of hidden keys are unspecified.
     """
-    own = _write(_token_major(pool, first_head, format), slots, format.encode(k, v, pool.dtype))
+    own = write_tokens(_token_major(pool, first_head, format), slots, format.encode(k, v, pool.dtype))
     keys, values, distances = _read(own, tables, sequences, positions, format)
     scores = attention_scores(format.queries(q), keys, distances, slopes, scale, softcap)
     if only_scores:
@@ -140,22 +112,21 @@ class PagedState:
         num_keys: int,
     ) -> None:
         self.inputs, self.buffers, self.pools, self.num_keys = inputs, list(buffers), pools, num_keys
-        self._page_size = page_size
         # A write waits for its pool's first read, so that attention can do both in one kernel.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
         self._formats: dict[int, KVFormat] = {}
         self._values: dict[int, tuple[Tensor, Tensor]] = {}  # by pool, kept from SCORES until VALUES
-        self._previous_slots: dict[tuple[Policy, int], tuple[Tensor, Tensor]] = {}
+        self._recurrent = RecurrentState(inputs, self.buffers, pools, page_size)
 
     def expand(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
         if node.op == KEY_POSITIONS:
             return arange(self.num_keys)
+        if node.op == RECUR:
+            return self._recurrent.expand(operands[1:], **node.attrs).astype(node.dtype)
         if node.op == WRITE:
             self._unwritten[node.attrs["pool"]] = operands[1:]
             return operands[0]
         index, rest = node.operands[0].attrs["pool"], operands[1:]
-        if node.op == PREVIOUS:
-            return self._previous(index, node.attrs["count"]).astype(node.dtype)
         if node.op == ATTEND:
             return self._attend(index, *rest, **node.attrs)
         if node.op == SCORES:
@@ -164,7 +135,9 @@ class PagedState:
 
     def _store(self, pool: Pool, entries: Tensor) -> Tensor:
         """Write this step's entries to a token-major pool, and return its buffer."""
-        self.buffers[pool.buffer] = _write(self.buffers[pool.buffer], self.inputs.slots[pool.policy], entries)
+        self.buffers[pool.buffer] = write_tokens(
+            self.buffers[pool.buffer], self.inputs.slots[pool.policy], entries
+        )
         return self.buffers[pool.buffer]
 
     def _keys_and_values(self, index: int) -> tuple[Tensor, Tensor, KVFormat]:
@@ -218,22 +191,3 @@ class PagedState:
             scores, self.buffers[pool.buffer], *places, self._formats[index], window
         )
         return out
-
-    def _previous(self, index: int, count: int) -> Tensor:
-        (x,), place = self._unwritten.pop(index), self.pools[index]
-        pool, key = self._store(place, x.astype(place.dtype)), (place.policy, count)
-        if key not in self._previous_slots:
-            self._previous_slots[key] = self._find_previous(*key)
-        slots, exists = self._previous_slots[key]
-        entries = indexing.gather(pool.reshape(-1, *pool.shape[2:]), slots, 0)
-        return where(exists.reshape(*slots.shape, *[1] * (pool.ndim - 2)), entries, False)
-
-    def _find_previous(self, policy: Policy, count: int) -> tuple[Tensor, Tensor]:
-        """The slots of the `count` tokens before each token, and whether the sequence has those tokens."""
-        tables, sequences = self.inputs.block_tables[policy], self.inputs.sequences
-        wanted = self.inputs.positions[:, None] + arange(-count, 0)
-        positions = maximum(wanted, 0)
-        columns = positions // self._page_size
-        places = columns if sequences is None else sequences[:, None] * tables.shape[1] + columns
-        pages = indexing.gather(tables.reshape(-1), places, 0)
-        return positions + (pages - columns) * self._page_size, wanted >= 0

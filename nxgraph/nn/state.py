@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from nxgraph.graph.dtypes import DType
+from nxgraph.graph.dtypes import DType, float32
 from nxgraph.graph.node import Shape
 
 
@@ -42,6 +42,19 @@ class Windowed:
         return max(0, position - self.window + 1)
 
 
+@dataclass(frozen=True)
+class Snapshots:
+    """Keeps a recurrent state, which sums up all the tokens so far. Each page, or slot, holds one state."""
+
+    window: None = None
+
+    def first_needed(self, position: int) -> int:
+        return position
+
+
+SNAPSHOTS = Snapshots()
+
+
 class PageLayout(enum.Enum):
     """The order of the entries within a page."""
 
@@ -55,7 +68,7 @@ class PageLayout(enum.Enum):
 
 
 class StateSpec(NamedTuple):
-    """What one pool holds for each token, on one device."""
+    """What one pool holds on one device: for each token, or with `SNAPSHOTS` for each slot."""
 
     policy: Policy
     shape: Shape  # for attention, [KV heads, key width + value width]
@@ -93,9 +106,21 @@ class CacheSpec:
     pools: list[StateSpec] = field(default_factory=list)
     rope: RopeThresholds = field(default_factory=RopeThresholds)
     has_score_function: bool = False
+    convolutions: list[int] = field(default_factory=list)  # the pools that only a convolution reads
     context: int = 0  # the longest sequence that the model handles, if its config gives a shorter one
     optional_context: int = 0  # a longer limit that applies only if the user passes `max_length`
 
     @property
     def policies(self) -> list[Policy]:
         return list(dict.fromkeys(pool.policy for pool in self.pools))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return SNAPSHOTS in self.policies
+
+    def settle(self) -> None:
+        """A recurrent model resumes only from snapshots, so its convolutions keep their inputs there too."""
+        for n in self.convolutions if self.is_recurrent else ():
+            policy, shape, _ = self.pools[n]
+            assert policy.window
+            self.pools[n] = StateSpec(SNAPSHOTS, (policy.window - 1, *shape), float32)

@@ -5,16 +5,18 @@ The host packs a `Batch` into a few arrays, and the programs unpack them. Both s
 
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from nxgraph.backends.protocol import Bucketing
 from nxgraph.graph.dtypes import Array, float32, int32, uint8
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
-from nxgraph.nn.paged import StepInputs
+from nxgraph.nn.pages import RunLayout, Runs, StepInputs
 from nxgraph.nn.sampler import BANNED, SEEN, block_size
-from nxgraph.nn.state import Policy
+from nxgraph.nn.state import SNAPSHOTS, Policy
 from nxgraph.programs.buckets import Bucket, HeadBucket
 from nxgraph.util.arithmetic import ceil_div
 
@@ -28,6 +30,9 @@ class Chunk(NamedTuple):
     start: int  # the position of the first
     rope_length: int  # the least length that the sequence counts as having
     block_tables: Mapping[Policy, list[int]]
+    # The slot of the recurrent state after each number of tokens. The step reads the one at `start`, and
+    # writes those within the chunk and at its end.
+    states: Mapping[int, int] = {}
 
 
 class Sampling(NamedTuple):
@@ -88,9 +93,13 @@ class StepOutput(NamedTuple):
 class StepLayout:
     """Where each of a bucket's integers lies in the step's one input array."""
 
-    def __init__(self, bucket: Bucket, policies: Sequence[Policy], page_size: int, *, repeat: bool) -> None:
-        """With `repeat`, padding is copies of the last token, which the CPU kernels compute only once."""
-        self._bucket, self._page_size, self._repeat = bucket, page_size, repeat
+    def __init__(
+        self, bucket: Bucket, policies: Sequence[Policy], page_size: int, bucketing: Bucketing
+    ) -> None:
+        self._bucket, self._page_size, self._bucketing = bucket, page_size, bucketing
+        # The CPU kernels compute copies of the last token only once, so there they are the padding.
+        self._repeat = bucketing is Bucketing.RAGGED
+        is_recurrent, policies = SNAPSHOTS in policies, [policy for policy in policies if policy != SNAPSHOTS]
         self.table_width = ceil_div(bucket.length, page_size)
         self._size = 0
         self._ids, self._positions, self._lengths, self._sequences = (
@@ -98,6 +107,7 @@ class StepLayout:
         )
         self._slots = {policy: self._field(bucket.num_tokens) for policy in policies}
         self._tables = {policy: self._field(bucket.num_tables * self.table_width) for policy in policies}
+        self._runs = [self._field(bucket.num_tokens) for _ in Runs._fields if is_recurrent]
         self.spec = Spec((self._size,), int32)
 
     def _field(self, size: int) -> slice:
@@ -113,7 +123,7 @@ class StepLayout:
             integers[field.start + offset : field.start + offset + len(values)] = array("i", values)
 
         at = 0
-        for row, (ids, start, rope_length, tables) in enumerate(chunks):
+        for row, (ids, start, rope_length, tables, states) in enumerate(chunks):
             positions = range(start, start + len(ids))
             put(self._ids, at, ids)
             put(self._positions, at, positions)
@@ -122,6 +132,11 @@ class StepLayout:
             for policy, table in tables.items():
                 put(self._slots[policy], at, [table[n // page] * page + n % page for n in positions])
                 put(self._tables[policy], row * width, table[:width])
+            cuts = [start, *sorted([n for n in states if start < n <= positions.stop])]
+            for begin, end in pairwise(cuts):
+                numbers = (states.get(begin, 0), states[end], at + end - start)
+                for field, number in zip(self._runs, numbers, strict=True):
+                    put(field, at + begin - start, [number] * (end - begin))
             at += len(ids)
         if self._bucket.is_prefill:  # Here all tokens share their keys, so padding must see no stale one.
             put(self._positions, at, [positions[-1]] * (self._bucket.num_tokens - at))
@@ -140,7 +155,17 @@ class StepLayout:
             block_tables={
                 p: integers[field].reshape(-1, self.table_width) for p, field in self._tables.items()
             },
+            runs=Runs(*(integers[field] for field in self._runs)) if self._runs else None,
+            run_layout=self._run_layout(),
+            has_loops=self._bucketing is not Bucketing.AHEAD_OF_TIME,
         )
+
+    def _run_layout(self) -> RunLayout:
+        if self._bucketing is Bucketing.RAGGED:
+            return RunLayout.ANY
+        if self._bucket.is_prefill:
+            return RunLayout.ONE
+        return RunLayout.SEQUENTIAL if self._bucket.is_sequential else RunLayout.INDEPENDENT
 
 
 class HeadInputs(NamedTuple):

@@ -22,10 +22,12 @@ class Bucket(NamedTuple):
     num_tables: int
     length: int
     is_prefill: bool = False  # whether all the tokens belong to one sequence
+    is_sequential: bool = False  # whether recurrent layers take one token after another, to verify drafts
 
     @property
     def name(self) -> str:
-        return f"{'prefill' if self.is_prefill else 'step'}_{self.num_tokens}x{self.length}"
+        kind = "prefill" if self.is_prefill else "verify" if self.is_sequential else "step"
+        return f"{kind}_{self.num_tokens}x{self.length}"
 
 
 class HeadBucket(NamedTuple):
@@ -56,6 +58,7 @@ class Buckets:
     prefill_sizes: tuple[int, ...]  # the tokens in a step of one prompt; empty if prompts join other steps
     head_sizes: tuple[int, ...]  # the rows that the head turns into logits at once
     padded_tokens: int = 1  # Steps pad their output to this, so that one head program serves them all.
+    is_recurrent: bool = False
 
     @staticmethod
     def choose(bucketing: Bucketing, limits: Limits) -> Buckets:
@@ -79,9 +82,10 @@ class Buckets:
     def most_tokens(self) -> int:
         return max(self.step_sizes + self.prefill_sizes)
 
-    def step(self, tokens: int, length: int) -> Bucket:
+    def step(self, tokens: int, length: int, *, has_drafts: bool = False) -> Bucket:
         size = _round_up(self.step_sizes, tokens)
-        return Bucket(size, min(size, self.max_batch), _round_up(self.lengths, length))
+        is_sequential = has_drafts and self.is_recurrent and size > 1 and bool(self.prefill_sizes)
+        return Bucket(size, min(size, self.max_batch), _round_up(self.lengths, length), False, is_sequential)
 
     def prefill(self, tokens: int, length: int) -> Bucket:
         if tokens == 1:
@@ -96,5 +100,10 @@ class Buckets:
 
     def all(self) -> list[Bucket]:
         prefills = [self.prefill(tokens, length) for tokens in self.prefill_sizes for length in self.lengths]
-        steps = [self.step(tokens, length) for tokens in self.step_sizes for length in self.lengths]
+        steps = [
+            self.step(tokens, length, has_drafts=has_drafts)
+            for has_drafts in (False, True)
+            for tokens in self.step_sizes
+            for length in self.lengths
+        ]
         return list(dict.fromkeys(prefills + steps))

@@ -10,19 +10,23 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.folding import FOLDABLE, fold
 from nxgraph.graph.node import Lookup, Node, ordered, transform
 from nxgraph.graph.trace import error_at
-from nxgraph.nn.cache import KEY_POSITIONS, PREVIOUS, WRITE
+from nxgraph.nn.cache import KEY_POSITIONS
+from nxgraph.nn.recurrent.kinds import Previous
 
 
 def _without_state(indices: Node) -> list[Node]:
     """Replace each result of `cache.previous` by what was stored, as the two take the same values."""
 
+    def is_previous(node: Node) -> bool:
+        return isinstance(node.attrs.get("kind"), Previous)
+
     def is_opaque(node: Node) -> bool:
-        return node.op not in FOLDABLE and node.op not in (PREVIOUS, WRITE)
+        return node.op not in FOLDABLE and not is_previous(node)
 
     def visit(node: Node) -> Node | None:
-        if node.op != PREVIOUS:
+        if not is_previous(node):
             return None
-        stored, axes = node.operands[0].operands[1], [0, *range(2, len(node.shape))]
+        stored, axes = node.operands[1], [0, *range(2, len(node.shape))]
         return Node("broadcast", (stored,), node.type, {"dimensions": axes})
 
     return transform([indices], visit, keep=filter(is_opaque, ordered([indices], skip=is_opaque)))

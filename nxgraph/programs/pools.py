@@ -9,14 +9,16 @@ from nxgraph.backends.protocol import Platform
 from nxgraph.graph.dtypes import FLOATS, DType, float32, int32, uint16
 from nxgraph.graph.node import Shape, Spec, with_size
 from nxgraph.nn.kv_formats import stored_width
-from nxgraph.nn.paged import Pool
-from nxgraph.nn.state import CacheSpec, PageLayout, Policy, StateSpec
+from nxgraph.nn.pages import Pool
+from nxgraph.nn.state import SNAPSHOTS, CacheSpec, PageLayout, Policy, StateSpec
 from nxgraph.programs.batch import PoolSizes
 from nxgraph.programs.limits import Limits
 from nxgraph.util.arithmetic import ceil_div
 
 # Linux refuses any one allocation that is larger than the machine's memory, even if it is never touched.
 _MAX_SHARED_BYTES = 3 * 2**29
+# Each request holds a slot. As many again, and a few more, serve forks, drafts and snapshots.
+_SPARE_SLOTS, _LEAST_SLOTS = 12, 4
 
 
 class Arrangement(NamedTuple):
@@ -35,7 +37,8 @@ class Pools:
     def __init__(self, spec: CacheSpec, platform: Platform, kv_dtype: DType) -> None:
         self.states, self.policies, self.page_size = spec.pools, spec.policies, platform.page_size
         self._platform, self.kv_dtype = platform, kv_dtype
-        self.token_bytes = sum(map(self.state_bytes, self.states))
+        self.slot_bytes = sum(self.state_bytes(state) for state in self.states if state.policy == SNAPSHOTS)
+        self.token_bytes = sum(map(self.state_bytes, self.states)) - self.slot_bytes
 
     def _dtype(self, state: StateSpec) -> DType:
         if state.dtype is None:
@@ -59,7 +62,7 @@ class Pools:
         return self._platform.attention_layout if state.dtype is None else PageLayout.TOKEN_MAJOR
 
     def state_bytes(self, state: StateSpec) -> int:
-        """The size of one token in this pool."""
+        """The size of one token in this pool, or of one slot."""
         return math.prod(self._shape(state)) * self._dtype(state).itemsize
 
     def arrange(self, sizes: PoolSizes) -> Arrangement:
@@ -85,6 +88,8 @@ class Pools:
         return self.arrange(sizes).specs
 
     def _spec(self, state: StateSpec, pages: int) -> Spec:
+        if state.policy == SNAPSHOTS:
+            return Spec((pages, *state.shape), self._buffer_dtype(state))
         if self._layout(state) is PageLayout.TOKEN_MAJOR:
             return Spec((pages, self.page_size, *self._shape(state)), self._buffer_dtype(state))
         heads, width = self._shape(state)
@@ -94,20 +99,33 @@ class Pools:
         """The pages that `limits.kv_tokens` need. A window needs fewer, whatever the sequences' lengths."""
 
         def pages(policy: Policy) -> int:
+            if policy == SNAPSHOTS:
+                return 2 * limits.max_batch + _SPARE_SLOTS
             each = ceil_div(policy.window or limits.kv_tokens, self.page_size) + 3
             most = limits.max_batch * each + ceil_div(step_tokens, self.page_size)
             return min(ceil_div(limits.kv_tokens, self.page_size), most)
 
         return {policy: 1 + pages(policy) for policy in self.policies}
 
-    def sizes_for(self, tokens: int, full: PoolSizes) -> PoolSizes:
-        """The part of each of the `full` pools that holds this many tokens."""
-        return {policy: min(size, 1 + ceil_div(tokens, self.page_size)) for policy, size in full.items()}
+    def sizes_for(self, tokens: int, full: PoolSizes, most: int) -> PoolSizes:
+        """The part of each of the `full` pools, which hold `most` tokens, that holds this many.
 
-    def bytes_for(self, tokens: int, full: PoolSizes) -> int:
-        sizes = self.sizes_for(tokens, full)
-        return sum(sizes[state.policy] * self.page_size * self.state_bytes(state) for state in self.states)
+        In the host's memory, the slots shrink in proportion.
+        """
+        sizes = {policy: min(size, 1 + ceil_div(tokens, self.page_size)) for policy, size in full.items()}
+        if slots := full.get(SNAPSHOTS):
+            sizes[SNAPSHOTS] = (
+                max(_LEAST_SLOTS, slots * min(tokens, most) // most) if self._platform.on_host else slots
+            )
+        return sizes
+
+    def total_bytes(self, sizes: PoolSizes) -> int:
+        return sum(self._spec(state, sizes[state.policy]).nbytes for state in self.states)
 
     def tokens_within(self, memory: int, full: PoolSizes, most: int) -> int:
         """The most tokens, up to `most`, whose pages fit in this many bytes."""
-        return bisect_right(range(1, most + 1), memory, key=lambda tokens: self.bytes_for(tokens, full))
+        return bisect_right(
+            range(1, most + 1),
+            memory,
+            key=lambda tokens: self.total_bytes(self.sizes_for(tokens, full, most)),
+        )

@@ -46,7 +46,8 @@ class Programs:
         lengths = self.limits.buckets
         if spec.has_score_function and platform.bucketing is Bucketing.RAGGED:
             lengths = lengths or SCORED_LENGTHS
-        self.buckets = Buckets.choose(platform.bucketing, replace(self.limits, buckets=lengths))
+        buckets = Buckets.choose(platform.bucketing, replace(self.limits, buckets=lengths))
+        self.buckets = replace(buckets, is_recurrent=spec.is_recurrent)
         self.pool_sizes = self.pools.full_sizes(self.limits, self.buckets.most_tokens)
         steps = [Sizes(bucket.num_tokens, self._num_keys(bucket)) for bucket in self.buckets.all()]
         model.specialize([*steps, *(Sizes(rows, 0) for rows in self.buckets.head_sizes)])
@@ -57,18 +58,18 @@ class Programs:
 
     def sizes_for(self, tokens: int) -> PoolSizes:
         """The part of each pool that holds this many tokens."""
-        return self.pools.sizes_for(tokens, self.pool_sizes)
+        return self.pools.sizes_for(tokens, self.pool_sizes, self.limits.kv_tokens)
 
     def cache_bytes(self, tokens: int) -> int:
         """The memory that the pages of this many tokens take on all devices together."""
-        return self.model.tp * self.pools.bytes_for(tokens, self.pool_sizes)
+        return self.model.tp * self.pools.total_bytes(self.sizes_for(tokens))
 
     def tokens_within(self, memory: int) -> int:
         """The most tokens, up to `kv_tokens`, whose pages fit in this many bytes on all devices together."""
         return self.pools.tokens_within(memory // self.model.tp, self.pool_sizes, self.limits.kv_tokens)
 
     def step_layout(self, bucket: Bucket) -> StepLayout:
-        return StepLayout(bucket, self.pools.policies, self.pools.page_size, repeat=self.is_ragged)
+        return StepLayout(bucket, self.pools.policies, self.pools.page_size, self.platform.bucketing)
 
     def _num_keys(self, bucket: Bucket) -> int:
         return self.step_layout(bucket).table_width * self.pools.page_size

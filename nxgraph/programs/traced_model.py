@@ -64,7 +64,10 @@ class TracedModel:
 
     def _compare(self, traced: Traced, tp: int) -> tuple[bool, set[Node]]:
         """Whether the graph can be resized, and which of its constants depend on the sizes."""
-        proof = self._trace(tp, _PROOF).outputs
+        second = self._trace(tp, _PROOF)
+        if second.cache_spec.pools != traced.cache_spec.pools:
+            raise Error("the shape of a layer's state must not depend on the number of tokens in the step")
+        proof = second.outputs
         with Trace(tp):
             resized = _resizer(traced.sizes, _PROOF).graph(traced.outputs)
         counters = resizing.varying_constants(traced.outputs, proof)

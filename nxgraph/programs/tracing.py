@@ -72,6 +72,7 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
         match call(function, config, Weights(manifest), ids, Cache(positions, lengths, sizes.keys)):
             case (Tensor() as hidden, head, Cache() as cache) if callable(head):
                 cache.require_latest()
+                cache.spec.settle()
             case _:
                 raise Error(f"{name} must return (hidden states, a function from them to logits, the cache)")
         if hidden.ndim != 2 or len(hidden) != len(ids):

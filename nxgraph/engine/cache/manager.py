@@ -5,7 +5,8 @@ from array import array
 from dataclasses import dataclass, field
 
 from nxgraph.engine.cache.pages import SCRATCH, PagePool
-from nxgraph.nn.state import Policy, RopeThresholds
+from nxgraph.engine.cache.states import StateManager, States
+from nxgraph.nn.state import SNAPSHOTS, Policy, RopeThresholds
 from nxgraph.programs.batch import PageCopy, PoolSizes
 from nxgraph.util.arithmetic import ceil_div
 
@@ -23,6 +24,7 @@ class CachedSequence:
     num_computed: int = 0
     reused_prefix: bool = False  # whether it started from pages that another sequence wrote
     page_hashes: list[bytes] = field(default_factory=list)  # for each full page, of all tokens up to its end
+    states: States = field(default_factory=States)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Usage:
     held: int
     idle: int
     capacity: int
+    is_recurrent: bool = False  # If so, each page is the slot of one state.
 
 
 class CacheUsage(list[Usage]):
@@ -58,6 +61,10 @@ class KVCacheManager:
     def clear(self) -> None:
         """Forget every page."""
         self.pools = {policy: PagePool(self._sizes[policy], limit) for policy, limit in self._limits.items()}
+        self._paged = {policy: pool for policy, pool in self.pools.items() if policy != SNAPSHOTS}
+        self._states = (
+            StateManager(self.pools[SNAPSHOTS], self.page_size) if SNAPSHOTS in self.pools else None
+        )
         self._copies: list[PageCopy] = []
 
     def pool_sizes(self) -> PoolSizes:
@@ -70,40 +77,68 @@ class KVCacheManager:
 
     def usage(self) -> list[Usage]:
         return [
-            Usage(policy.window, self.page_size, len(pool.ref_counts), len(pool.idle), pool.limit - 1)
+            Usage(
+                policy.window,
+                self.page_size,
+                len(pool.ref_counts),
+                len(pool.idle),
+                pool.limit - 1,
+                policy == SNAPSHOTS,
+            )
             for policy, pool in self.pools.items()
         ]
 
     def open(
-        self, tokens: list[int], rope_length: int, most: int, parent: CachedSequence | None = None
+        self,
+        tokens: list[int],
+        rope_length: int,
+        most: int,
+        parent: CachedSequence | None = None,
+        *,
+        keep: bool = False,
     ) -> CachedSequence:
-        """Start a sequence from up to `most` tokens that are cached already, in `parent` or by prefix."""
-        sequence = CachedSequence(tokens, self.rope.cache_salt(rope_length), {p: [] for p in self.pools})
+        """Start a sequence from up to `most` tokens that are cached already, in `parent` or by prefix.
+
+        With `keep`, it may become a parent itself.
+        """
+        sequence = CachedSequence(tokens, self.rope.cache_salt(rope_length), {p: [] for p in self._paged})
+        sequence.states.keeps_history = keep
         if not (parent and self._fork(sequence, parent, most)) and self.reuse:
             self._hash_pages(sequence, most // self.page_size)
             hashes = sequence.page_hashes
-            found = {policy: [pool.find(key) for key in hashes] for policy, pool in self.pools.items()}
-            self._adopt(sequence, found, self._longest_hit(found, len(hashes)) * self.page_size)
+            found = {policy: [pool.find(key) for key in hashes] for policy, pool in self._paged.items()}
+            pages = self._longest_hit(found, hashes)
+            self._adopt(sequence, found, pages * self.page_size)
+            if states := self._states:
+                if pages:
+                    states.adopt(sequence.states, sequence.num_computed, states.pool.find(hashes[pages - 1]))
+                states.plan(sequence.states, hashes, sequence.num_computed, len(tokens))
         return sequence
 
     def _fork(self, sequence: CachedSequence, parent: CachedSequence, most: int) -> bool:
         shared = min(most, parent.num_computed) if parent.cache_salt == sequence.cache_salt else 0
         if sequence.tokens[:shared] != parent.tokens[:shared]:
             shared = next(n for n in range(shared) if sequence.tokens[n] != parent.tokens[n])
+        if self._states:
+            shared = self._states.forkable(parent.states, shared)
         pages, tables = ceil_div(shared, self.page_size), parent.block_tables
         if not shared or any(SCRATCH in tables[p][self._first_page(p, shared) : pages] for p in tables):
             return False
         sequence.page_hashes = parent.page_hashes[: shared // self.page_size]
         self._adopt(sequence, tables, shared)
+        if self._states:
+            self._states.adopt(sequence.states, shared, parent.states.slots[shared])
         return True
 
     def _first_page(self, policy: Policy, position: int) -> int:
         """The first page that the token at `position` reads."""
         return policy.first_needed(position) // self.page_size
 
-    def _longest_hit(self, found: dict[Policy, list[int]], pages: int) -> int:
-        """The most pages that can be skipped. Each table must have those that the next token reads."""
+    def _longest_hit(self, found: dict[Policy, list[int]], hashes: list[bytes]) -> int:
+        """The most pages that can be skipped. Each pool must have what the next token reads."""
+        pages = len(hashes)
         while True:
+            pages = self._states.deepest(hashes, pages) if self._states else pages
             spans = [
                 (table, range(self._first_page(policy, pages * self.page_size), pages))
                 for policy, table in found.items()
@@ -115,7 +150,7 @@ class KVCacheManager:
 
     def _adopt(self, sequence: CachedSequence, tables: dict[Policy, list[int]], computed: int) -> None:
         sequence.num_computed, sequence.reused_prefix = computed, computed > 0
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             first, end = self._first_page(policy, computed), ceil_div(computed, self.page_size)
             sequence.block_tables[policy] = [SCRATCH] * first + tables[policy][first:end]
             for page in sequence.block_tables[policy]:
@@ -138,21 +173,34 @@ class KVCacheManager:
     def shortfall(self, sequence: CachedSequence, chunk: int) -> dict[Policy, int]:
         """The pages that each pool lacks to prefill the rest of the sequence, `chunk` tokens at a time."""
         lacking, length = {}, len(sequence.tokens)
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             # A windowed pool frees pages on the way, so it holds at most a window and a chunk.
             at_once = ceil_div((policy.window or length) + chunk, self.page_size) + 1
             if (pages := min(self._new_pages(sequence, policy, length), at_once)) > pool.available:
                 lacking[policy] = pages - pool.available
+        if self._lacks_slots(sequence, length):
+            lacking[SNAPSHOTS] = 1
         return lacking
+
+    def _lacks_slots(self, sequence: CachedSequence, end: int) -> bool:
+        if not (states := self._states):
+            return False
+        needed = states.slots_needed(sequence.states, sequence.num_computed, end, len(sequence.tokens))
+        return needed > states.pool.available
+
+    def until_snapshot(self, sequence: CachedSequence, count: int) -> int:
+        """How many of the sequence's next `count` tokens come before its next snapshot."""
+        start = sequence.num_computed
+        return min([count, *(position - start for position in sequence.states.snapshots if position > start)])
 
     def reserve(self, sequence: CachedSequence, end: int) -> bool:
         """Give the sequence pages of its own for its tokens up to `end`, or give none and return False."""
-        if any(
-            self._new_pages(sequence, policy, end) > pool.available for policy, pool in self.pools.items()
+        if self._lacks_slots(sequence, end) or any(
+            self._new_pages(sequence, policy, end) > pool.available for policy, pool in self._paged.items()
         ):
             return False
         last, pages = sequence.num_computed // self.page_size, ceil_div(end, self.page_size)
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             table = sequence.block_tables[policy]
             if self._shares_last_page(sequence, policy):
                 self._copies.append(copy := PageCopy(policy, table[last], pool.take()))
@@ -162,14 +210,18 @@ class KVCacheManager:
                 pool.unpublish(table[last])
             while len(table) < pages:
                 table.append(pool.take())
+        if self._states:
+            self._states.reserve(sequence.states, sequence.num_computed, end, len(sequence.tokens))
         return True
 
     def commit(self, sequence: CachedSequence, computed: int, *, slack: int = 0) -> None:
         """Accept the sequence's tokens up to `computed`. A fork may still go back by `slack` of them."""
         full = range(sequence.num_computed // self.page_size, computed // self.page_size if self.reuse else 0)
         self._hash_pages(sequence, full.stop)
+        if self._states:
+            self._states.commit(sequence.states, sequence.page_hashes, sequence.num_computed, computed, slack)
         sequence.num_computed, pages = computed, ceil_div(computed, self.page_size)
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             table = sequence.block_tables[policy]
             for n in full:
                 pool.publish(table[n], sequence.page_hashes[n])
@@ -182,13 +234,17 @@ class KVCacheManager:
 
     def unpublish(self, sequence: CachedSequence) -> None:
         """Stop offering the sequence's pages for prefix reuse."""
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             for page in sequence.block_tables[policy]:
                 pool.unpublish(page)
+        for slot in sequence.states.slots.values():
+            self.pools[SNAPSHOTS].unpublish(slot)
 
     def release(self, sequence: CachedSequence) -> None:
-        for policy, pool in self.pools.items():
+        for policy, pool in self._paged.items():
             table = sequence.block_tables[policy]
             while table:  # The last page goes first, so that it is evicted before those that it depends on.
                 pool.drop(table.pop())
+        while sequence.states.slots:
+            self.pools[SNAPSHOTS].drop(sequence.states.slots.popitem()[1])
         sequence.num_computed = 0

@@ -63,6 +63,12 @@ class PagePool:
     def unpublish(self, page: int) -> None:
         if page in self._prefix:
             del self._by_prefix[self._prefix.pop(page)]
+            if page in self.idle:
+                del self.idle[page]
+                self._free.append(page)
+
+    def is_published(self, page: int) -> bool:
+        return page in self._prefix
 
     def find(self, prefix: bytes) -> int:
         return self._by_prefix.get(prefix, SCRATCH)

@@ -187,7 +187,8 @@ class SelfDraft(Drafter):
             request, position = draft.request, draft.start + len(draft.tokens) - 1
             assert request.sequence
             last = (draft.tokens or request.tokens)[-1]
-            chunks.append(Chunk([last], position, request.rope_length, request.sequence.block_tables))
+            tables, states = request.sequence.block_tables, request.sequence.states.slots
+            chunks.append(Chunk([last], position, request.rope_length, tables, states))
             rows.append(next_token_row(request, n, draft.tokens, programs.model.vocab_size, logits=False))
         bucket = programs.buckets.step(len(drafts), 1 + max([chunk.start for chunk in chunks]))
         sizes, copies = self._cache.pool_sizes(), self._cache.take_copies()
