@@ -13,7 +13,9 @@ void call_attention(Arguments& next, Threads& threads) {
   call.kv_heads = next.integer();
   call.key_size = next.integer();
   call.value_size = next.integer();
+  call.latent = next.integer();
   call.window = next.integer();
+  call.chunk = next.integer();
   call.causal = next.integer();
   const bool interleaved = next.integer();
   call.scale = next.real();
@@ -26,6 +28,7 @@ void call_attention(Arguments& next, Threads& threads) {
   call.k = next.buffer();
   call.v = next.buffer();
   call.slopes = next.buffer();
+  call.sinks = next.buffer();
   const Buffer cos = next.buffer(), sin = next.buffer();
   call.rotary = {cos, sin, cos.last(), interleaved};
   const int32_t* first_head = next.buffer();

@@ -52,7 +52,7 @@ void attention(const Attention& call, Threads& threads) {
   const bool tasks_write = split && count == 1 && call.writes == call.tokens && call.causal;
   const Index writes = tasks_write ? 0 : call.writes == call.tokens ? tokens : call.writes;
   const Index entries = writes * call.kv_heads, parts = min(entries, 2 * threads.size());
-  threads.for_each(parts, entries * call.key_size * kPage, [&](Index part) {
+  threads.for_each(parts, entries * call.query_size() * kPage, [&](Index part) {
     for (Index i = entries * part / parts; i < entries * (part + 1) / parts; ++i)
       pass.write(i % writes, i / writes);
   });

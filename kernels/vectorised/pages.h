@@ -2,6 +2,7 @@
 //
 // The pool has the layout KEYS_TRANSPOSED of nxgraph/nn/state.py. Within a page, each KV head has a block:
 // its values [kPage, value_size], its keys [key_size, kPage], and for int8 the scales of both [2, kPage].
+// A latent is stored in the same way, with the channels that are not its value as the key.
 #pragma once
 
 #include "../attention.h"
@@ -42,6 +43,9 @@ class Pages {
              Index stride) const;
 
  private:
+  // For a latent: scores += the rest of the queries @ values.T * scale.
+  void score_values(const Segment& segment, const float* queries, Index rows, float* scores) const;
+
   const Attention& call_;
   Index value_bytes_, key_bytes_;  // of one block; the scales count as keys
 };

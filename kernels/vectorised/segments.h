@@ -64,9 +64,9 @@ class Pass {
       }
       return true;
     }
-    return call_.writes == call_.tokens && same_row(call_.slots, 1) &&
-           same_row(call_.q, call_.heads * call_.key_size) &&
-           same_row(call_.k, call_.kv_heads * call_.key_size) &&
+    return (call_.writes == call_.tokens || !call_.writes) && same_row(call_.slots, 1) &&
+           same_row(call_.q, call_.heads * call_.query_size()) &&
+           same_row(call_.k, call_.kv_heads * call_.query_size()) &&
            same_row(call_.v, call_.kv_heads * call_.value_size) &&
            same_row(call_.rotary.cos, call_.rotary.pairs) && same_row(call_.rotary.sin, call_.rotary.pairs);
   }
@@ -102,13 +102,13 @@ class Pass {
 
   // A partial result has, for each row, its weighted values, its top score and its softmax mass.
   Index partial_size(const Run& run) const { return run.count * group_ * stride_; }
-  Index queries_size(const Run& run) const { return run.count * group_ * call_.key_size; }
+  Index queries_size(const Run& run) const { return run.count * group_ * call_.query_size(); }
 
   void prepare_queries(const Run& run, Index head, float* queries) const {
     if (call_.stage == Stage::kValues) return;
+    const Index size = call_.query_size();
     for_each_row(run, head, [&](Index row, Index token, Index query_head) {
-      pages_.prepare(call_.q + (token * call_.heads + query_head) * call_.key_size, token,
-                     queries + row * call_.key_size);
+      pages_.prepare(call_.q + (token * call_.heads + query_head) * size, token, queries + row * size);
     });
   }
 
@@ -156,7 +156,7 @@ class Pass {
     if (call_.stage == Stage::kScores) return;
     const Index size = call_.value_size;
     for_each_row(run, head, [&](Index row, Index token, Index query_head) {
-      const float *sums = total + row * stride_, inverse = 1 / sums[mass_];
+      const float *sums = total + row * stride_, inverse = normalizer(sums, query_head);
       float* out = call_.out + (token * call_.heads + query_head) * size;
       for (Index i = 0; i < size; i += kLanes)
         store_first(out + i, round_to(call_.compute, load(sums + i) * inverse), size - i);
@@ -169,8 +169,15 @@ class Pass {
   // The keys that the query at this position sees.
   Range visible(Index position) const {
     const Index reach = call_.window ? call_.window : keys_;
-    return {max<Index>(position - reach + 1, 0),
-            call_.causal ? position + 1 : min(position + reach, call_.writes)};
+    const Range chunk = chunk_of(position);
+    return {max(position - reach + 1, chunk.begin),
+            call_.causal ? position + 1 : min(min(position + reach, chunk.end), call_.writes)};
+  }
+
+  Range chunk_of(Index position) const {
+    if (!call_.chunk) return {0, keys_};
+    const Index begin = position / call_.chunk * call_.chunk;
+    return {begin, begin + call_.chunk};
   }
 
   Range visible(const Run& run) const {
@@ -238,6 +245,14 @@ class Pass {
     }
     partial[top_] = top;
     partial[mass_] = sum_lanes(masses);
+  }
+
+  // What a row's weighted values are multiplied by. A sink is one more score, which has no value.
+  float normalizer(const float* total, Index head) const {
+    if (!call_.sinks) return 1 / total[mass_];
+    const float sink = call_.sinks[head], top = max(total[top_], sink);
+    const Vec weights = exp(Vec{total[top_] - top, sink - top});
+    return weights[0] / (total[mass_] * weights[0] + weights[1]);
   }
 
   const Attention& call_;

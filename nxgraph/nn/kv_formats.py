@@ -26,16 +26,22 @@ def stored_width(width: int, dtype: DType) -> int:
 
 
 class KVFormat(NamedTuple):
-    """One layer's entries, [..., heads, stored width]: a key, for int8 the two scales, and then a value."""
+    """One layer's entries, [..., heads, stored width]: a key, for int8 the two scales, and then a value.
+
+    In a `latent` the value is also the end of the key, and `key_width` counts only the channels before it.
+    """
 
     dtype: DType
     compute: DType
     heads: int
     key_width: int
     value_width: int
+    latent: bool = False
 
-    def encode(self, k: Tensor, v: Tensor, pool_dtype: DType) -> Tensor:
-        """A pool of uint16 holds the bits of 16-bit floats."""
+    def encode(self, k: Tensor, v: Tensor | None, pool_dtype: DType) -> Tensor:
+        """A latent has no `v`. A pool of uint16 holds the bits of 16-bit floats."""
+        if v is None:
+            k, v = k[..., : self.key_width], k[..., self.key_width :]
         if self.dtype == int8:
             (k, key_code), (v, value_code) = _quantize(_hadamard(k)), _quantize(v.astype(float32))
             return concatenate([k, key_code, value_code, v], -1)
@@ -52,14 +58,20 @@ class KVFormat(NamedTuple):
         if self.dtype == int8:
             scales = indexing.gather(tensor(_SCALES), entries[..., cut : cut + 2].astype(int32) + 128, 0)
             keys, values = entries[..., :cut] * scales[..., :1], entries[..., cut + 2 :] * scales[..., 1:]
+            keys = concatenate([keys, values], -1) if self.latent else keys
             return keys.astype(self.compute), values.astype(self.compute)
         if entries.dtype == uint16:
             entries = Tensor(primitives.bitcast(entries.node, self.dtype))
         entries = entries.astype(self.compute)
-        return entries[..., :cut], entries[..., cut:]
+        return entries if self.latent else entries[..., :cut], entries[..., cut:]
 
     def queries(self, q: Tensor) -> Tensor:
-        return _hadamard(q).astype(q.dtype) if self.dtype == int8 else q
+        if self.dtype != int8:
+            return q
+        if not self.latent:
+            return _hadamard(q).astype(q.dtype)
+        cut = self.key_width
+        return concatenate([_hadamard(q[..., :cut]).astype(q.dtype), q[..., cut:]], -1)
 
 
 def _hadamard(x: Tensor) -> Tensor:

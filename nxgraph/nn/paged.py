@@ -6,7 +6,7 @@ from typing import Any
 from nxgraph.graph.composite import composite
 from nxgraph.graph.node import Node
 from nxgraph.graph.tensor import Tensor, tensor
-from nxgraph.nn.attention import attention_scores, visible_keys, weighted_values
+from nxgraph.nn.attention import Mask, attention_scores, weighted_values
 from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, RECUR, SCORES, WRITE
 from nxgraph.nn.kv_formats import KVFormat, stored_width
 from nxgraph.nn.pages import Pool, StepInputs, write_tokens
@@ -17,12 +17,13 @@ from nxgraph.ops.shapes import arange, concatenate
 
 
 def _read(
-    pool: Tensor, tables: Tensor, sequences: Tensor | None, positions: Tensor, format: KVFormat
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gather the keys and values that the queries see, and how far each key lies behind each query."""
+    pool: Tensor, tables: Tensor, sequences: Tensor | None, positions: Tensor, format: KVFormat, mask: Mask
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gather the keys and the values, how far each key lies behind each query, and whether it is visible."""
     tables = tables if sequences is None else indexing.gather(tables, sequences, 0)
     keys, values = format.decode(indexing.gather(pool, tables, 0).reshape(len(tables), -1, *pool.shape[2:]))
-    return keys, values, positions.reshape(len(tables), 1, -1, 1) - arange(keys.shape[1])
+    q_pos, k_pos = positions.reshape(len(tables), 1, -1, 1), arange(keys.shape[1])
+    return keys, values, (distances := q_pos - k_pos), mask.visible(q_pos, k_pos, distances)
 
 
 def _by_token(scores: Tensor, sequences: Tensor | None) -> Tensor:
@@ -56,32 +57,36 @@ def _put_back(own: Tensor, pool: Tensor, first_head: Tensor | None, format: KVFo
 @composite
 def paged_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     pool: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,
     tables: Tensor,
     sequences: Tensor | None,
     slopes: Tensor | None,
     first_head: Tensor | None,
     format: KVFormat,
     scale: float,
-    window: int | None,
+    mask: Mask,
     softcap: float | None,
+    sinks: Tensor | None = None,
     only_scores: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Write the tokens and attend, as one operation that a kernel can replace. Returns the new pool too.
 
+    Without `k` and `slots` it only reads, but still passes the pool on, so that later writes wait for it.
     With `only_scores` it stops at the scores, for `paged_values`. Those of hidden keys are unspecified.
     """
-    own = write_tokens(_token_major(pool, first_head, format), slots, format.encode(k, v, pool.dtype))
-    keys, values, distances = _read(own, tables, sequences, positions, format)
+    own = _token_major(pool, first_head, format)
+    if k is not None and slots is not None:
+        own = write_tokens(own, slots, format.encode(k, v, pool.dtype))
+        pool = _put_back(own, pool, first_head, format)
+    keys, values, distances, visible = _read(own, tables, sequences, positions, format, mask)
     scores = attention_scores(format.queries(q), keys, distances, slopes, scale, softcap)
     if only_scores:
-        return _by_token(scores, sequences), _put_back(own, pool, first_head, format)
-    out = weighted_values(scores, values, visible_keys(distances, window))
-    return out, _put_back(own, pool, first_head, format)
+        return _by_token(scores, sequences), pool
+    return weighted_values(scores, values, visible, sinks), pool
 
 
 @composite
@@ -93,11 +98,13 @@ def paged_values(
     sequences: Tensor | None,
     first_head: Tensor,
     format: KVFormat,
-    window: int | None,
+    mask: Mask,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The rest of attention, from its scores. It passes the pool on, so that later writes wait for it."""
-    _, values, distances = _read(_token_major(pool, first_head, format), tables, sequences, positions, format)
-    return weighted_values(_by_token(scores, sequences), values, visible_keys(distances, window)), pool
+    own = _token_major(pool, first_head, format)
+    _, values, _, visible = _read(own, tables, sequences, positions, format, mask)
+    return weighted_values(_by_token(scores, sequences), values, visible, sinks), pool
 
 
 class PagedState:
@@ -115,7 +122,8 @@ class PagedState:
         # A write waits for its pool's first read, so that attention can do both in one kernel.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
         self._formats: dict[int, KVFormat] = {}
-        self._values: dict[int, tuple[Tensor, Tensor]] = {}  # by pool, kept from SCORES until VALUES
+        # The values and which of them are visible, by pool and mask, are kept from SCORES for VALUES.
+        self._values: dict[tuple[int, Mask], tuple[Tensor, Tensor]] = {}
         self._recurrent = RecurrentState(inputs, self.buffers, pools, page_size)
 
     def expand(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
@@ -127,11 +135,14 @@ class PagedState:
             self._unwritten[node.attrs["pool"]] = operands[1:]
             return operands[0]
         index, rest = node.operands[0].attrs["pool"], operands[1:]
+        arguments = dict(node.attrs)
+        arguments |= zip(arguments.pop("names"), rest, strict=True)
+        k, v = self._keys_and_values(index, arguments.pop("value_width"))
         if node.op == ATTEND:
-            return self._attend(index, *rest, **node.attrs)
+            return self._attend(index, k, v, **arguments)
         if node.op == SCORES:
-            return self._scores(index, *rest, **node.attrs)
-        return self._weigh(index, rest[0], node.attrs["window"])
+            return self._scores(index, k, v, **arguments)
+        return self._weigh(index, **arguments)
 
     def _store(self, pool: Pool, entries: Tensor) -> Tensor:
         """Write this step's entries to a token-major pool, and return its buffer."""
@@ -140,47 +151,64 @@ class PagedState:
         )
         return self.buffers[pool.buffer]
 
-    def _keys_and_values(self, index: int) -> tuple[Tensor, Tensor, KVFormat]:
-        k, v = self._unwritten.pop(index)
-        self._formats[index] = KVFormat(self.pools[index].dtype, k.dtype, k.shape[1], k.shape[2], v.shape[2])
-        return k, v, self._formats[index]
-
-    def _attend(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
-        inputs, pool, (k, v, format) = self.inputs, self.pools[index], self._keys_and_values(index)
-        places = (
-            inputs.positions,
-            inputs.slots[pool.policy],
-            inputs.block_tables[pool.policy],
-            inputs.sequences,
+    def _keys_and_values(self, index: int, value_width: int) -> tuple[Tensor | None, Tensor | None]:
+        """What a read has to write first. Only a pool's first read writes, and a latent has no `v`."""
+        if index not in self._unwritten:
+            return None, None
+        k, *v = self._unwritten.pop(index)
+        key_width = k.shape[2] if v else k.shape[2] - value_width
+        self._formats[index] = KVFormat(
+            self.pools[index].dtype, k.dtype, k.shape[1], key_width, value_width, latent=not v
         )
+        return k, v[0] if v else None
+
+    def _attend(
+        self,
+        index: int,
+        k: Tensor | None,
+        v: Tensor | None,
+        q: Tensor,
+        slopes: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        inputs, pool = self.inputs, self.pools[index]
+        slots = None if k is None else inputs.slots[pool.policy]
+        places = (inputs.positions, slots, inputs.block_tables[pool.policy], inputs.sequences)
         # The first head is an operand, so that all layers share one trace of the definition.
         first_head = tensor(pool.first_head) if pool.layout is PageLayout.KEYS_TRANSPOSED else None
         out, self.buffers[pool.buffer] = paged_attention(
-            q, k, v, self.buffers[pool.buffer], *places, slopes, first_head, format, **options
+            q, k, v, self.buffers[pool.buffer], *places, slopes, first_head, self._formats[index], **options
         )
         return out
 
-    def _scores(self, index: int, q: Tensor, slopes: Tensor | None = None, **options: Any) -> Tensor:
-        inputs, pool = self.inputs, self.pools[index]
+    def _scores(
+        self,
+        index: int,
+        k: Tensor | None,
+        v: Tensor | None,
+        q: Tensor,
+        slopes: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        inputs, pool, format = self.inputs, self.pools[index], self._formats[index]
         if pool.layout is PageLayout.KEYS_TRANSPOSED:
-            return self._attend(index, q, slopes, only_scores=True, **options)
-        k, v, format = self._keys_and_values(index)
-        pages = self._store(pool, format.encode(k, v, self.buffers[pool.buffer].dtype))
-        tables = inputs.block_tables[pool.policy]
-        keys, values, distances = _read(pages, tables, inputs.sequences, inputs.positions, format)
-        self._values[index] = values, distances
+            return self._attend(index, k, v, q, slopes, only_scores=True, **options)
+        pages, tables, mask = self.buffers[pool.buffer], inputs.block_tables[pool.policy], options["mask"]
+        if k is not None:
+            pages = self._store(pool, format.encode(k, v, pages.dtype))
+        keys, values, distances, visible = _read(
+            pages, tables, inputs.sequences, inputs.positions, format, mask
+        )
+        self._values[index, mask] = values, visible
         scores = attention_scores(
             format.queries(q), keys, distances, slopes, options["scale"], options["softcap"]
         )
         return _by_token(scores, inputs.sequences)
 
-    def _weigh(self, index: int, scores: Tensor, window: int | None) -> Tensor:
+    def _weigh(self, index: int, scores: Tensor, mask: Mask, sinks: Tensor | None = None) -> Tensor:
         inputs, pool = self.inputs, self.pools[index]
         if pool.layout is PageLayout.TOKEN_MAJOR:
-            values, distances = self._values.pop(index)
-            return weighted_values(
-                _by_token(scores, inputs.sequences), values, visible_keys(distances, window)
-            )
+            return weighted_values(_by_token(scores, inputs.sequences), *self._values[index, mask], sinks)
         places = (
             inputs.positions,
             inputs.block_tables[pool.policy],
@@ -188,6 +216,6 @@ class PagedState:
             tensor(pool.first_head),
         )
         out, self.buffers[pool.buffer] = paged_values(
-            scores, self.buffers[pool.buffer], *places, self._formats[index], window
+            scores, self.buffers[pool.buffer], *places, self._formats[index], mask, sinks
         )
         return out

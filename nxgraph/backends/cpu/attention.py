@@ -23,16 +23,17 @@ _POOL_TYPES = TYPES | {int8: 3}
 
 @composite
 def rotary_attention(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, **attention: Any
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, **attention: Any
 ) -> tuple[Tensor, Tensor]:
     """Rotate the queries and keys, then do paged attention."""
-    q, k = (rotate_op(x, cos, sin, interleaved) for x in (q, k))
-    return paged_attention(q, k, **attention)
+    k = None if k is None else rotate_op(k, cos, sin, interleaved)
+    return paged_attention(rotate_op(q, cos, sin, interleaved), k, **attention)
 
 
 def _has_rotations(attention: Node) -> bool:
-    """Whether the queries and the keys were just rotated by the same angles."""
-    q, k = attention.named["q"], attention.named["k"]
+    """Whether the queries, and the keys if it stores any, were just rotated by the same angles."""
+    q = attention.named["q"]
+    k = attention.named.get("k", q)
     rotated = q.composite is rotate_op and k.composite is rotate_op
     return rotated and q.operands[1:] == k.operands[1:] and q.attrs == k.attrs
 
@@ -41,8 +42,11 @@ def fuse_rotary(node: Node, new: dict[Node, Node]) -> Node | None:
     """If `node` is attention on rotated queries and keys, return one call for both, on the `new` operands."""
     if node.composite is not paged_attention or not _has_rotations(node):
         return None
-    q, k = node.named["q"], node.named["k"]
-    named = node.named | q.named | {"q": q.named["x"], "k": k.named["x"]}
+    q, unrotated = (
+        node.named["q"],
+        {name: x.named["x"] for name, x in node.named.items() if name in ("q", "k")},
+    )
+    named = node.named | q.named | unrotated
     operands = {name: new[x] for name, x in named.items() if name != "x"}
     return rotary_attention.deferred(operands, node.attrs | q.attrs, node.type, node.location)
 
@@ -53,13 +57,14 @@ def _call(
     """Call the kernel. `pool` is the buffer that it updates, or the type of one that it only works in."""
     old, spec = (pool, pool.node.spec) if isinstance(pool, Tensor) else (None, pool)
     operands = [operand(q), operand(None) if old is None else old]
-    operands += [operand(named.get(name)) for name in ("k", "v", "slopes", "cos", "sin")]
+    operands += [operand(named.get(name)) for name in ("k", "v", "slopes", "sinks", "cos", "sin")]
     operands += [
         operand(named.get(name), int32)
         for name in ("first_head", "positions", "slots", "tables", "sequences")
     ]
     numbers: list[float] = [stage, _POOL_TYPES[format.dtype], TYPES[format.compute]]
-    numbers += [format.heads, format.key_width, format.value_width, min(int(named["window"] or 0), 1 << 30)]
+    numbers += [format.heads, format.key_width, format.value_width, format.latent]
+    numbers += [min(tokens or 0, 1 << 30) for tokens in named["mask"]]
     numbers += [bool(named.get("causal", True)), bool(named.get("interleaved"))]
     numbers += [float(named.get("scale", 1)), float(named.get("softcap") or 0)]
     row = (1, named["tables"].shape[1] * PAGE_SIZE) if stage == _SCORES else (format.value_width,)
@@ -84,7 +89,7 @@ def _paged_values(scores: Tensor, **named: Any) -> tuple[Tensor, Tensor] | None:
 @attention_op.lowering("cpu")
 def _attention(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor | None:
     """The kernel copies the keys and values to a pool of its own, which holds this one sequence."""
-    needs_positions = named["window"] or named["slopes"] is not None
+    needs_positions = named["mask"].reach or named["slopes"] is not None
     if not has_kernel_for(q, k, v) or (len(q) > len(k) and needs_positions):  # Some would be negative.
         return None
     format, pages = (

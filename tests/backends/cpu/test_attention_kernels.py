@@ -40,6 +40,14 @@ class Layer(NamedTuple):
     kv_dtype: str = "float32"
     compute: str = "float32"
     scored: bool = False
+    chunk: int | None = None
+    sinks: bool = False
+    latent: bool = False  # whether the values are also the end of the keys
+    reused: bool = False  # whether the result is that of a second call, which only reads
+
+    @property
+    def query_size(self):
+        return self.key_size + self.latent * self.value_size
 
     def __call__(self, w, q, k, v, cos, sin, pool, positions, slots, tables, sequences=None):
         q, k, v = (x.astype(self.compute) for x in (q, k, v))
@@ -47,14 +55,21 @@ class Layer(NamedTuple):
             q, k = (nn.rotate(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
         slopes = nn.alibi_slopes(q.shape[1]) if self.alibi else None
         options = dict(scale=self.scale, window=self.window, softcap=self.softcap, slopes=slopes)
-        local = local_heads(q, k, v, **options)
-        format = KVFormat(np.dtype(self.kv_dtype), q.dtype, self.kv_heads, self.key_size, self.value_size)
-        rest = (positions, slots, tables, sequences, local.slopes, np.array(1), format)
-        out, pool = paged.paged_attention(q, k, v, pool, *rest, **local.options, only_scores=self.scored)
+        sinks = 3 * normal(q.shape[1]) if self.sinks else None
+        local = local_heads(q, k, v, chunk=self.chunk, sinks=sinks, **options)
+        sizes = (self.kv_heads, self.key_size, self.value_size)
+        format = KVFormat(np.dtype(self.kv_dtype), q.dtype, *sizes, self.latent)
+        rest = (tables, sequences, local.slopes, np.array(1), format)
+        options = local.options | dict(sinks=local.sinks, only_scores=self.scored)
+        out, pool = paged.paged_attention(
+            q, k, None if self.latent else v, pool, positions, slots, *rest, **options
+        )
+        if self.reused:
+            out, pool = paged.paged_attention(q, None, None, pool, positions, None, *rest, **options)
         if self.scored:
             scores = 2 * nx.tanh(out) + nx.arange(out.shape[-1]) % 3
             out, pool = paged.paged_values(
-                scores, pool, positions, tables, sequences, np.array(1), format, self.window
+                scores, pool, positions, tables, sequences, np.array(1), format, local.mask, local.sinks
             )
         return out.astype("float32"), pool
 
@@ -67,7 +82,7 @@ class Layer(NamedTuple):
         block = PAGE * stored_width(self.key_size + self.value_size, np.dtype(self.kv_dtype))
         pool = np.full((tables.size + 1, self.kv_heads + 2, block), STALE[self.kv_dtype])
         tables = np.pad(tables, [(0, 0), (0, spare_pages)])
-        sizes = [(self.kv_heads * self.group, self.key_size), (self.kv_heads, self.key_size)]
+        sizes = [(self.kv_heads * self.group, self.query_size), (self.kv_heads, self.query_size)]
         sizes += [(self.kv_heads, self.value_size), (self.pairs,), (self.pairs,)]
         inputs = [normal(len(lengths), max(lengths), *size, seed=n) for n, size in enumerate(sizes)]
         if edit:
@@ -111,6 +126,10 @@ def layers(draw):
         softcap=draw(st.sampled_from([None, 2.0, 50.0])),
         alibi=draw(st.booleans()),
         scored=draw(st.booleans()),
+        chunk=draw(st.none() | st.integers(1, 150)),
+        sinks=draw(st.booleans()),
+        latent=draw(st.booleans()),
+        reused=draw(st.booleans()),
     )
 
 
@@ -118,6 +137,8 @@ def layers(draw):
 @given(layers(), st.lists(st.integers(1, 160), min_size=1, max_size=3))
 @example(Layer(), [300])
 @example(Layer(kv_heads=1, group=29, window=5), [140])
+@example(Layer(1, 53, 16, 150, latent=True, sinks=True, chunk=135), [150])
+@example(Layer(latent=True, reused=True, scored=True, sinks=True, chunk=24, window=20), [60, 3])
 def test_attention(layer, lengths):
     steps, one_table = [tokens_of(lengths)], len(lengths) == 1
     expected = layer.attend(lengths, steps, kernels=False, one_table=one_table)
@@ -127,7 +148,14 @@ def test_attention(layer, lengths):
 
 
 @pytest.mark.parametrize("kv_dtype", KV_DTYPES[1:])
-@pytest.mark.parametrize("layer", [Layer(pairs=0, window=70), Layer(1, 1, 64, 35, pairs=0, scored=True)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(pairs=0, window=70),
+        Layer(1, 1, 64, 35, pairs=0, scored=True),
+        Layer(1, 5, 8, 140, pairs=0, latent=True, reused=True, sinks=True, chunk=100),
+    ],
+)
 def test_narrow_pools(layer, kv_dtype):
     def on_a_grid(q, k, v):
         """Sums of these are exact, so both sides round the same values."""
@@ -187,6 +215,8 @@ def test_the_kernel_rounds_to_the_compute_type(compute):
         (7, 270, dict(window=150, softcap=3.0)),
         (290, 290, dict(causal=False, window=140, slopes=nn.alibi_slopes(4))),
         (50, 19, dict(causal=False)),
+        (30, 170, dict(chunk=150, sinks=normal(4))),
+        (170, 170, dict(causal=False, chunk=50, window=40, sinks=normal(4))),
     ],
 )
 def test_attention_without_a_cache(queries, keys, options):
@@ -221,6 +251,7 @@ def test_attention_with_scores_in_the_millions():
         Layer(group=1, window=37, softcap=5.0, alibi=True, kv_dtype="float16"),
         Layer(kv_dtype="int8"),
         Layer(window=150, scored=True, kv_dtype="bfloat16"),
+        Layer(1, 7, value_size=133, latent=True, reused=True, sinks=True, chunk=200, kv_dtype="int8"),
     ],
 )
 def test_attention_does_not_depend_on_chunks_neighbours_or_tables(layer):
@@ -234,9 +265,9 @@ def test_attention_does_not_depend_on_chunks_neighbours_or_tables(layer):
     np.testing.assert_array_equal(layer.attend(lengths, chunks(in_turns, 5)), whole)
 
 
-@pytest.mark.parametrize("scored", [False, True])
-def test_padding_that_repeats_the_last_token_gets_its_result(scored):
-    layer, tokens = Layer(scored=scored), tokens_of([20, 3])
+@pytest.mark.parametrize("layer", [Layer(), Layer(scored=True), Layer(latent=True, reused=True)])
+def test_padding_that_repeats_the_last_token_gets_its_result(layer):
+    tokens = tokens_of([20, 3])
     # Of a repeated token's results, `attend` keeps the last.
     padded = layer.attend([20, 3], [tokens[:9] + tokens[8:9] * 7, tokens[9:] + tokens[-1:] * 2])
     np.testing.assert_array_equal(padded, layer.attend([20, 3], [tokens]))
