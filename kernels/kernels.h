@@ -18,7 +18,7 @@ enum class Type { kFloat32, kBFloat16, kFloat16, kInt8 };
 
 // nxgraph/backends/cpu/linear.py passes these two by number.
 enum class NormKind { kNone, kRms, kLayer };
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu };
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu2, kSigmoid, kClampedSwiglu };
 
 struct Norm {
   NormKind kind;
@@ -31,12 +31,12 @@ struct Matrix;
 
 struct Projection {
   const Matrix* matrix;
-  const float* bias;  // or null
+  const float* bias;  // [experts, outputs], or null
   float* out;
   Type type;  // that the result is rounded to
 };
 
-// out = activation(norm(x) @ matrix.T + bias) + residual, for each of several matrices.
+// out = activation(norm(x) @ matrix.T + bias) + residuals, for each of several matrices.
 // When gated, the second projection multiplies the activated first, and has no output of its own.
 struct Linear {
   const float* x;
@@ -48,8 +48,22 @@ struct Linear {
   Index count;
   Activation activation;
   bool gated;
-  const float* residual;  // or null
-  const int32_t* chosen;  // each row's expert, or null
+  const float* residuals[2];  // or null
+  const int32_t* chosen;      // each row's expert, or null. A row whose expert is negative gives zeros.
+  const float* shares;        // or null. They weight the sum of each token's rows, which is then the result.
+  float limit, alpha;         // of the clamped SwiGLU
+};
+
+// As in nxgraph/nn/routing.py.
+struct Routing {
+  bool sigmoid;  // or else softmax
+  Index groups, top_groups;
+  bool renormalize;
+  float eps, scale;
+  const float *logits, *bias;  // `bias` may be null.
+  float* shares;
+  int32_t* chosen;
+  Index tokens, experts, k;
 };
 
 // As in nxgraph/nn/sampler.py.
@@ -76,6 +90,7 @@ struct Kernels {
   void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);
   void (*attention)(const Attention&, Threads&);
   void (*choose)(const Sampling&, Threads&);
+  void (*route)(const Routing&, Threads&);
 };
 
 // The best build that this CPU runs, unless NXGRAPH_ISA names a lesser one.

@@ -1,4 +1,5 @@
-// The calls in a chain that read packed matrices or apply a norm, and the functions that pack matrices.
+// The calls in a chain that read packed matrices, apply a norm or route, and the functions that pack
+// matrices.
 #include "chain.h"
 #include "matrix.h"
 #include "scratch.h"
@@ -32,11 +33,13 @@ void call_linear(Arguments& next, Threads& threads) {
   Norm norm = read_norm(next);
   const Type type = Type(next.integer());
   const Activation activation = Activation(next.integer());
+  const float limit = next.real(), alpha = next.real();
   const Index count = next.integer(), gated = next.integer();
   Weights weights(next.buffer(), at);
   norm.weight = weights.take<float>();
   norm.bias = weights.take<float>();
-  const Buffer x = next.buffer(), residual = next.buffer(), chosen = next.buffer();
+  const Buffer x = next.buffer(), residual = next.buffer(), second_residual = next.buffer();
+  const Buffer shares = next.buffer(), chosen = next.buffer();
   const Scratch<Projection> projections(count);
   for (Index i = 0; i < count; ++i) {
     projections[i] = {weights.take<Matrix>(), weights.take<float>(), nullptr, type};
@@ -44,8 +47,22 @@ void call_linear(Arguments& next, Threads& threads) {
   }
   const Index tokens = x.shape[0], inputs = x.size / x.last() / tokens;
   const Index rows = chosen.size ? chosen.size / tokens : inputs;
-  kernels().linear({x, norm.type, tokens, x.last(), inputs, rows, norm, projections, count, activation,
-                    gated != 0, residual, chosen},
+  kernels().linear({x,
+                    norm.type,
+                    tokens,
+                    x.last(),
+                    inputs,
+                    rows,
+                    norm,
+                    projections,
+                    count,
+                    activation,
+                    gated != 0,
+                    {residual, second_residual},
+                    chosen,
+                    shares,
+                    limit,
+                    alpha},
                    threads);
 }
 
@@ -63,6 +80,17 @@ void call_norm(Arguments& next, Threads& threads) {
   norm.weight = next.buffer();
   norm.bias = next.buffer();
   kernels().norm(norm, x, x.size / x.last(), x.last(), next.buffer(), threads);
+}
+
+void call_route(Arguments& next, Threads& threads) {
+  const bool sigmoid = next.integer();
+  const Index groups = next.integer(), top_groups = next.integer();
+  const bool renormalize = next.integer();
+  const float eps = next.real(), scale = next.real();
+  const Buffer logits = next.buffer(), bias = next.buffer(), shares = next.buffer(), chosen = next.buffer();
+  kernels().route({sigmoid, groups, top_groups, renormalize, eps, scale, logits, bias, shares, chosen,
+                   logits.shape[0], logits.last(), chosen.last()},
+                  threads);
 }
 
 #pragma GCC visibility push(default)

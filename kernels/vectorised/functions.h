@@ -51,6 +51,7 @@ NX_INLINE Vec normal_cdf(Vec x) {
 NX_INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
     case Activation::kNone:
+    case Activation::kClampedSwiglu:  // It takes two values.
       break;
     case Activation::kRelu:
       return x < 0 ? Vec{} : x;
@@ -62,8 +63,18 @@ NX_INLINE Vec activate(Activation activation, Vec x) {
       return x * sigmoid(2 * 0.7978845608f * x * fma(x * x, splat(0.044715f), splat(1)));
     case Activation::kQuickGelu:
       return x * sigmoid(1.702f * x);
+    case Activation::kRelu2:
+      return x < 0 ? Vec{} : x * x;
+    case Activation::kSigmoid:
+      return sigmoid(x);
   }
   return x;
+}
+
+NX_INLINE Vec clamped_swiglu(Vec gate, Vec up, float limit, float alpha) {
+  gate = gate > limit ? splat(limit) : gate;
+  up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+  return gate * sigmoid(alpha * gate) * (up + 1);
 }
 
 }  // namespace nxgraph::NX_ISA

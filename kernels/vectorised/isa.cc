@@ -6,6 +6,6 @@
 namespace nxgraph::NX_ISA {
 
 extern const Kernels kKernels = {NX_NAME(NX_ISA), measure, pack,      quantize, linear,
-                                 embedding,       norm,    attention, choose};
+                                 embedding,       norm,    attention, choose,   route};
 
 }  // namespace nxgraph::NX_ISA

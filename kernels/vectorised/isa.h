@@ -15,5 +15,6 @@ void embedding(const Matrix& table, const int32_t* ids, Index rows, Type type, f
 void norm(const Norm& norm, const float* x, Index rows, Index width, float* out, Threads& threads);
 void attention(const Attention& call, Threads& threads);
 void choose(const Sampling& call, Threads& threads);
+void route(const Routing& call, Threads& threads);
 
 }  // namespace nxgraph::NX_ISA

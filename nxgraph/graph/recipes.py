@@ -82,11 +82,11 @@ def derive_many(node: Node, function: Callable[..., tuple[Array, ...]], specs: I
 
 def sliced(source: Source, axis: int, span: range, size: int) -> Source:
     """One part of a fused tensor, whose `axis` has `size` entries."""
-    return source if len(span) == size else Derived(_slice, (source,), (axis, span.start, span.stop))
+    return source if len(span) == size else Derived(_slice, (source,), (axis, span))
 
 
-def _slice(array: Array, axis: int, start: int, stop: int) -> Array:
-    return array[(slice(None),) * axis + (slice(start, stop),)]
+def _slice(array: Array, axis: int, span: range) -> Array:
+    return array[(slice(None),) * axis + (slice(span.start, span.stop, span.step),)]
 
 
 def steps(source: Source) -> list[Source]:

@@ -6,11 +6,12 @@ from nxgraph.graph.advice import module_getattr as _module_getattr
 from nxgraph.nn.activations import activation, gelu, log_softmax, relu, silu, soft_cap, softmax
 from nxgraph.nn.attention import alibi_slopes, attention
 from nxgraph.nn.cache import Cache
-from nxgraph.nn.experts import expert_linear, route
+from nxgraph.nn.experts import expert_linear, experts
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
 from nxgraph.nn.recurrent.layers import causal_conv, delta_rule, ssm
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
+from nxgraph.nn.routing import route, router
 from nxgraph.ops.shapes import one_hot
 from nxgraph.ops.special import logsumexp, softplus
 
@@ -26,6 +27,7 @@ __all__ = [
     "delta_rule",
     "embedding",
     "expert_linear",
+    "experts",
     "gelu",
     "head",
     "layer_norm",
@@ -39,6 +41,7 @@ __all__ = [
     "rotary_angles",
     "rotate",
     "route",
+    "router",
     "silu",
     "soft_cap",
     "softmax",

@@ -19,7 +19,7 @@ from nxgraph.nn.activations import floats, soft_cap
 from nxgraph.nn.parameters import Parameters, from_dict
 from nxgraph.ops import collectives, indexing
 from nxgraph.ops.elementwise import where
-from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.floats import FLOATS, FULL_PRECISION
 from nxgraph.quant.format import Format, Matrix
 from nxgraph.quant.source import MatrixSource
 
@@ -159,6 +159,16 @@ def linear(
         shift = _bias(w, shape[0], rows, output.rows) if bias else None
         results.append(_project(x, matrix, shift, output, x.dtype))
     return results if isinstance(out, list) else results[0]
+
+
+def full_precision_linear(w: Parameters, x: Tensor, size: int, *, bias: bool) -> Tensor:
+    """A linear layer with a float32 result, whose matrix is neither quantised nor rounded."""
+    shape, rows = (size, x.shape[axis_of(x, -1)]), range(size)
+    if isinstance(w, Weights):
+        matrix = FULL_PRECISION.load(MatrixSource(w, shape, rows, None))
+    else:
+        matrix = FULL_PRECISION.wrap(collectives.replicate(from_dict(w, "weight", shape)))
+    return _project(x, matrix, _bias(w, size, rows, None) if bias else None, Output.of(size), float32)
 
 
 @op

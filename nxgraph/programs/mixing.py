@@ -4,7 +4,7 @@ A step holds the tokens of many sequences, so a token's result may depend neithe
 its own place in the step. This check follows each entry of each tensor, and notes which token it comes from.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ import numpy as np
 from nxgraph.graph import folding
 from nxgraph.graph.dtypes import FLOATS, Array
 from nxgraph.graph.folding import FOLDABLE, MOVES, compact, expanded
-from nxgraph.graph.node import Node, ordered
+from nxgraph.graph.node import Node, Operation, ordered
 from nxgraph.graph.trace import error_at
 from nxgraph.nn.cache import CACHE_OPS
+from nxgraph.nn.expert_products import expert_linear_op
+from nxgraph.nn.routing import route_op
 from nxgraph.programs.owners import (
     NOBODY,
     Conflict,
@@ -28,6 +30,12 @@ from nxgraph.programs.owners import (
 )
 
 _FAR = 10**6  # a position beyond any that a function is likely to treat specially
+# These composites may move rows past each other, but each row of a result depends only on the same row of
+# these operands. The check takes that on trust, and their own tests show it.
+_BY_ROW: dict[Operation | None, tuple[str, ...]] = {
+    route_op: ("logits",),
+    expert_linear_op: ("x", "chosen", "shares"),
+}
 
 
 class Messages(NamedTuple):
@@ -109,6 +117,8 @@ class Separation:
 
     def _composite(self, node: Node, flows: Sequence[_Flow]) -> list[_Flow]:
         assert node.body
+        if node.composite in _BY_ROW:
+            return self._by_row(node, dict(zip(node.body.names, flows, strict=True)))
         key = (
             node.body,
             *(f if f.owners is None else (f.owners.shape, f.owners.tobytes(), f[1:]) for f in flows),
@@ -118,6 +128,23 @@ class Separation:
             self._follow(node.body.outputs)
             self._known_bodies[key] = [self._flows[output] for output in node.body.outputs]
         return self._known_bodies[key]
+
+    def _by_row(self, node: Node, flows: Mapping[str, _Flow]) -> list[_Flow]:
+        owned = {name: flow.owners for name, flow in flows.items() if flow.owners is not None}
+        is_copied = all(flows[name].is_copied for name in owned)
+        mover = next((flow.mover for flow in flows.values() if flow.mover), None)
+        try:
+            if owned.keys() - _BY_ROW[node.composite]:
+                raise Conflict
+            # Where every token has the same values, it does not matter whose they are.
+            distinct = [x for name, x in owned.items() if is_copied or not flows[name].is_copied]
+            rows = merged(*(reduced(x, range(1, x.ndim)) for x in distinct))
+        except Conflict:
+            raise error_at((mover or node).location, self._messages.mixes) from None
+        counter = self._counter(node, list(flows.values()))
+        return [
+            _Flow(with_axes(rows, 0, len(x.shape) - 1), counter, mover, is_copied) for x in node.results()
+        ]
 
     def _visit(self, node: Node, flows: Sequence[_Flow]) -> _Flow:
         if node.op in CACHE_OPS:

@@ -1,6 +1,6 @@
 """Weights that are not quantised."""
 
-from nxgraph.graph.dtypes import DType
+from nxgraph.graph.dtypes import DType, float32
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
 from nxgraph.quant.format import Format, Matrix, Tensors
@@ -26,4 +26,14 @@ class Floats(Format):
         return tensors["weight"].astype(dtype)
 
 
-FLOATS = Floats()
+class FullPrecision(Floats):
+    """A float32 matrix that multiplies in float32, whatever the compute type. A draft has no copy of it."""
+
+    def load(self, source: MatrixSource) -> Matrix:
+        return self.wrap(source.floats(float32))
+
+    def multiply(self, x: Tensor, tensors: Tensors) -> Tensor:
+        return super().multiply(x.astype(float32), tensors)
+
+
+FLOATS, FULL_PRECISION = Floats(), FullPrecision()

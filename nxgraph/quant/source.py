@@ -6,9 +6,9 @@ import numpy as np
 
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, DType, float32
-from nxgraph.graph.node import Shape
-from nxgraph.graph.recipes import Derived, Source, Stored, sliced
-from nxgraph.graph.sharding import Sharding
+from nxgraph.graph.node import Shape, Spec
+from nxgraph.graph.recipes import Derived, Init, Source, Stored, derive, sliced
+from nxgraph.graph.sharding import Partition, Sharding, split
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Weights, placed
 from nxgraph.util.arithmetic import ceil_div
@@ -32,6 +32,7 @@ class MatrixSource:
     sharding: Sharding | None
     experts: int | None = None
     transposed: bool = False  # whether a float checkpoint stores [inputs, outputs]
+    by_expert: Partition | None = None  # which experts each device holds whole, if there is no `sharding`
 
     @property
     def _leading(self) -> Shape:
@@ -42,14 +43,14 @@ class MatrixSource:
         """The layer, or the first expert's layer."""
         return self.w if isinstance(self.w, Weights) else self.w[0]
 
-    def _stored(self, name: str, shape: Shape) -> tuple[Stored, ...]:
+    def _stored(self, name: str, shape: Shape, init: Init = "normal") -> tuple[Stored, ...]:
         if not isinstance(self.w, Weights):
-            return tuple(expert.declare(name, shape) for expert in self.w)
+            return tuple(expert.declare(name, shape, init) for expert in self.w)
         if self.experts is None:
-            return (self.w.declare(name, shape),)
+            return (self.w.declare(name, shape, init),)
         # Stacked experts are one tensor, so related tensors have names like `down_proj_scales`.
         path = self.w.path if name == "weight" else f"{self.w.path}_{name}"
-        return (Weights(self.w.manifest).declare(path, (self.experts, *shape)),)
+        return (Weights(self.w.manifest).declare(path, (self.experts, *shape), init),)
 
     def _stacked(self, stored: tuple[Stored, ...]) -> Source:
         return stored[0] if isinstance(self.w, Weights) else Derived(_stack, stored)
@@ -70,11 +71,28 @@ class MatrixSource:
             sharding = Sharding(1, partition)
         shape = (*self._leading, len(self.rows), ceil_div(inputs, group))
         part = sliced(source, axis, self.rows, outputs)
-        return placed(part, shape, sharding and sharding.at(axis + sharding.axis), dtype).local
+        return placed(part, shape, self._of_stack(sharding), dtype).local
 
-    def floats(self) -> Tensor:
-        """Each device's part of a matrix that the checkpoint stores as floats."""
+    def _of_stack(self, sharding: Sharding | None) -> Sharding | None:
+        """The sharding of all the experts' tensors together, from that of one expert's."""
+        if self.by_expert:
+            return Sharding(0, self.by_expert)
+        return sharding and sharding.at(len(self._leading) + sharding.axis)
+
+    def expert_biases(self) -> Tensor:
+        """Each device's part of the biases, as float32 [experts, outputs]."""
+        outputs, shape = self.shape[0], (*self._leading, len(self.rows))
+        part = sliced(self._stacked(self._stored("bias", (outputs,), "zeros")), 1, self.rows, outputs)
+        if not self.sharding or self.sharding.axis == 0:
+            return placed(part, shape, self._of_stack(self.sharding), float32).local
+        # The devices' results are summed, so the first has the biases and the others have zeros.
+        on_first = Sharding(0, split(1).partition(len(self.sharding.partition.index)))
+        padded = placed(Derived(np.expand_dims, (part,), (0,)), (1, *shape), on_first, float32)
+        return Tensor(derive(padded.node, np.squeeze, Spec(shape, float32), 0))
+
+    def floats(self, dtype: DType | None = None) -> Tensor:
+        """Each device's part of a matrix that the checkpoint stores as floats, in `dtype` if it is given."""
         stored = self._stored("weight", self.shape[::-1] if self.transposed else self.shape)
         source = self._stacked(stored)
-        source = Derived(np.transpose, (source,)) if self.transposed else source
-        return self.shard(source, self.layer.matrix_dtype(*stored))
+        source = Derived(np.swapaxes, (source,), (-1, -2)) if self.transposed else source
+        return self.shard(source, dtype or self.layer.matrix_dtype(*stored))

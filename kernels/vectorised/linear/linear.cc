@@ -24,6 +24,13 @@ struct Input {
   bool shared;     // with the projection before
 };
 
+NX_INLINE Vec with_residuals(const Linear& call, Type type, Vec y, Index at, Index count) {
+  for (const float* residual : call.residuals) {
+    if (residual) y = round_to(type, y + load_first(residual + at, count));
+  }
+  return y;
+}
+
 class Pass {
  public:
   // It computes the first `tokens` of the call's tokens.
@@ -31,6 +38,7 @@ class Pass {
       : call_(call),
         rows_(tokens * call.rows),
         order_(rows_),
+        block_of_(rows_),
         blocks_(rows_),
         inputs_(call.count),
         prepared_(plan_inputs()),
@@ -51,7 +59,10 @@ class Pass {
     }
   }
 
-  Index rows() const { return rows_; }
+  // The rows that have an expert.
+  Index rows() const {
+    return block_count_ ? blocks_[block_count_ - 1].first + blocks_[block_count_ - 1].count : 0;
+  }
   Index blocks() const { return block_count_; }
 
   void prepare(Index row) const {
@@ -64,8 +75,7 @@ class Pass {
       norm_row(call_.norm, source, depth, x);
     }
     for (Index k = depth; k < padded; ++k) x[k] = x[padded + k] = 0;
-    const Block* block = blocks_;
-    while (row >= block->first + block->count) ++block;
+    const Block* block = blocks_ + block_of_[row];
     for (Index i = 0; i < call_.count; ++i) {
       const Input& input = inputs_[i];
       if (input.shared) continue;
@@ -93,10 +103,14 @@ class Pass {
       const Index at = order_[block.first + row] * outputs + column;
       for (Index n = 0; n < width; n += kLanes) {
         Vec y = round_to(type, load(sums + row * kStrip + n));
-        if (call_.activation != Activation::kNone) y = round_to(type, activate(call_.activation, y));
-        if (call_.gated) y = round_to(type, y * round_to(type, load(ups + row * kStrip + n)));
-        if (call_.residual) y = round_to(type, y + load_first(call_.residual + at + n, width - n));
-        store_first(projection.out + at + n, y, width - n);
+        const Vec up = call_.gated ? round_to(type, load(ups + row * kStrip + n)) : Vec{};
+        if (call_.activation == Activation::kClampedSwiglu) {
+          y = round_to(type, clamped_swiglu(y, up, call_.limit, call_.alpha));
+        } else if (call_.activation != Activation::kNone) {
+          y = round_to(type, activate(call_.activation, y));
+          if (call_.gated) y = round_to(type, y * up);
+        }
+        store_first(projection.out + at + n, with_residuals(call_, type, y, at + n, width - n), width - n);
       }
     }
   }
@@ -120,15 +134,24 @@ class Pass {
   // Sorts the rows by expert, cuts them into blocks, and returns how many.
   Index plan_blocks() const {
     const Index experts = call_.projections->matrix->experts;
+    const auto expert_of = [&](Index row) {
+      return call_.chosen ? min(Index(call_.chosen[row]), experts - 1) : 0;
+    };
+    const Scratch<Index> places(experts);  // First each expert's rows are counted here.
+    std::memset(places, 0, experts * sizeof(Index));
+    for (Index row = 0; row < rows_; ++row) {
+      if (expert_of(row) >= 0) ++places[expert_of(row)];
+    }
     Index placed = 0, count = 0;
     for (Index expert = 0; expert < experts; ++expert) {
-      Index first = placed;
-      for (Index row = 0; row < rows_; ++row) {
-        if (!call_.chosen || clamp_index(call_.chosen[row], experts) == expert) order_[placed++] = row;
+      const Index end = placed + places[expert];
+      for (places[expert] = placed; placed < end; ++count) {
+        blocks_[count] = {placed, min(kBlockRows, end - placed), expert};
+        for (Index n = 0; n < blocks_[count].count; ++n) block_of_[placed++] = count;
       }
-      for (; first < placed; first += kBlockRows) {
-        blocks_[count++] = {first, min(kBlockRows, placed - first), expert};
-      }
+    }
+    for (Index row = 0; row < rows_; ++row) {
+      if (expert_of(row) >= 0) order_[places[expert_of(row)]++] = row;
     }
     return count;
   }
@@ -150,9 +173,11 @@ class Pass {
     const Projection& projection = call_.projections[i];
     const Input& input = inputs_[i];
     const Index column = strip * kStrip, width = min(kStrip, projection.matrix->outputs - column);
-    if (projection.bias) {
-      __builtin_prefetch(projection.bias + column);
-      __builtin_prefetch(projection.bias + column + width - 1);
+    const float* biases =
+        projection.bias ? projection.bias + block.expert * projection.matrix->outputs + column : nullptr;
+    if (biases) {
+      __builtin_prefetch(biases);
+      __builtin_prefetch(biases + width - 1);
     }
     for (Index row = 0; row < block.count; ++row) {
       const Vec offset = splat(input.offsets ? input.offsets[block.first + row] : 0);
@@ -160,8 +185,8 @@ class Pass {
     }
     input.product.multiply(input.rows + block.first * input.row_bytes, block.count,
                            projection.matrix->strip(block.expert, strip), sums);
-    for (Index n = 0; projection.bias && n < width; n += kLanes) {
-      const Vec bias = load_first(projection.bias + column + n, width - n);
+    for (Index n = 0; biases && n < width; n += kLanes) {
+      const Vec bias = load_first(biases + n, width - n);
       for (float* sum = sums + n; sum < sums + block.count * kStrip; sum += kStrip)
         store(sum, load(sum) + bias);
     }
@@ -169,7 +194,7 @@ class Pass {
 
   const Linear& call_;
   const Index rows_;
-  const Scratch<Index> order_;
+  const Scratch<Index> order_, block_of_;
   const Scratch<Block> blocks_;
   const Scratch<Input> inputs_;
   const Scratch<uint8_t> prepared_;
@@ -183,7 +208,7 @@ constexpr Index kHeadOutputs = 1 << 14, kRescoredStrips = 8;
 bool is_draft_head(const Linear& call) {
   const Matrix& matrix = *call.projections->matrix;
   return matrix.exact && matrix.outputs >= kHeadOutputs && call.count == 1 && !call.chosen &&
-         !call.residual && call.activation == Activation::kNone;
+         !call.residuals[0] && call.activation == Activation::kNone;
 }
 
 void rescore(const Linear& call, Index row, Threads& threads) {
@@ -215,13 +240,11 @@ void rescore(const Linear& call, Index row, Threads& threads) {
   threads.for_each(kRescoredStrips, [&](Index n) { pass.compute(0, 0, strips[n]); });
 }
 
-}  // namespace
+Index result_count(const Linear& call) { return call.gated ? 1 : call.count; }
 
-void linear(const Linear& call, Threads& threads) {
-  const Index results = call.gated ? 1 : call.count, width = call.rows * call.projections->matrix->outputs;
-  const Index tokens = max(without_repeats(call.x, call.inputs * call.depth, call.tokens),
-                           max(without_repeats(call.residual, width, call.tokens),
-                               without_repeats(call.chosen, call.rows, call.tokens)));
+// Computes the results for the first `tokens` of the call's tokens, without `shares`.
+void project(const Linear& call, Index tokens, Threads& threads) {
+  const Index results = result_count(call);
   const Pass pass(call, tokens);
   threads.for_each(pass.rows(), pass.rows() * call.depth, [&](Index row) { pass.prepare(row); });
 
@@ -233,9 +256,50 @@ void linear(const Linear& call, Threads& threads) {
     pass.compute(task / strips, i, strip);
   });
   for (Index row = 0; is_draft_head(call) && row < pass.rows(); ++row) rescore(call, row, threads);
-  for (Index i = 0; i < results; ++i) {
-    repeat_last(call.projections[i].out, call.rows * call.projections[i].matrix->outputs, tokens,
-                call.tokens);
+  for (Index row = 0; call.chosen && row < tokens * call.rows; ++row) {
+    for (Index i = 0; call.chosen[row] < 0 && i < results; ++i) {
+      const Index outputs = call.projections[i].matrix->outputs;
+      std::memset(call.projections[i].out + row * outputs, 0, outputs * sizeof(float));
+    }
+  }
+}
+
+// Sums each token's rows in their own order, so that the other tokens make no difference.
+void project_and_sum(const Linear& call, Index tokens, Threads& threads) {
+  const Projection& sums = *call.projections;
+  const Index outputs = sums.matrix->outputs;
+  const Scratch<float> rows(tokens * call.rows * outputs);
+  const Projection projection{sums.matrix, sums.bias, rows, Type::kFloat32};
+  Linear each = call;
+  each.projections = &projection;
+  each.residuals[0] = each.residuals[1] = nullptr;
+  project(each, tokens, threads);
+  threads.for_each(tokens, tokens > 1 ? tokens * call.rows * outputs : 0, [&](Index token) {
+    for (Index n = 0; n < outputs; n += kLanes) {
+      Vec sum{};
+      for (Index row = token * call.rows; row < (token + 1) * call.rows; ++row) {
+        sum = fma(splat(call.shares[row]), load_first(rows + row * outputs + n, outputs - n), sum);
+      }
+      const Index at = token * outputs + n;
+      store_first(sums.out + at, with_residuals(call, sums.type, round_to(sums.type, sum), at, outputs - n),
+                  outputs - n);
+    }
+  });
+}
+
+}  // namespace
+
+void linear(const Linear& call, Threads& threads) {
+  const Index rows = call.shares ? 1 : call.rows;  // of each token's result
+  Index tokens = max(without_repeats(call.x, call.inputs * call.depth, call.tokens),
+                     max(without_repeats(call.chosen, call.rows, call.tokens),
+                         without_repeats(call.shares, call.rows, call.tokens)));
+  for (const float* residual : call.residuals) {
+    tokens = max(tokens, without_repeats(residual, rows * call.projections->matrix->outputs, call.tokens));
+  }
+  (call.shares ? project_and_sum : project)(call, tokens, threads);
+  for (Index i = 0; i < result_count(call); ++i) {
+    repeat_last(call.projections[i].out, rows * call.projections[i].matrix->outputs, tokens, call.tokens);
   }
 }
 

@@ -7,6 +7,7 @@ from nxgraph.graph.composite import Composite, composite
 from nxgraph.graph.node import Node
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.activations import activation_op
+from nxgraph.nn.experts import clamped_swiglu_op
 
 
 class Call(NamedTuple):
@@ -30,24 +31,30 @@ class Call(NamedTuple):
 def fused_linear(
     x: Tensor,
     residual: Tensor | None,
+    second_residual: Tensor | None,
     norm: Call | None,
     layers: tuple[Call, ...],
     activation: str | None,
     gated: bool,
+    clamp: tuple[float, float] | None,
     **operands: Tensor,
 ) -> tuple[Tensor, ...]:
     """Apply linear layers to `norm(x)`.
 
-    With an activation or a residual, the one result is `activation(first) * second + residual`, where only a
-    gated call has a second layer. Operands are named as in `norm_weight` and `layer0_bias`.
+    With an activation or a residual, the one result is `activation(first) * second + residuals`, where only a
+    gated call has a second layer. With `clamp`, the product is the clamped SwiGLU.
+    Operands are named as in `norm_weight` and `layer0_bias`.
     """
     x = norm.composite(x, **norm.arguments("norm", operands)) if norm else x
     first, *others = (
         call.composite(x, **call.arguments(f"layer{n}", operands)) for n, call in enumerate(layers)
     )
     first = activation_op(first, activation) if activation else first
-    first = first * others.pop() if gated else first
-    return first if residual is None else first + residual, *others
+    if gated:
+        first = clamped_swiglu_op(first, others.pop(), *clamp) if clamp else first * others.pop()
+    for term in (residual, second_residual):
+        first = first if term is None else first + term
+    return first, *others
 
 
 @composite

@@ -17,26 +17,30 @@ from nxgraph.backends.cpu.simplify import simplify
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Node, ordered
 from nxgraph.nn.activations import activation_op
-from nxgraph.nn.experts import expert_linear_op
+from nxgraph.nn.expert_products import expert_linear_op
+from nxgraph.nn.experts import clamped_swiglu_op
 from nxgraph.nn.linear import linear_op
+
+_RESIDUALS = ("residual", "second_residual")  # A mixture of experts adds its shared experts too.
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """`activation(layers[0]) * layers[1] + residual` if `gated`; otherwise one result for each layer."""
+    """`activation(layers[0]) * layers[1] + residuals` if `gated`; otherwise one result for each layer."""
 
     layers: tuple[Node, ...]
     activation: str | None = None
     gated: bool = False
-    residual: Node | None = None
+    clamp: tuple[float, float] | None = None
+    residuals: tuple[Node, ...] = ()
 
     @property
     def plain(self) -> bool:
-        return not (self.activation or self.residual)
+        return not (self.activation or self.gated or self.residuals)
 
 
 def _has_stored_parameters(node: Node) -> bool:
-    return all(x.op == "weight" for name, x in node.named.items() if name not in ("x", "chosen"))
+    return all(x.op == "weight" for name, x in node.named.items() if name not in ("x", "chosen", "shares"))
 
 
 def _is_layer(node: Node) -> bool:
@@ -52,23 +56,28 @@ def _is_layer(node: Node) -> bool:
 def _fusion_key(layer: Node) -> Hashable:
     """Return a key that is equal for linear layers that can share one kernel call."""
     named = layer.named
-    return named["x"], named.get("chosen"), named["weight"].shape[:-2], layer.dtype
+    # A weighted sum over experts has a call of its own.
+    choice = layer if "shares" in named else named.get("chosen")
+    return named["x"], choice, named["weight"].shape[:-2], layer.dtype
 
 
 def _extended(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence[Node]] | None:
     """The fusion that ends in `node`, and the operands whose `fusions` it takes over."""
     if node.composite is activation_op and node.attrs["name"] in ACTIVATIONS:
         inner = fusions.get(node.operands[0])
-        return (
-            (replace(inner, activation=node.attrs["name"]), node.operands) if inner and inner.plain else None
-        )
+        fits = inner and inner.plain and "shares" not in inner.layers[0].named
+        return (replace(inner, activation=node.attrs["name"]), node.operands) if inner and fits else None
+    if node.composite is clamped_swiglu_op:
+        fits = all(x in fusions and fusions[x].plain for x in node.operands)
+        fusion = Fusion(node.operands, gated=True, clamp=(node.attrs["limit"], node.attrs["alpha"]))
+        return (fusion, node.operands) if fits and len(set(map(_fusion_key, node.operands))) == 1 else None
     for a, b in (node.operands, node.operands[::-1]) if node.op in ("add", "multiply") else ():
         inner, other = fusions.get(a), fusions.get(b)
-        if not inner or inner.residual:
+        if not inner:
             continue
-        if node.op == "add":
-            return replace(inner, residual=b), [a]
-        is_gate = inner.activation and not inner.gated
+        if node.op == "add" and len(inner.residuals) < len(_RESIDUALS):
+            return replace(inner, residuals=(*inner.residuals, b)), [a]
+        is_gate = inner.activation and not inner.gated and not inner.residuals
         if is_gate and other and other.plain and _fusion_key(inner.layers[0]) == _fusion_key(b):
             return replace(inner, layers=(*inner.layers, b), gated=True), [a, b]
     return None
@@ -122,11 +131,9 @@ def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
     for n, layer in enumerate(layers):
         operands |= _operands(layer, new, f"layer{n}_")
     attrs: dict[str, Any] = {"norm": norm and Call.of(norm), "layers": tuple(map(Call.of, layers))}
-    attrs |= {"activation": fusion.activation, "gated": fusion.gated}
-    if fusion.residual:
-        operands["residual"] = new[fusion.residual]
-    else:
-        attrs["residual"] = None
+    attrs |= {"activation": fusion.activation, "gated": fusion.gated, "clamp": fusion.clamp}
+    operands |= {name: new[x] for name, x in zip(_RESIDUALS, fusion.residuals, strict=False)}
+    attrs |= dict.fromkeys(_RESIDUALS[len(fusion.residuals) :])
     specs = [layer.spec for layer in (layers[:1] if fusion.gated else layers)]
     return fused_linear.deferred(operands, attrs, specs, layers[0].location).results()
 

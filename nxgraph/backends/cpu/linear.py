@@ -14,14 +14,16 @@ from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import cast
 from nxgraph.native import matrices
 from nxgraph.nn.linear import embedding_op
-from nxgraph.quant.floats import FLOATS
+from nxgraph.quant.floats import FLOATS, FULL_PRECISION
 from nxgraph.quant.format import Format
 from nxgraph.quant.int4 import INT4
 from nxgraph.quant.int8 import INT8, INT8_TABLE
 
-FORMATS = (FLOATS, INT8, INT8_TABLE, INT4)  # the weight formats that the kernels read
+FORMATS = (FLOATS, FULL_PRECISION, INT8, INT8_TABLE, INT4)  # the weight formats that the kernels read
 # These are numbered as in kernels/kernels.h.
 ACTIVATIONS = {"relu": 1, "silu": 2, "gelu": 3, "gelu_new": 4, "gelu_fast": 4, "quick_gelu": 5}
+ACTIVATIONS |= {"relu2": 6, "sigmoid": 7}
+_CLAMPED_SWIGLU = 8
 
 
 def _pack(*arguments: Any) -> Array:
@@ -58,10 +60,12 @@ def _table(arrays: Sequence[Source | None], multiplied: Sequence[Source] = ()) -
 def _linear(
     x: Tensor,
     residual: Tensor | None,
+    second_residual: Tensor | None,
     norm: Call | None,
     layers: tuple[Call, ...],
     activation: str | None,
     gated: bool,
+    clamp: tuple[float, float] | None,
     **named: Tensor,
 ) -> list[Tensor]:
     kind, options = (norm.composite, norm.arguments("norm", named)) if norm else (None, {})
@@ -70,10 +74,14 @@ def _linear(
     packed = [_packed(layer, x.shape[-1]) for layer in arguments]
     for matrix, layer in zip(packed, arguments, strict=True):
         arrays += [matrix, _vector(layer.get("bias"))]
-    chosen, dtype = arguments[0].get("chosen"), arguments[0].get("dtype", float32)
-    operands = [Tensor(_table(arrays, packed)), operand(x), operand(residual), operand(chosen, int32)]
-    numbers = [*norm_numbers(kind, x, **options), TYPES[dtype], ACTIVATIONS[activation] if activation else 0]
-    rows, returned = x.shape[:-1] if chosen is None else chosen.shape, arguments[:1] if gated else arguments
+    chosen, shares, dtype = arguments[0].get("chosen"), arguments[0].get("shares"), arguments[0]["dtype"]
+    drafted = [x for x, layer in zip(packed, arguments, strict=True) if layer["format"] != FULL_PRECISION]
+    operands = [Tensor(_table(arrays, drafted)), *map(operand, (x, residual, second_residual, shares))]
+    operands.append(operand(chosen, int32))
+    function = _CLAMPED_SWIGLU if clamp else ACTIVATIONS[activation] if activation else 0
+    numbers = [*norm_numbers(kind, x, **options), TYPES[dtype], function, *(clamp or (0.0, 0.0))]
+    rows = x.shape[:-1] if chosen is None else chosen.shape if shares is None else chosen.shape[:1]
+    returned = arguments[:1] if gated else arguments
     types = [Spec((*rows, layer["weight"].shape[-2]), float32) for layer in returned]
     return [
         rounded(y, dtype) for y in chain_kernel("linear", [*numbers, len(layers), gated], operands, types)

@@ -1,4 +1,4 @@
-"""The lowerings of norms, sampling and the all-reduce."""
+"""The lowerings of norms, routing, sampling and the all-reduce."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from nxgraph.graph.node import Node, Operation, Spec
 from nxgraph.graph.recipes import Rank, weight
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.norms import layer_norm_op, rms_norm_op
+from nxgraph.nn.routing import route_op
 from nxgraph.nn.sampler import choose_op, choose_with_margins
 
 TARGETS = [f"nxgraph_{name}" for name in ("chain", "choose", "all_reduce", "empty")]
@@ -40,6 +41,15 @@ def _rms_norm(**arguments: Any) -> Tensor | None:
 @layer_norm_op.lowering("cpu")
 def _layer_norm(**arguments: Any) -> Tensor | None:
     return _norm(layer_norm_op, **arguments)
+
+
+@route_op.lowering("cpu")
+def _route(logits: Tensor, bias: Tensor | None, k: int, scoring: str, **options: Any) -> list[Tensor] | None:
+    if not has_kernel_for(logits):
+        return None
+    numbers = [options[name] for name in ("groups", "top_groups", "renormalize", "eps", "scale")]
+    results = [Spec((len(logits), k), dtype) for dtype in (float32, int32)]
+    return chain_kernel("route", [scoring == "sigmoid", *numbers], [operand(logits), operand(bias)], results)
 
 
 def _choose(logits: Tensor, mask: Tensor, types: list[DType], **others: Tensor | None) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from nxgraph.graph.node import Node, Operation, Spec, with_size
 from nxgraph.graph.rewriter import Lowering, Rewriter
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import emit
-from nxgraph.nn.experts import expert_linear_op
+from nxgraph.nn.expert_products import expert_linear_op
 from nxgraph.nn.linear import linear_op
 from nxgraph.ops.elementwise import isnan, where
 from nxgraph.ops.indexing import take_along_axis

@@ -160,8 +160,11 @@ void check_linear(const Weights& weights, Type type, Threads& threads) {
                       1,
                       fused ? Activation::kSilu : Activation::kNone,
                       false,
-                      fused ? residual.data() : nullptr,
-                      nullptr},
+                      {fused ? residual.data() : nullptr, nullptr},
+                      nullptr,
+                      nullptr,
+                      0,
+                      0},
                      threads);
     return out;
   };

@@ -1,0 +1,93 @@
+"""Multiplying each token by its own experts' matrices, with static shapes and no sort.
+
+A choice is one token's use of one expert. Each choice gets a row in a block, and a block has one matrix.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nxgraph.graph.composite import Composite
+from nxgraph.graph.dtypes import DType, float32, int32
+from nxgraph.graph.tensor import Tensor
+from nxgraph.ops.contraction import einsum
+from nxgraph.ops.elementwise import maximum, minimum, where
+from nxgraph.ops.indexing import gather, scatter_rows
+from nxgraph.ops.reduction import cumsum
+from nxgraph.ops.shapes import arange, concatenate, zeros
+from nxgraph.quant.format import Format
+
+NOWHERE = -1  # the choice of an expert that another device holds
+
+
+class _Blocks(NamedTuple):
+    """Block `n` belongs to expert `n`. After those come spare blocks, for the experts that need more."""
+
+    height: int
+    rows: Tensor  # of each choice, counted over all the blocks
+    spare: Tensor | None  # the expert of each spare block
+
+
+def _blocks(chosen: Tensor, experts: int) -> _Blocks:
+    """Give every choice a row. However the choices fall, there are at most three rows per choice."""
+    (tokens, k), flat = chosen.shape, chosen.reshape(-1)
+    height = 2 * len(flat) // experts  # twice what an expert gets on average
+    spares = len(flat) // height
+    if experts * tokens <= (experts + spares) * height:  # A row for every token is then no more.
+        return _Blocks(tokens, flat * tokens + arange(len(flat)) // k, None)
+    uses = flat[:, None] == arange(experts)
+    counts = cumsum(uses.astype(int32), 0)
+    needed = maximum(counts[-1] - 1, 0) // height  # each expert's spare blocks
+    ends = cumsum(needed)
+    rank = where(uses, counts - 1, 0).sum(1)  # among the choices of the same expert
+    first_spare = experts + where(uses, ends - needed, 0).sum(1)
+    rows = where(rank < height, flat, first_spare - 1) * height + rank
+    owners = (ends <= arange(spares)[:, None]).sum(1)
+    return _Blocks(height, rows, minimum(owners, experts - 1))
+
+
+def _in_blocks(
+    x: Tensor, chosen: Tensor, experts: int, matrices: Callable[[Tensor | None], Tensor]
+) -> Tensor:
+    height, rows, spare = _blocks(chosen, experts)
+    count = experts + (0 if spare is None else len(spare))
+    size, is_here = count * height, chosen.reshape(-1) != NOWHERE
+    # A row that no choice has repeats the first input, and nothing reads its result.
+    sources = arange(chosen.size) // (chosen.shape[1] // x.shape[1])
+    sources = scatter_rows(zeros(size + 1, int32), where(is_here, rows, size), sources)[:size]
+    inputs = gather(x.reshape(-1, x.shape[-1]), sources.reshape(count, height), 0)
+    parts = [(inputs[:experts], None)] + ([] if spare is None else [(inputs[experts:], spare)])
+    outputs = concatenate([einsum("bti,bni->btn", x, matrices(own), dtype=float32) for x, own in parts])
+    return gather(outputs.reshape(size, -1), where(is_here, rows, 0).reshape(chosen.shape), 0)
+
+
+@functools.partial(Composite, by_size=True)
+def expert_linear_op(
+    x: Tensor,
+    *,
+    chosen: Tensor,
+    bias: Tensor | None,
+    shares: Tensor | None,
+    dtype: DType,
+    format: Format,
+    **tensors: Tensor,
+) -> Tensor:
+    """Multiply `x` by the `chosen` experts' matrices, which are the format's `tensors`, and add their `bias`.
+
+    `x` is [tokens, k, in], or [tokens, 1, in] if each token gives all its experts the same input. The result
+    is [tokens, k, out], or its sum weighted by `shares`. A choice of NOWHERE gives zeros.
+    """
+    experts, in_range = len(tensors["weight"]), maximum(chosen, 0)
+
+    def matrices(own: Tensor | None) -> Tensor:
+        taken = tensors if own is None else {name: gather(x, own, 0) for name, x in tensors.items()}
+        return format.dequantize(taken, x.shape[-1], x.dtype)
+
+    if chosen.size < experts or not chosen.size:  # Gathering the chosen matrices then reads fewer bytes.
+        y = einsum("...i,...ni->...n", x, matrices(in_range), dtype=float32)
+    else:
+        y = _in_blocks(x, chosen, experts, matrices)
+    y = y if bias is None else y + gather(bias, in_range, 0)
+    y = y if shares is None else y * shares[..., None]
+    y = where(chosen[..., None] == NOWHERE, 0, y)
+    return (y if shares is None else y.sum(1)).astype(dtype)
