@@ -36,9 +36,9 @@ class _Choice:
 
     @staticmethod
     def of(chosen: Tensor, count: int, partition: Partition | None = None) -> "_Choice":
+        if chosen.dtype not in INTEGERS:
+            raise Error(f"the chosen experts are integers, not {chosen}")
         if not is_routed(chosen, count):
-            if chosen.dtype not in INTEGERS:
-                raise Error(f"the chosen experts are integers, not {chosen}")
             indexing.note_lookup(chosen, count)
             chosen = clip(collectives.replicate(chosen).astype(int32), 0, count - 1)
         if partition:
