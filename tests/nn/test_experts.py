@@ -247,7 +247,7 @@ def block(w, x, **options):
 
 @pytest.mark.parametrize("options", [{}, UNGATED, GPT_OSS], ids=["gated", "ungated", "clamped"])
 def test_a_layer_on_the_kernels_has_no_xla_operation(options):
-    work = ["kernel:linear", "kernel:route", "kernel:linear", "kernel:linear"]
+    work = ["kernel:norm", "kernel:linear", "kernel:route", "kernel:linear", "kernel:linear"]
     assert_matches_portable(lambda w, x: block(w, x, **options), normal(5, 37), work=work)
 
 
