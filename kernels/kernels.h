@@ -77,6 +77,8 @@ struct Sampling {
 };
 
 struct Attention;
+struct Convolution;
+struct LinearAttention;
 struct Unpacked;
 class Threads;
 
@@ -89,6 +91,8 @@ struct Kernels {
   void (*embedding)(const Matrix&, const int32_t* ids, Index rows, Type, float* out, Threads&);
   void (*norm)(const Norm&, const float* x, Index rows, Index width, float* out, Threads&);
   void (*attention)(const Attention&, Threads&);
+  void (*convolution)(const Convolution&, Threads&);
+  void (*linear_attention)(const LinearAttention&, Threads&);
   void (*choose)(const Sampling&, Threads&);
   void (*route)(const Routing&, Threads&);
 };

@@ -14,6 +14,8 @@ void linear(const Linear& call, Threads& threads);
 void embedding(const Matrix& table, const int32_t* ids, Index rows, Type type, float* out, Threads& threads);
 void norm(const Norm& norm, const float* x, Index rows, Index width, float* out, Threads& threads);
 void attention(const Attention& call, Threads& threads);
+void convolution(const Convolution& call, Threads& threads);
+void linear_attention(const LinearAttention& call, Threads& threads);
 void choose(const Sampling& call, Threads& threads);
 void route(const Routing& call, Threads& threads);
 

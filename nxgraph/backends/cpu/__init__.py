@@ -4,13 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import attention, chains, linear, lowerings
+from nxgraph.backends.cpu import attention, chains, linear, lowerings, recurrent
 from nxgraph.backends.cpu.fusion import fuse
 from nxgraph.graph.node import Node
 from nxgraph.graph.rewriter import Rewriter
 from nxgraph.native import library, thread_count
 
-__all__ = ["Kernels", "attention", "kernels", "lowerings"]
+__all__ = ["Kernels", "attention", "kernels", "lowerings", "recurrent"]
 
 
 def _finish(outputs: list[Node]) -> list[Node]:

@@ -17,7 +17,8 @@ from nxgraph.graph.node import Node, Spec, ordered
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.util.arithmetic import ceil_div
 
-_KERNELS = ["linear", "embedding", "norm", "attention", "route"]  # as in kernels/calls/handlers.cc
+# These are numbered as in kernels/calls/handlers.cc.
+_KERNELS = ["linear", "embedding", "norm", "attention", "route", "convolution", "linear_attention"]
 _ALIGNMENT = 64
 
 _Value: TypeAlias = tuple[Node, int]  # a kernel call, and the number of one of its results

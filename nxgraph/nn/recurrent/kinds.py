@@ -5,7 +5,7 @@
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.activations import activation_op
@@ -37,6 +37,8 @@ class Convolution:
     """The state is the last inputs, [size - 1, channels], and `weight` is [size, channels]."""
 
     activation: str | None
+    num_inputs: ClassVar = 1  # Other operands have no axis of tokens.
+    like: ClassVar = 0  # the input whose shape and type the output has
 
     def combine(self, window: list[Tensor], weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The output for these inputs, oldest first."""
@@ -70,6 +72,8 @@ class LinearAttention:
     delta: bool
     normalize: bool  # whether `q` and `k` are scaled to length 1
     scale: float
+    num_inputs: ClassVar = 5
+    like: ClassVar = 2
 
     def _per_head(self, q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         if self.normalize:

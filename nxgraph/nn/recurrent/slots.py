@@ -27,7 +27,7 @@ class _Recurrence(NamedTuple):
 
 
 def _built_in(kind: BuiltIn, pool: Tensor, inputs: Tensors, fixed: Tensors) -> _Recurrence:
-    like = inputs[0] if isinstance(kind, Convolution) else inputs[2]
+    like = inputs[kind.like]
     return _Recurrence(
         kind.step, [zeros(pool.shape[1:], float32)], inputs, fixed, Spec(like.shape[1:], float32)
     )
@@ -92,14 +92,13 @@ def recurrent_op(
     destinations: Tensor,
     ends: Tensor,
     kind: BuiltIn,
-    num_inputs: int,
     **operands: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """A built-in layer on any runs, as one operation that a kernel can replace. Returns the new pool too."""
     wide = [x.astype(float32) for x in operands.values()]
-    layer = _built_in(kind, pool, wide[:num_inputs], wide[num_inputs:])
+    layer = _built_in(kind, pool, wide[: kind.num_inputs], wide[kind.num_inputs :])
     out, (pool,) = _looped(layer, [pool], Runs(sources, destinations, ends))
-    return out, pool
+    return out.astype(list(operands.values())[kind.like].dtype), pool
 
 
 class RecurrentState:
@@ -141,7 +140,7 @@ class RecurrentState:
         assert runs
         if layout is RunLayout.ANY:
             operands = {f"operand{n}": x for n, x in enumerate([*inputs, *fixed])}
-            out, pool = recurrent_op(pool, *runs, kind, len(inputs), **operands)
+            out, pool = recurrent_op(pool, *runs, kind, **operands)
             return out, [pool]
         inputs = [x.astype(float32) for x in inputs]
         layer = _built_in(kind, pool, inputs, fixed)
