@@ -69,6 +69,11 @@ def gated(w: Weights, x: Tensor, width: int, activation: str, bias: bool = False
     return nn.linear(w["down_proj"], nn.activation(activation, gate) * up, x.shape[-1], bias=bias)
 
 
+def ungated(up: Weights, down: Weights, x: Tensor, width: int, activation: str, bias: bool) -> Tensor:
+    wide = nn.linear(up, x, nx.split(width), bias=bias)
+    return nn.linear(down, nn.activation(activation, wide), x.shape[-1], bias=bias)
+
+
 def gated_mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
     return gated(w, x, cfg.intermediate_size, cfg.hidden_act, getattr(cfg, "mlp_bias", False))
 
@@ -79,6 +84,16 @@ def rms_norm(cfg: Config, w: Weights, x: Tensor) -> Tensor:
 
 def linear_head(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     return nn.head(w, x, cfg.vocab_size)
+
+
+def biased_head(own: Weights) -> Module:
+    """A head with a bias, which stays under the head's `own` name when the matrix is tied."""
+
+    def head(cfg: Config, w: Weights, x: Tensor) -> Tensor:
+        bias = own.tensor("bias", [nx.split(cfg.vocab_size)], init="zeros", dtype=nx.float32)
+        return linear_head(cfg, w, x) + bias
+
+    return head
 
 
 @dataclass(frozen=True)
@@ -143,6 +158,12 @@ def parallel(layer: Layer, x: Tensor, cache: nn.Cache) -> Attended:
     normed = layer.norm(layer.names.attention_norm, x)
     out, cache = layer.attention(normed, cache)
     return x + out + layer.mlp(normed), cache
+
+
+def parallel_normed_apart(layer: Layer, x: Tensor, cache: nn.Cache) -> Attended:
+    """Attention and the MLP side by side, each after a norm of its own."""
+    out, cache = layer.attention(layer.norm(layer.names.attention_norm, x), cache)
+    return x + out + layer.mlp(layer.norm(layer.names.mlp_norm, x)), cache
 
 
 def layers(

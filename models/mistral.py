@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral and Ministral: Llama with a sliding window, in all layers or in some."""
 
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
@@ -12,6 +12,6 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> At
     return nn.linear(w["o_proj"], out.flatten(1), cfg.hidden_size), cache
 
 
-@nx.architecture("mistral")
+@nx.architecture("mistral", "ministral")
 def mistral(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
     return decoder(cfg, w, ids, cache, attention)

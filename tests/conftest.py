@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -22,3 +23,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def compile_cache(tmp_path_factory):
     """Tests never touch the user's compile cache."""
     os.environ["NXGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("compile-cache"))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """A function from a family to its tiny checkpoint's folder and transformers' model. Change neither."""
+    import harness  # It imports torch, which many tests do without.
+
+    @functools.cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, harness.save(folder, family)
+
+    return saved

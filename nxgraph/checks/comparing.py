@@ -11,7 +11,7 @@ from nxgraph.checks import thresholds, twins
 from nxgraph.checks.distances import distance, is_finite
 from nxgraph.checks.prompts import Prompts
 from nxgraph.checks.references import and_more, torch_side
-from nxgraph.checks.report import Comparison, Report
+from nxgraph.checks.report import Comparison, Report, layer_of
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, float32
 
@@ -89,14 +89,16 @@ class Checker:
         margin = _MARGIN if rounding == twins.FLOAT32_ROUNDING else _NARROW_MARGIN
         loosest = max(noise.values(), default=1)
         pairs = [(name, name, ours.get(name)) for name in whole]
+        found = []
         for name, tap, x in [*pairs, ("cached logits", "logits", self._cached_logits(model, tokens))]:
             error = distance(x, whole[tap], 0.5 if routes else 1)
             tolerance = margin * noise.get(tap, loosest)
             if error <= _NARROW_WIDEST:
                 tolerance = min(tolerance, _NARROW_WIDEST)
-            elif error <= tolerance:
+            elif error <= tolerance and layer_of(tap, whole) == tap:
                 report.doubt(f"{report.options} is too coarse for this model to tell rounding from a mistake")
-            report.loaded.append(Comparison(name, error, tolerance))
+            found.append(Comparison(name, error, tolerance))
+        report.loaded += _decisive(found)
         if broken := [name for name, x in ours.items() if not is_finite(x)]:
             report.note(f"{broken[0]} is not finite in {report.options}")
 
@@ -137,9 +139,15 @@ class Checker:
                 found.append(Comparison(name, distance(x, theirs[name]), _MARGIN * noise[name]))
                 if x.size != theirs[name].size:
                     report.note(f"{name} is {list(x.shape)}, but {list(theirs[name].shape)} in the reference")
+        decisive = _decisive(found)
+        if unlike := [c.name for c in found if c not in decisive]:
+            report.note(f"{and_more(unlike)} differs from the reference's module, but its layer agrees")
+        found = decisive
         _keep_worst(report.layers, found)
         widest = dict.fromkeys(ours, _WIDEST_LAYER) | {"logits": _WIDEST_LOGITS}
-        if vague := [c.name for c in found if c.tolerance > widest[c.name]]:
+        if vague := [
+            c.name for c in found if c.tolerance > widest[c.name] and layer_of(c.name, theirs) == c.name
+        ]:
             report.doubt(
                 f"rounding alone moves the reference's {vague[0]} so far that a mistake could hide: "
                 "pass a float32 reference, or another prompt"
@@ -159,7 +167,8 @@ class Checker:
         errors = {name: distance(sharded.get(name), x) for name, x in whole.items()}
         if cached is not None:
             errors["logits"] = max(errors["logits"], distance(self._cached_logits(twin, tokens), cached))
-        _keep_worst(self.report.sharded, [Comparison(name, errors[name], tolerances[name]) for name in whole])
+        found = [Comparison(name, errors[name], tolerances[name]) for name in whole]
+        _keep_worst(self.report.sharded, _decisive(found))
 
     def _cached_logits(self, model: Model, tokens: list[int]) -> Array | None:
         try:
@@ -169,8 +178,17 @@ class Checker:
             return None
 
 
+def _decisive(found: Sequence[Comparison]) -> list[Comparison]:
+    """Leave out a part of a layer that departs while the layer agrees.
+
+    The reference's module may do more than the tap, such as add the residual, so the layer decides.
+    """
+    agrees = {c.name: c.ok for c in found}
+    return [c for c in found if c.ok or not agrees[layer_of(c.name, agrees)]]
+
+
 def _keep_worst(kept: list[Comparison], new: Sequence[Comparison]) -> None:
     worst = {c.name: c for c in kept}
     for c in new:
         worst[c.name] = max(worst.get(c.name, c), c, key=lambda c: (not c.ok, c.error / c.tolerance))
-    kept[:] = worst.values()
+    kept[:] = sorted(worst.values(), key=lambda c: c.name == "logits")

@@ -23,13 +23,22 @@ def and_more(names: Sequence[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
 
 
+def _auto_class(model_type: str) -> str | None:
+    """The class of transformers that opens this model type. A wrapper is opened whole, as taps assume."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto
+
+    is_multimodal = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if is_multimodal and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
+        return "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM" if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
+
+
 def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report: Report) -> Builder:
     """The user's module, or else transformers' model with the same weights."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     if given is not None:
         return lambda config: given
-    if (model_type := model.config.model_type) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not (auto_class := _auto_class(model_type := model.config.model_type)):
         report.doubt(f"there is no reference, as transformers has no {model_type!r}: pass a torch module")
         return lambda config: None
     load, manifest = torch_side().from_folder, model.programs.model.manifest
@@ -37,7 +46,7 @@ def builder(model: Model, given: Any, folder: Path | None, scratch: Path, report
         model.save(scratch)
 
     def build(config: Any) -> Any:
-        module, missing = load(folder or scratch, None if config is model.config else config)
+        module, missing = load(auto_class, folder or scratch, None if config is model.config else config)
         if manifest.index is None:  # With no checkpoint to audit, a forgotten bias is zero on both sides.
             missing = set(manifest.not_ignored(missing))
             if forgotten := torch_side().randomise(module, missing):

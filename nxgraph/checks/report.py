@@ -1,5 +1,6 @@
 """What `nx.check` found."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 
@@ -16,8 +17,11 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-def _is_layer(name: str) -> bool:
-    return name.rpartition(".")[2].isdigit()
+def layer_of(name: str, taps: Collection[str]) -> str:
+    """The tapped layer, such as `model.layers.0`, that holds the tap `name`, or else `name` itself."""
+    parts = name.split(".")
+    layers = (".".join(parts[: n + 1]) for n, part in enumerate(parts) if part.isdigit())
+    return next((layer for layer in layers if layer in taps), name)
 
 
 @dataclass
@@ -65,10 +69,8 @@ class Report:
     @property
     def first_departure(self) -> str | None:
         """The layer that holds `first_module`, or that module itself if it is in no tapped layer."""
-        if (name := self.first_module) is None:
-            return None
-        tapped = (c.name for part in self.sections.values() for c in part)
-        return next((layer for layer in tapped if _is_layer(layer) and name.startswith(f"{layer}.")), name)
+        taps = {c.name for part in self.sections.values() for c in part}
+        return None if self.first_module is None else layer_of(self.first_module, taps)
 
     @property
     def ok(self) -> bool:

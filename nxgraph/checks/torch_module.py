@@ -68,18 +68,18 @@ def require_module(module: Any) -> None:
         raise Error(f"reference is a torch module that turns [1, tokens] ids into logits, not {module!r}")
 
 
-def from_folder(folder: Path, config: Any = None) -> tuple[Any, set[str]]:
+def from_folder(auto_class: str, folder: Path, config: Any = None) -> tuple[Any, set[str]]:
     """transformers' float32 model of a checkpoint, and the names of the weights that the checkpoint lacks.
 
     It uses eager attention, because the faster kinds leave out soft caps.
     """
-    from transformers import AutoModelForCausalLM
+    import transformers
     from transformers.utils.logging import set_tqdm_hook
 
     # Its bar would be written into pipes too.
     hook = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": None}))
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = getattr(transformers, auto_class).from_pretrained(
             folder,
             config=copy.deepcopy(config),
             dtype=torch.float32,

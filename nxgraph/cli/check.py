@@ -25,10 +25,10 @@ def _reference(name: str) -> Any:
 @click.option("--tp", type=int, default=2, show_default=True, help="Devices for the sharded comparison.")
 @some_load_options(*[name for name in LOAD if name != "tp"])
 def check(source: str, reference: str | None, **options: Any) -> None:
-    """Compare SOURCE with transformers, and name the first layer that departs."""
+    """Compare SOURCE with transformers, and name the first part of a layer that departs."""
     report = run_check(source, reference=None if reference is None else _reference(reference), **options)
     click.echo(report)
     if report.first_departure is not None:
-        raise Error(f"mismatch, first at {report.first_departure}")
+        raise Error(f"mismatch, first at {report.first_module}")
     if not report.ok:
         raise Error(f"cannot tell: {report.doubts[0]}")

@@ -67,7 +67,13 @@ def test_key_prefixes(tmp_path, clean, rename):
     assert (logits(write(tmp_path, {rename(key): value for key, value in weights().items()})) == clean).all()
 
 
-@pytest.mark.parametrize("family", families.CONFIGS)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(f, marks=() if f in ("gpt2", "opt", "gemma3") else pytest.mark.matrix)
+        for f in families.CONFIGS
+    ],
+)
 def test_every_familys_base_model_has_the_same_tensors(tmp_path, family):
     def declared(folder):
         checkpoint, config = Checkpoint(folder), loading.read_config(tmp_path / "whole")

@@ -42,10 +42,11 @@ class Windowed(novel.Novel):
 def test_a_sound_checkpoint_passes_in_every_layer(tmp_path):
     harness.save(tmp_path, "gemma2")
     report = nx.check(tmp_path)
-    names = ["model.layers.0", "model.layers.1", "logits"]
+    layers = [f"model.layers.{n}{part}" for n in range(2) for part in (".self_attn", ".mlp", "")]
+    names = ["model.embed_tokens", *layers, "logits"]
     assert report.ok and report and report.first_departure is None and not report.notes
     assert [c.name for c in report.layers] == [c.name for c in report.sharded] == names
-    assert all(0 < c.error < c.tolerance < 1e-4 for c in report.layers)
+    assert all(0 < c.error < c.tolerance < 1e-4 for c in report.layers[1:])
     assert str(report).count(": ok") == 4
 
 
@@ -62,7 +63,8 @@ def test_the_wrong_gelu_in_one_layer_is_named():
             nx.check(model, dtype="float16")
     assert not report.ok and not report and report.first_departure == "model.layers.1"
     assert report.cached[0].ok and not report.sharded
-    assert "MISMATCH" in str(report) and "model.layers.1 departs first" in str(report)
+    assert "MISMATCH" in str(report) and "model.layers.1.mlp departs first" in str(report)
+    assert report.first_module == "model.layers.1.mlp" and report.first_module in report._repr_html_()
 
 
 def test_forgotten_biases_are_found_with_random_weights_too():

@@ -66,7 +66,8 @@ def test_a_mistake_in_a_narrow_type_is_reported_apart(name):
     dtype, mistake = mistakes.NARROW_MISTAKES[name]
     report = check(mistake, dtype=dtype)
     assert not report.ok and failing_sections(report) == ["loaded"], str(report)
-    assert f"{dtype} against float32: {mistake.place} departs first" in str(report)
+    assert f"{dtype} against float32: {report.first_module} departs first" in str(report)
+    assert report.first_departure == mistake.place
 
 
 @pytest.mark.parametrize("name, dtype, quantize", matrix(SOUND, ["longrope", "nested window", "mixtral"]))

@@ -1,7 +1,8 @@
-"""Every built-in family against transformers. A new file in models/ needs an entry in families.py."""
+"""Every built-in family against transformers, in one quick case. The files beside this hold the matrix.
 
-import functools
-import itertools
+A new file in models/ needs an entry in tests/support/families/.
+"""
+
 import json
 import shutil
 
@@ -17,17 +18,6 @@ import nxgraph as nx
 from nxgraph import registry
 
 FAMILIES = registry.built_in()
-DEGREES = (1, 2, 3, 4, 8)
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    @functools.cache
-    def saved(family):
-        folder = tmp_path_factory.mktemp(family)
-        return folder, harness.save(folder, family)
-
-    return saved
 
 
 def edited(folder, copy, drop=(), **changes):
@@ -44,46 +34,12 @@ def test_every_built_in_family_has_a_tiny_config_and_variants():
     assert FAMILIES == sorted(CONFIGS) == sorted(VARIANTS)
 
 
-def matrix():
-    for family, tp, kernels in itertools.product(FAMILIES, DEGREES, (True, False)):
-        marks = () if tp == 1 and kernels else pytest.mark.slow
-        yield pytest.param(family, tp, kernels, marks=marks)
-
-
-@pytest.mark.parametrize(("family", "tp", "kernels"), list(matrix()))
-def test_a_family_matches_transformers_in_ragged_batches_and_across_buckets(saved, family, tp, kernels):
-    folder, reference = saved(family)
-    with harness.load(folder, tp=tp, kernels=kernels, buckets=[16], max_length=32) as model:
-        harness.assert_matches(model, reference)
-
-
-@pytest.mark.parametrize("tp", DEGREES[1:])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_sharded_family_matches_transformers(saved, family, tp):
-    """The whole matrix is slow to compile. Here a family decodes at one degree, on the portable path."""
+def test_a_family_matches_transformers_in_every_layer_and_decodes_a_ragged_batch(saved, family):
     folder, reference = saved(family)
-    portable = tp == DEGREES[1 + FAMILIES.index(family) % 4]
-    with harness.load(folder, tp=tp, kernels=not portable) as model:
-        if portable:
-            harness.assert_matches(model, reference, lengths=[13])
-        else:
-            harness.assert_logits(model, reference, [tiny.prompt(3), tiny.prompt(13)])
-
-
-@pytest.mark.parametrize(("family", "variant"), [(f, v) for f in VARIANTS for v in VARIANTS[f]])
-def test_a_config_switch_matches_transformers_in_every_layer(tmp_path, family, variant):
-    reference, prompt = harness.save(tmp_path, family, **VARIANTS[family][variant]), tiny.prompt(21)
-    with harness.load(tmp_path, tp=2) as model:
-        taps = model.taps(prompt)
-    logits, outputs = taps.pop("logits"), {}
-    for name in taps:
-        reference.get_submodule(name).register_forward_hook(
-            lambda _, __, out, name=name: outputs.update({name: out[0] if isinstance(out, tuple) else out})
-        )
-    harness.assert_close(logits, tiny.logits(reference, prompt))
-    assert len(taps) >= 2
-    for name, tapped in taps.items():
-        harness.assert_close(tapped, outputs[name].reshape(tapped.shape).numpy())
+    with harness.load(folder) as model:
+        harness.assert_taps(model, reference, tiny.prompt(21))
+        harness.assert_decodes_as(model, reference, [tiny.prompt(3), tiny.prompt(13)], 8)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +65,7 @@ def test_the_harness_notices_a_wrong_activation_mask_or_rotation(saved, tmp_path
         ("gpt_neox", "lm_head.weight"),
     ],
 )
-def test_transformers_own_tensor_names_load_as_the_published_ones_do(saved, tmp_path, family, key):
+def test_the_published_tensor_names_and_transformers_own_differ_and_both_load(saved, tmp_path, family, key):
     (folder, reference), prompt = saved(family), tiny.prompt(21)
     reference.save_pretrained(tmp_path, save_original_format=False)
     for place, has_it in ((folder, False), (tmp_path, True)):
@@ -119,8 +75,9 @@ def test_transformers_own_tensor_names_load_as_the_published_ones_do(saved, tmp_
         harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
 
 
-def test_gemma3_takes_its_length_limit_from_its_text_config(saved):
-    with nx.load(saved("gemma3")[0]) as model:
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "mpt"])
+def test_a_length_limit_counts_in_a_text_config_or_under_another_name(saved, family):
+    with nx.load(saved(family)[0]) as model:
         assert model.max_length == 256
 
 
@@ -217,13 +174,3 @@ def test_every_spelling_of_rope_gives_the_same_logits(tmp_path):
     for spelling in [newest, *older]:
         with nx.load(edited(tmp_path / "saved", tmp_path / "copy", ["rope_parameters"], **spelling)) as model:
             harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
-
-
-@pytest.mark.parametrize(("family", "tp"), [(family, 1 + n % 2) for n, family in enumerate(FAMILIES)])
-def test_int8_stays_close_to_the_unquantised_model(saved, family, tp):
-    (folder, reference), prompt = saved(family), tiny.prompt(16)
-    with harness.load(folder, quantize="int8", tp=tp) as model:
-        ours, theirs = model.logits(prompt), tiny.logits(reference, prompt)
-    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
-    # Each matrix is off by about 0.5%. The median, as rounding may send a token to another expert.
-    assert 1e-3 < np.median(errors) < 0.05

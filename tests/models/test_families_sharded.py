@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from families import CONFIGS, dense, first
 
 import nxgraph as nx
 from nxgraph import backends, registry
@@ -15,8 +16,10 @@ from nxgraph.backends.protocol import Platform
 from nxgraph.hlo import Target
 from nxgraph.programs.buckets import HeadBucket
 
-FAMILIES = registry.built_in()
-PARALLEL_BLOCKS = ("gpt_neox", "gptj")
+FAMILIES = [pytest.param(f, marks=() if f == "llama" else pytest.mark.matrix) for f in registry.built_in()]
+# In each layer. Halves that run side by side share one, and a norm across all heads adds one.
+ALL_REDUCES = dict.fromkeys([*first.CONFIGS, *dense.CONFIGS], 2) | dict(olmo2=4, olmo3=4)
+ALL_REDUCES |= dict.fromkeys(["cohere2", "falcon", "gpt_neox", "gptj", "phi"], 1)
 
 
 def plan(config, tp, kernels=False, **options):
@@ -40,11 +43,11 @@ def collectives(module):
     return [i for i in found if i.opcode.startswith(("all-", "collective-", "reduce-scatter"))]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_REDUCES)
 def test_a_layer_has_two_all_reduces_or_one_where_its_halves_are_parallel(family):
     for kernels in (True, False):
         step = decode_step(plan(harness.config(family), 3, kernels))
-        embedding, each_layer = 1, 1 if family in PARALLEL_BLOCKS else 2
+        embedding, each_layer = 1, ALL_REDUCES[family]
         assert [i.opcode for i in collectives(step)] == ["all-reduce"] * (embedding + 2 * each_layer)
 
 
@@ -55,12 +58,14 @@ def test_greedy_decoding_exchanges_a_few_numbers_and_not_the_logits(family):
     assert head.outputs[1].shape == (1, 26)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", first.CONFIGS)
 def test_each_device_holds_its_share_of_the_weights_and_the_cache(family):
     def held(tp):
         layers = {"num_hidden_layers": 2}  # otherwise at transformers' full default size
         programs = plan(
-            {"model_type": family} | ({"text_config": layers} if family == "gemma3" else layers), tp
+            {"model_type": family}
+            | ({"text_config": layers} if "text_config" in CONFIGS[family] else layers),
+            tp,
         )
         weights = decode_step(programs).weights | programs.head(HeadBucket(1, 1, samples=False)).weights
         return sum(

@@ -8,10 +8,12 @@ import torch
 from families import CONFIGS
 
 import nxgraph as nx
+from nxgraph.checks import torch_module
 
 # Logits reach 10 and differ from transformers' by 5e-6. The wrong GELU moves them by 1e-3.
 TOLERANCE = 5e-5
 VOCABULARY = 101
+DEGREES = (1, 2, 3, 8)
 
 
 def config(family, **changes):
@@ -71,3 +73,22 @@ def assert_matches(model, reference, lengths=(3, 13), count=8):
     prompts = [tiny.prompt(length) for length in lengths]
     assert_logits(model, reference, prompts)
     assert_decodes_as(model, reference, prompts, count)
+
+
+def assert_taps(model, reference, prompt):
+    """The embedding, each layer and its halves are tapped, and equal transformers' modules of those names."""
+    taps = model.taps(prompt)
+    theirs = torch_module.run(reference, prompt, list(taps))
+    assert set(theirs) == set(taps), "a tap is named after no module that transformers runs"
+    for name, tapped in taps.items():
+        expected = theirs[name].reshape(tapped.shape)
+        bound = TOLERANCE * max(1, np.abs(expected).max() / 10)
+        np.testing.assert_allclose(tapped, expected, atol=bound, rtol=0, equal_nan=False, err_msg=name)
+    layers = [name for name in taps if name.rpartition(".")[2].isdigit()]
+    assert len(layers) == reference.config.get_text_config().num_hidden_layers
+    assert all(any(name.startswith(f"{layer}.") for name in taps) for layer in layers)
+    assert any(
+        reference.get_submodule(name) is reference.get_input_embeddings()
+        for name in theirs
+        if name != "logits"
+    )

@@ -11,7 +11,6 @@ import transformers
 from families import CONFIGS
 
 import nxgraph as nx
-from nxgraph.programs.buckets import Bucket, HeadBucket
 
 pytestmark = pytest.mark.usefixtures("neuron")
 
@@ -31,32 +30,10 @@ def on_cpu(folder, prompts, settings=GREEDY, **options):
         return model.generate(prompts, **settings)
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
-def family(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    tiny.save(folder, request.param, **CONFIGS[request.param])
-    return folder, on_cpu(folder, PROMPTS)
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     return folder, tiny.save(folder, **CONFIGS["llama"])
-
-
-@pytest.mark.parametrize("tp", [1, 2])
-def test_every_family_generates_the_cpus_tokens(family, tp):
-    folder, expected = family
-    with nx.load(folder, backend="neuron", tp=tp, **SMALL) as model:
-        assert model.backend == "neuron"
-        assert_same(model.generate(PROMPTS, **GREEDY), expected)
-        if tp == 2:  # `nxgraph compile` has only the config, and must write the same programs
-            blind = nx.api.building.build_programs(model.config, model.programs.platform, **SMALL)
-            for write in (
-                lambda p: p.step(Bucket(4, 4, 64)),
-                lambda p: p.head(HeadBucket(64, 4, False)),
-            ):
-                assert write(blind).proto == write(model.programs).proto
 
 
 def test_int8(llama):
