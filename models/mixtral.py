@@ -3,8 +3,13 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import decoder
-from .mistral import attention
+from .common import Attended, decoder, qkv, rotary
+
+
+def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:
+    (q, k, v), rotate = qkv(cfg, w, x, bias=False), rotary(cfg, cache)
+    out, cache = cache.attend(rotate(q), rotate(k), v, window=cfg.sliding_window)
+    return nn.linear(w["o_proj"], out.flatten(1), cfg.hidden_size), cache
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
