@@ -15,7 +15,9 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> At
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
-    shares, chosen = nn.route(nn.router(w["router"], x, cfg.num_local_experts, bias=True), cfg.num_experts_per_tok)
+    shares, chosen = nn.route(
+        nn.router(w["router"], x, cfg.num_local_experts, bias=True), cfg.num_experts_per_tok
+    )
     return nn.experts(
         w["experts"],
         x,

@@ -38,7 +38,13 @@ def build_programs(
     """Trace a model for a platform. This needs no weights and no device."""
     dtype = dtypes.canonical(options.get("dtype") or _default_dtype(config, platform))
     format = quant.find(options.get("quantize"))
-    manifest = Manifest(dtype, index, narrow_matrices=platform.on_host, format=format)
+    manifest = Manifest(
+        dtype,
+        index,
+        narrow_matrices=platform.on_host,
+        format=format,
+        expert_parallel=options.get("expert_parallel"),
+    )
     traced = TracedModel(registry.lookup(config.model_type), config, manifest, platform.target.tp)
     kv_dtype = dtypes.canonical(options.get("kv_dtype") or dtype)
     return Programs(traced, platform, kv_dtype, **keywords.select(LimitOptions, options))

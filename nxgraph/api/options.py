@@ -81,6 +81,13 @@ class ProgramOptions(LimitOptions, total=False):
     quantize: Annotated[
         FormatName | None, Keyword(f"Quantise the weights as they load, to {_either(FormatName)}.", _format)
     ]
+    expert_parallel: Annotated[
+        bool | None,
+        Keyword(
+            "Whether each device holds whole experts, and not a part of each. By default the sizes decide.",
+            boolean,
+        ),
+    ]
 
 
 class LoadOptions(DeviceOptions, ProgramOptions, total=False):

@@ -49,7 +49,9 @@ def trace(model: Model, config: Any, tp: int = 1) -> TracedModel:
         cache.extend_context(thresholds.dynamic_context(cfg))
         return original.function(cfg, w, ids, cache)
 
-    return TracedModel(function, config, Manifest(float32, original.manifest.index, narrow_matrices=True), tp)
+    index, parallel = original.manifest.index, original.manifest.expert_parallel
+    manifest = Manifest(float32, index, narrow_matrices=True, expert_parallel=parallel)
+    return TracedModel(function, config, manifest, tp)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ class Manifest:
     index: Index | None = None  # None for random weights
     narrow_matrices: bool = False  # whether matrices keep a 16-bit checkpoint type under float32 compute
     format: WeightFormat | None = None  # the format of the matrices, or None for plain floats
+    expert_parallel: bool | None = None  # whether devices hold whole experts, or None to go by the sizes
     declared: dict[str, Stored] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
 

@@ -2,7 +2,7 @@
 
 `source` is a Hub id, a folder or a config. `target` is inf2, trn1, trn1n or trn2, or an instance type such
 as inf2.xlarge. The options are `nx.load`'s: tp, dtype, kv_dtype, quantize, max_length, max_batch, buckets,
-kv_tokens and revision.
+kv_tokens, expert_parallel and revision.
 """
 
 import functools
@@ -85,6 +85,7 @@ def _write(
     for module in modules:
         audit(module)
     model, limits, kv_dtype = programs.model, programs.limits, programs.pools.kv_dtype
+    parallel = model.manifest.expert_parallel
     about = {
         "model_type": model.config.model_type,
         "target": chip.target,
@@ -99,6 +100,7 @@ def _write(
             "buckets": programs.buckets.lengths,
             "kv_tokens": limits.kv_tokens,
             **({"kv_dtype": kv_dtype.name} if kv_dtype != model.manifest.dtype else {}),
+            **({} if parallel is None else {"expert_parallel": parallel}),
         },
     }
     bundle.prepare(folder)

@@ -153,14 +153,12 @@ def experts(
     transposed: bool = False,
     interleaved: bool = False,
     scale_input: bool = False,
-    parallel: bool | None = None,
 ) -> Tensor:
     """Run each token through its `chosen` experts, and sum their outputs weighted by `shares`.
 
     `w` holds `count` MLPs of inner size `width`, in any layout that docs/experts.md lists. Each computes
     `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if not `gated`. `clamp=(limit, alpha)`
     gives gpt-oss's clamped SwiGLU instead. With `scale_input`, the shares multiply the experts' inputs.
-    `parallel` says whether each device holds whole experts, and not a part of every expert's width.
     """
     if not isinstance(w, Weights):
         raise Error(f"nn.experts takes a model's weights, such as w['experts'], not a {type(w).__name__}")
@@ -177,7 +175,7 @@ def experts(
     *inner, down = find_projections(
         w, count, x.shape[1], width, gated=gated, transposed=transposed, interleaved=interleaved
     )
-    tp = current().tp
+    tp, parallel = current().tp, w.manifest.expert_parallel
     if parallel is None:
         parallel = _prefers_whole_experts(count, chosen.shape[1], width, tp)
     choice = _Choice.of(chosen, count, split(count).partition(tp) if parallel and tp > 1 else None)

@@ -13,6 +13,7 @@ WRONG = [
     ("dtype", 32),
     ("kv_dtype", 8),
     ("quantize", True),
+    ("expert_parallel", "yes"),
     ("draft", False),
     ("max_length", 8.0),
     ("max_batch", "4"),

@@ -26,18 +26,23 @@ def test_both_layouts_match_transformers_in_both_splits(tmp_path, family):
     for layout in ("published", "stacked"):
         with safe_open(tmp_path / layout / "model.safetensors", "numpy") as tensors:
             assert (f"model.layers.1.{PUBLISHED[family]}" in set(tensors.keys())) == (layout == "published")
-        with harness.load(tmp_path / layout, tp=2, expert_parallel=parallel == (layout == "stacked")) as model:
+        with harness.load(
+            tmp_path / layout, tp=2, expert_parallel=parallel == (layout == "stacked")
+        ) as model:
             harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
 
 
-@pytest.mark.parametrize(("parallel", "shape"), [(None, (7, 10, 60)), (False, (7, 10, 60)), (True, (4, 19, 60))])
+@pytest.mark.parametrize(
+    ("parallel", "shape"), [(None, (7, 10, 60)), (False, (7, 10, 60)), (True, (4, 19, 60))]
+)
 def test_the_load_option_chooses_the_split(parallel, shape):
     with nx.from_config(harness.config("qwen3_moe"), tp=2, expert_parallel=parallel) as model:
         assert shape in [spec.shape for spec in model.engine.core.runner.programs.model.weights.values()]
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f == "gpt_oss" else pytest.mark.matrix) for f in [*PUBLISHED, "gpt_oss"]]
+    "family",
+    [pytest.param(f, marks=() if f == "gpt_oss" else pytest.mark.matrix) for f in [*PUBLISHED, "gpt_oss"]],
 )
 def test_random_weights_have_a_layout_that_transformers_loads(family):
     assert nx.check(harness.config(family), tp=1).ok

@@ -109,9 +109,9 @@ def mixture(x, chosen, shares, gated=True, clamp=None, bias=False, scale_input=F
     return (project("down", hidden) * (1 if scale_input else shares[..., None])).sum(1)
 
 
-def run(tensors, *arrays, tp=1, kernels=True, **options):
+def run(tensors, *arrays, tp=1, kernels=True, parallel=None, **options):
     def layer(w, x, chosen, shares):
-        w.manifest.index = Index(tensors)
+        w.manifest.index, w.manifest.expert_parallel = Index(tensors), parallel
         return [nn.experts(w, x, chosen, shares, COUNT, WIDTH, **options)]
 
     program = Program(layer, arrays, tp=tp, kernels=kernels, read=lambda stored: tensors[stored.name])
@@ -171,8 +171,11 @@ def test_both_splits(tp, parallel, kernels, tokens):
 )
 def test_what_each_device_holds(count, width, tp, parallel, shape):
     with Trace(tp):
-        x, w = placeholder(Spec((3, 4), nx.float32)), nx.Weights(Manifest(nx.float32))
-        y = nn.experts(w, x, nx.zeros((3, 4), "int32"), 1, count, width, parallel=parallel).node
+        x, w = (
+            placeholder(Spec((3, 4), nx.float32)),
+            nx.Weights(Manifest(nx.float32, expert_parallel=parallel)),
+        )
+        y = nn.experts(w, x, nx.zeros((3, 4), "int32"), 1, count, width).node
     shapes = [spec.shape for spec in weights_of([y]).values() if len(spec.shape) == 3]
     assert sorted(shapes) == sorted([shape, shape, (shape[0], shape[2], shape[1])])
 
@@ -181,8 +184,9 @@ def test_what_each_device_holds(count, width, tp, parallel, shape):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_quantised_experts_in_both_splits(storage, parallel):
     def layer(w, x):
+        w.manifest.expert_parallel = parallel
         shares, chosen = nn.route(nn.router(w["gate"], x, 11), 2)
-        return [nn.experts(w["experts"], x, chosen, shares, 11, 70, parallel=parallel)]
+        return [nn.experts(w["experts"], x, chosen, shares, 11, 70)]
 
     x = normal(12, 64)
     (exact,) = Program(layer, [x])(x)

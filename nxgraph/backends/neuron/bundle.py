@@ -20,7 +20,8 @@ from nxgraph.hlo import Module
 FORMAT, VERSION, MANIFEST = "nxgraph-neuron", 2, "manifest.json"
 # The options of `nx.load` that a manifest records, each with the first format version that has it.
 OPTIONS = dict(tp=1, dtype=1, quantize=1, max_length=1, max_batch=1, buckets=1, kv_tokens=1, kv_dtype=2)
-_OPTIONAL = {"kv_dtype"}  # It is recorded only if it differs from `dtype`.
+OPTIONS |= dict(expert_parallel=2)
+_OPTIONAL = {"kv_dtype", "expert_parallel"}  # These are recorded only if they differ from their defaults.
 _FIELDS = {"nxgraph": str, "model_type": str, "target": str, "options": dict, "programs": dict}
 
 
@@ -134,7 +135,7 @@ class Bundle:
         """The options that it was compiled with. Those in `given` must agree."""
         self._require("model_type", self._manifest["model_type"], model_type)
         options = dict(self._manifest["options"])
-        for name, built in ({"kv_dtype": options["dtype"]} | options).items():
+        for name, built in ({"kv_dtype": options["dtype"], "expert_parallel": None} | options).items():
             if (wanted := given.get(name)) is None:
                 continue
             if name == "buckets" and isinstance(wanted, Sequence) and all(type(n) is int for n in wanted):

@@ -34,7 +34,9 @@ CONFIGS: dict[str, dict] = {
 
 VARIANTS: dict[str, dict[str, dict]] = {
     "glm4_moe": {
-        "normed-heads": dict(use_qk_norm=True, attention_bias=False, n_shared_experts=2, n_group=1, topk_group=1),
+        "normed-heads": dict(
+            use_qk_norm=True, attention_bias=False, n_shared_experts=2, n_group=1, topk_group=1
+        ),
         "no-shared-expert": dict(n_shared_experts=0, first_k_dense_replace=0, norm_topk_prob=False)
         | dict(hidden_act="gelu", partial_rotary_factor=1.0),
     },
