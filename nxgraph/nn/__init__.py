@@ -7,6 +7,7 @@ from nxgraph.nn.activations import activation, gelu, log_softmax, relu, silu, so
 from nxgraph.nn.attention import alibi_slopes, attention
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.experts import expert_linear, experts
+from nxgraph.nn.group_norm import group_rms_norm
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
 from nxgraph.nn.recurrent.layers import causal_conv, delta_rule, ssm
@@ -29,6 +30,7 @@ __all__ = [
     "expert_linear",
     "experts",
     "gelu",
+    "group_rms_norm",
     "head",
     "layer_norm",
     "linear",
