@@ -36,7 +36,7 @@ struct Projection {
   Type type;  // that the result is rounded to
 };
 
-// out = activation(norm(x) @ matrix.T + bias) + residuals, for each of several matrices.
+// out = activation(norm(x) @ matrix.T + bias) * factor + residuals, for each of several matrices.
 // When gated, the second projection multiplies the activated first, and has no output of its own.
 struct Linear {
   const float* x;
@@ -51,6 +51,8 @@ struct Linear {
   const float* residuals[2];  // or null
   const int32_t* chosen;      // each row's expert, or null. A row whose expert is negative gives zeros.
   const float* shares;        // or null. They weight the sum of each token's rows, which is then the result.
+  const float* factors;       // or null
+  Index factor_stride;        // from one token to the next: 0 or 1
   float limit, alpha;         // of the clamped SwiGLU
 };
 

@@ -38,7 +38,8 @@ void call_linear(Arguments& next, Threads& threads) {
   Weights weights(next.buffer(), at);
   norm.weight = weights.take<float>();
   norm.bias = weights.take<float>();
-  const Buffer x = next.buffer(), residual = next.buffer(), second_residual = next.buffer();
+  const Buffer x = next.buffer(), factors = next.buffer();
+  const Buffer residual = next.buffer(), second_residual = next.buffer();
   const Buffer shares = next.buffer(), chosen = next.buffer();
   const Scratch<Projection> projections(count);
   for (Index i = 0; i < count; ++i) {
@@ -61,6 +62,8 @@ void call_linear(Arguments& next, Threads& threads) {
                     {residual, second_residual},
                     chosen,
                     shares,
+                    factors,
+                    factors.size > 1,
                     limit,
                     alpha},
                    threads);

@@ -1,6 +1,7 @@
 """The router and `nn.experts`, held to numpy."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from nxgraph.graph.tensor import placeholder
 from nxgraph.graph.trace import Trace
 from nxgraph.graph.weights import Manifest
 from nxgraph.hlo import Target, lower
+from nxgraph.models import moe
 
 COUNT, HIDDEN, WIDTH, K = 13, 10, 7, 2
 MATRICES = dict(gate=normal(COUNT, WIDTH, HIDDEN), up=normal(COUNT, WIDTH, HIDDEN, seed=1))
@@ -253,6 +255,22 @@ def block(w, x, **options):
 def test_a_layer_on_the_kernels_has_no_xla_operation(options):
     work = ["kernel:norm", "kernel:linear", "kernel:route", "kernel:linear", "kernel:linear"]
     assert_matches_portable(lambda w, x: block(w, x, **options), normal(5, 37), work=work)
+
+
+@pytest.mark.parametrize("compute, tolerance", [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_shared_experts_and_multipliers_join_the_kernels_calls(compute, tolerance):
+    sizes = dict(num_experts=6, num_experts_per_tok=6, moe_intermediate_size=41, hidden_size=37)
+
+    def layer(w, x):
+        y = moe.qwen(SimpleNamespace(**sizes, hidden_act="silu"), w, x, renormalize=True, shared=9)
+        return [
+            x + y,
+            x + nn.experts(w["others"], x, *nn.route(nn.router(w["router"], x, 6), 6)[::-1], 6, 5) * 0.3,
+        ]
+
+    x = normal(5, 37).astype(compute)
+    assert_matches_portable(layer, x, work=None, compute=compute, tolerance=tolerance)
+    assert set(Program(layer, [x], compute=compute).work) <= {"kernel:linear", "kernel:route", "convert"}
 
 
 @pytest.mark.parametrize("storage", ["bfloat16", "int4"])

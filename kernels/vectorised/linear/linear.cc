@@ -24,7 +24,9 @@ struct Input {
   bool shared;     // with the projection before
 };
 
-NX_INLINE Vec with_residuals(const Linear& call, Type type, Vec y, Index at, Index count) {
+// Applies a token's factor and the residuals to `count` of its results, which are at `at`.
+NX_INLINE Vec finished(const Linear& call, Type type, Vec y, Index token, Index at, Index count) {
+  if (call.factors) y = round_to(type, y * call.factors[token * call.factor_stride]);
   for (const float* residual : call.residuals) {
     if (residual) y = round_to(type, y + load_first(residual + at, count));
   }
@@ -101,6 +103,7 @@ class Pass {
     if (call_.gated) multiply(block, i + 1, strip, ups);
     for (Index row = 0; row < block.count; ++row) {
       const Index at = order_[block.first + row] * outputs + column;
+      const Index token = call_.factors ? order_[block.first + row] / call_.rows : 0;
       for (Index n = 0; n < width; n += kLanes) {
         Vec y = round_to(type, load(sums + row * kStrip + n));
         const Vec up = call_.gated ? round_to(type, load(ups + row * kStrip + n)) : Vec{};
@@ -110,7 +113,7 @@ class Pass {
           y = round_to(type, activate(call_.activation, y));
           if (call_.gated) y = round_to(type, y * up);
         }
-        store_first(projection.out + at + n, with_residuals(call_, type, y, at + n, width - n), width - n);
+        store_first(projection.out + at + n, finished(call_, type, y, token, at + n, width - n), width - n);
       }
     }
   }
@@ -208,7 +211,7 @@ constexpr Index kHeadOutputs = 1 << 14, kRescoredStrips = 8;
 bool is_draft_head(const Linear& call) {
   const Matrix& matrix = *call.projections->matrix;
   return matrix.exact && matrix.outputs >= kHeadOutputs && call.count == 1 && !call.chosen &&
-         !call.residuals[0] && call.activation == Activation::kNone;
+         !call.residuals[0] && !call.factor_stride && call.activation == Activation::kNone;
 }
 
 void rescore(const Linear& call, Index row, Threads& threads) {
@@ -272,7 +275,7 @@ void project_and_sum(const Linear& call, Index tokens, Threads& threads) {
   const Projection projection{sums.matrix, sums.bias, rows, Type::kFloat32};
   Linear each = call;
   each.projections = &projection;
-  each.residuals[0] = each.residuals[1] = nullptr;
+  each.factors = each.residuals[0] = each.residuals[1] = nullptr;
   project(each, tokens, threads);
   threads.for_each(tokens, tokens > 1 ? tokens * call.rows * outputs : 0, [&](Index token) {
     for (Index n = 0; n < outputs; n += kLanes) {
@@ -281,7 +284,7 @@ void project_and_sum(const Linear& call, Index tokens, Threads& threads) {
         sum = fma(splat(call.shares[row]), load_first(rows + row * outputs + n, outputs - n), sum);
       }
       const Index at = token * outputs + n;
-      store_first(sums.out + at, with_residuals(call, sums.type, round_to(sums.type, sum), at, outputs - n),
+      store_first(sums.out + at, finished(call, sums.type, round_to(sums.type, sum), token, at, outputs - n),
                   outputs - n);
     }
   });
@@ -294,6 +297,7 @@ void linear(const Linear& call, Threads& threads) {
   Index tokens = max(without_repeats(call.x, call.inputs * call.depth, call.tokens),
                      max(without_repeats(call.chosen, call.rows, call.tokens),
                          without_repeats(call.shares, call.rows, call.tokens)));
+  if (call.factor_stride) tokens = max(tokens, without_repeats(call.factors, 1, call.tokens));
   for (const float* residual : call.residuals) {
     tokens = max(tokens, without_repeats(residual, rows * call.projections->matrix->outputs, call.tokens));
   }

@@ -30,6 +30,7 @@ class Call(NamedTuple):
 @composite
 def fused_linear(
     x: Tensor,
+    factor: Tensor | None,
     residual: Tensor | None,
     second_residual: Tensor | None,
     norm: Call | None,
@@ -41,9 +42,9 @@ def fused_linear(
 ) -> tuple[Tensor, ...]:
     """Apply linear layers to `norm(x)`.
 
-    With an activation or a residual, the one result is `activation(first) * second + residuals`, where only a
-    gated call has a second layer. With `clamp`, the product is the clamped SwiGLU.
-    Operands are named as in `norm_weight` and `layer0_bias`.
+    With more to do, the one result is `activation(first) * second * factor + residuals`, where only a gated
+    call has a second layer. With `clamp`, their product is the clamped SwiGLU. The `factor` is one number, or
+    one for each token. Operands are named as in `norm_weight` and `layer0_bias`.
     """
     x = norm.composite(x, **norm.arguments("norm", operands)) if norm else x
     first, *others = (
@@ -52,6 +53,8 @@ def fused_linear(
     first = activation_op(first, activation) if activation else first
     if gated:
         first = clamped_swiglu_op(first, others.pop(), *clamp) if clamp else first * others.pop()
+    if factor is not None:
+        first = first * factor.reshape(-1, *[1] * (first.ndim - 1))
     for term in (residual, second_residual):
         first = first if term is None else first + term
     return first, *others

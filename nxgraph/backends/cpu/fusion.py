@@ -7,6 +7,7 @@ The kernels round a 16-bit value that is fused away just as the graph would have
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from nxgraph.backends.cpu.attention import fuse_rotary
@@ -26,17 +27,18 @@ _RESIDUALS = ("residual", "second_residual")  # A mixture of experts adds its sh
 
 @dataclass(frozen=True)
 class Fusion:
-    """`activation(layers[0]) * layers[1] + residuals` if `gated`; otherwise one result for each layer."""
+    """`activation(layers[0]) * layers[1] * factor + residuals`, or if plain one result for each layer."""
 
     layers: tuple[Node, ...]
     activation: str | None = None
     gated: bool = False
     clamp: tuple[float, float] | None = None
+    factor: Node | None = None
     residuals: tuple[Node, ...] = ()
 
     @property
     def plain(self) -> bool:
-        return not (self.activation or self.gated or self.residuals)
+        return not (self.activation or self.gated or self.factor or self.residuals)
 
 
 def _has_stored_parameters(node: Node) -> bool:
@@ -75,11 +77,15 @@ def _extended(node: Node, fusions: dict[Node, Fusion]) -> tuple[Fusion, Sequence
         inner, other = fusions.get(a), fusions.get(b)
         if not inner:
             continue
-        if node.op == "add" and len(inner.residuals) < len(_RESIDUALS):
-            return replace(inner, residuals=(*inner.residuals, b)), [a]
-        is_gate = inner.activation and not inner.gated and not inner.residuals
-        if is_gate and other and other.plain and _fusion_key(inner.layers[0]) == _fusion_key(b):
-            return replace(inner, layers=(*inner.layers, b), gated=True), [a, b]
+        if node.op == "add":
+            if len(inner.residuals) < len(_RESIDUALS):
+                return replace(inner, residuals=(*inner.residuals, b)), [a]
+        elif not (inner.factor or inner.residuals):
+            if b.op == "broadcast" and list(b.attrs["dimensions"]) in ([], [0]):
+                return replace(inner, factor=b.operands[0]), [a]
+            is_gate = inner.activation and not inner.gated
+            if is_gate and other and other.plain and _fusion_key(inner.layers[0]) == _fusion_key(b):
+                return replace(inner, layers=(*inner.layers, b), gated=True), [a, b]
     return None
 
 
@@ -132,8 +138,11 @@ def _fused_linear(fusion: Fusion, new: dict[Node, Node]) -> list[Node]:
         operands |= _operands(layer, new, f"layer{n}_")
     attrs: dict[str, Any] = {"norm": norm and Call.of(norm), "layers": tuple(map(Call.of, layers))}
     attrs |= {"activation": fusion.activation, "gated": fusion.gated, "clamp": fusion.clamp}
-    operands |= {name: new[x] for name, x in zip(_RESIDUALS, fusion.residuals, strict=False)}
-    attrs |= dict.fromkeys(_RESIDUALS[len(fusion.residuals) :])
+    for name, term in [("factor", fusion.factor), *zip_longest(_RESIDUALS, fusion.residuals)]:
+        if term:
+            operands[name] = new[term]
+        else:
+            attrs[name] = None
     specs = [layer.spec for layer in (layers[:1] if fusion.gated else layers)]
     return fused_linear.deferred(operands, attrs, specs, layers[0].location).results()
 

@@ -59,6 +59,7 @@ def _table(arrays: Sequence[Source | None], multiplied: Sequence[Source] = ()) -
 @fused_linear.lowering("cpu")
 def _linear(
     x: Tensor,
+    factor: Tensor | None,
     residual: Tensor | None,
     second_residual: Tensor | None,
     norm: Call | None,
@@ -76,7 +77,10 @@ def _linear(
         arrays += [matrix, _vector(layer.get("bias"))]
     chosen, shares, dtype = arguments[0].get("chosen"), arguments[0].get("shares"), arguments[0]["dtype"]
     drafted = [x for x, layer in zip(packed, arguments, strict=True) if layer["format"] != FULL_PRECISION]
-    operands = [Tensor(_table(arrays, drafted)), *map(operand, (x, residual, second_residual, shares))]
+    operands = [
+        Tensor(_table(arrays, drafted)),
+        *map(operand, (x, factor, residual, second_residual, shares)),
+    ]
     operands.append(operand(chosen, int32))
     function = _CLAMPED_SWIGLU if clamp else ACTIVATIONS[activation] if activation else 0
     numbers = [*norm_numbers(kind, x, **options), TYPES[dtype], function, *(clamp or (0.0, 0.0))]

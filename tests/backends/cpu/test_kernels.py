@@ -206,7 +206,7 @@ def test_parallel_residual():
     def layer(w, x):
         return [nn.linear(w["a"], x, 9) + nn.gelu(nn.linear(w["b"], x, 9)) + x]
 
-    assert_matches_portable(layer, normal(3, 9), work=["kernel:linear", "kernel:linear", "add"])
+    assert_matches_portable(layer, normal(3, 9), work=["kernel:linear", "kernel:linear"])
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,8 @@ void check_linear(const Weights& weights, Type type, Threads& threads) {
                       {fused ? residual.data() : nullptr, nullptr},
                       nullptr,
                       nullptr,
+                      nullptr,
+                      0,
                       0,
                       0},
                      threads);
