@@ -24,7 +24,7 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> At
 def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
     wide = nn.linear(w["c_fc"], x, nx.split(cfg.n_inner or 4 * cfg.n_embd), bias=True, transposed=True)
     wide = nn.activation(cfg.activation_function, wide)
-    return nn.linear(w["c_proj"], wide, cfg.n_embd, bias=True, transposed=True)
+    return nn.linear(w["c_proj"], wide, x.shape[-1], bias=True, transposed=True)
 
 
 @nx.architecture("gpt2")
@@ -33,7 +33,6 @@ def gpt2(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
         raise nx.Error("add_cross_attention is not supported: there is no encoder to attend to")
 
     def add_positions(x: Tensor) -> Tensor:
-        rows = nn.embedding(w["transformer.wpe"], cache.positions, nx.split(cfg.n_positions), cfg.n_embd)
-        return nx.add(x, rows)
+        return x + nn.embedding(w["transformer.wpe"], cache.positions, nx.split(cfg.n_positions), cfg.n_embd)
 
     return decoder(cfg, w, ids, cache, attention, mlp, norm=norm, names=NAMES, prepare=add_positions)

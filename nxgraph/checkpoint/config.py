@@ -8,30 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nxgraph import quant, registry
+from nxgraph.checkpoint import sizes
 from nxgraph.errors import Error
 from nxgraph.util.importing import import_transformers
-from nxgraph.util.validation import whole_number
 
-MAX_LAYERS = 1024
-MAX_HEADS = 4096
-MAX_EXPERTS = 1024
-MAX_EXPERTS_IN_ALL = 2**16
-MAX_WIDTH = 2**22
-MAX_POSITIONS = 2**25
-# transformers and tracing both take time and memory in proportion to these sizes.
-_LIMITS = {
-    name: limit
-    for limit, names in [
-        (MAX_LAYERS, "num_hidden_layers num_layers n_layer n_layers"),
-        (MAX_HEADS, "num_attention_heads num_key_value_heads num_heads n_head n_heads"),
-        (MAX_EXPERTS, "num_local_experts num_experts num_experts_per_tok"),
-        (MAX_WIDTH, "vocab_size hidden_size intermediate_size head_dim num_labels"),
-        (MAX_WIDTH, "n_embd n_embed n_inner ffn_dim word_embed_proj_dim query_pre_attn_scalar"),
-        (MAX_POSITIONS, "max_position_embeddings original_max_position_embeddings n_positions"),
-    ]
-    for name in names.split()
-}
-_MAY_BE_ZERO = ("num_local_experts", "num_experts", "num_experts_per_tok", "num_labels")
+# What `per_layer_config` may change, in the families for which transformers reads it.
+_PER_LAYER = dict.fromkeys(["gemma4", "gemma4_text"], ("head_dim", "num_key_value_heads"))
 
 
 def parse_config(values: Mapping[str, Any]) -> Any:
@@ -40,9 +22,8 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     if not model_type or not isinstance(model_type, str):
         raise Error(f'the config must name its "model_type", not {model_type!r:.80}')
     _refuse_quantised(values)
-    if values.get("per_layer_config") and model_type in registry.built_in():
-        raise Error(f"per_layer_config is not supported for {model_type}")
-    _check_sizes(values)
+    _check_per_layer_config(model_type, values)
+    sizes.check_values(values)
     _require_architecture(model_type, values)
     transformers = import_transformers()
     known = transformers.CONFIG_MAPPING  # It is lazy, so its `get` finds nothing.
@@ -59,6 +40,8 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     used = [field.name for field in dataclasses.fields(config)] if model_type in known else values
     for name in used:
         _require_finite(name, vars(config).get(name))
+    if model_type in registry.built_in():
+        sizes.check_config(config)
     return config
 
 
@@ -89,21 +72,17 @@ def _refuse_quantised(values: Mapping[str, Any]) -> None:
         )
 
 
-def _check_sizes(values: Mapping[str, Any], path: str = "") -> None:
-    for name, value in values.items():
-        if isinstance(value, Mapping) and str(name).endswith("_config"):
-            _check_sizes(value, f"{path}{name}.")
-        elif name in _LIMITS and value is not None:
-            for size in value if isinstance(value, list | tuple) else [value]:  # A list has one per layer.
-                whole_number(f"the config's {path}{name}", size, int(name not in _MAY_BE_ZERO), _LIMITS[name])
-    layers, experts = (
-        values.get("num_hidden_layers"),
-        values.get("num_local_experts") or values.get("num_experts"),
-    )
-    if isinstance(layers, int) and isinstance(experts, int) and layers * experts > MAX_EXPERTS_IN_ALL:
-        raise Error(
-            f"the config has {layers * experts} experts in all, more than the limit of {MAX_EXPERTS_IN_ALL}"
-        )
+def _check_per_layer_config(model_type: str, values: Mapping[str, Any]) -> None:
+    for part in (values, values.get("text_config")):
+        layers = part.get("per_layer_config") if isinstance(part, Mapping) else None
+        if not layers or model_type not in registry.built_in():
+            continue
+        if not (names := _PER_LAYER.get(model_type)):
+            raise Error(f"per_layer_config is not supported for {model_type}")
+        if not isinstance(layers, Mapping) or not all(
+            isinstance(layer, Mapping) and layer.keys() <= set(names) for layer in layers.values()
+        ):
+            raise Error(f"per_layer_config may set only a layer's {' and '.join(names)} for {model_type}")
 
 
 def _require_architecture(model_type: str, values: Mapping[str, Any]) -> None:

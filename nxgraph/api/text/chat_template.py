@@ -1,6 +1,7 @@
 """Renders a chat with the model's template, and checks that no message is lost on the way."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,10 @@ from nxgraph.errors import Error
 
 Message = dict[str, Any]
 
-_MEDIA = ("image", "audio", "video", "file", "input_image", "input_audio", "input_file")
+# A part names its kind in its "type", or only by a key. Some clients put such keys on the message itself.
+_MEDIA_TYPE = re.compile(r"(input_|output_)?(image|audio|video)", re.IGNORECASE)
+_FILE_TYPE = re.compile(r"(input_)?file", re.IGNORECASE)
+_MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)(s|_urls?)?|(inline|file)_?data", re.IGNORECASE)
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # Templates drop it from earlier turns.
 _TAG = new_marker()
 
@@ -93,12 +97,27 @@ def _checked(n: int, given: Any, escape: Callable[[str], str]) -> Message:
         raise Error(f'message {n} must be a dict with a "role" and a "content", not {given!r:.80}')
     if not isinstance(message.get("content", ""), str | int | float | dict | list | tuple):
         raise Error(f'{_name(n, message)} has a "content" that is not text: {message["content"]!r:.80}')
-    for part in _parts(message):
-        if message["role"] != "tool" and str(_kind(part)).startswith(_MEDIA):
-            raise Error(
-                f"nxgraph runs text models, and {_name(n, message)} has a part of type {_kind(part)!r}"
-            )
+    if kind := _media_key(message) or _media(message.get("content"), message["role"] == "tool"):
+        raise Error(f"nxgraph runs text models, and {_name(n, message)} has a part of type {kind!r:.80}")
     return message
+
+
+def _media_key(fields: Message) -> str | None:
+    present = (str(key) for key, value in fields.items() if value not in (None, [], ()))
+    return next(filter(_MEDIA_KEY.fullmatch, present), None)
+
+
+def _media(content: Any, is_data: bool) -> str | None:
+    """The kind of the first part that is not text. A tool's result is data, in which only a type counts."""
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if not isinstance(part, dict):
+            if isinstance(part, bytes) or hasattr(part, "__array_interface__"):  # such as a PIL image
+                return type(part).__name__
+        elif _MEDIA_TYPE.match(kind := str(_kind(part))) or (_FILE_TYPE.match(kind) and not is_data):
+            return kind
+        elif found := (None if is_data else _media_key(part)) or _media(part.get("content"), is_data):
+            return found
+    return None
 
 
 def _name(n: int, message: Message) -> str:

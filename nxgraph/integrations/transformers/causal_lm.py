@@ -21,6 +21,7 @@ from nxgraph.integrations.transformers.stepping import PagedCache, unpadded
 
 # They configure torch's cache and compiler, which take no part here.
 _TORCH_ONLY = ("cache_implementation", "cache_config", "max_cache_len", "compile_config")
+_MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features")
 _USUAL_INPUTS = {"attention_mask", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 
 
@@ -40,6 +41,16 @@ _call: ContextVar[_Call | None] = ContextVar("nxgraph_generate", default=None)
 def _refuse(arguments: dict[str, Any]) -> None:
     if names := [name for name, value in arguments.items() if value is not None and value is not False]:
         raise Error(f"as_transformers() does not support {', '.join(names)}: see docs/transformers.md")
+
+
+def _refuse_media(config: Any, rows: list[list[int]]) -> None:
+    """A multimodal chat template leaves a placeholder token for each image, audio or video part."""
+    for kind, name in (("an image", "image"), ("audio", "audio"), ("a video", "video")):
+        token = getattr(config, f"{name}_token_id", None)
+        if hasattr(config, "text_config") and any(token in row for row in rows):
+            raise Error(
+                f"nxgraph runs text models, and the prompt has the placeholder of {kind}, token {token}"
+            )
 
 
 class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
@@ -111,6 +122,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
             _refuse({"cache_implementation": True})
         _refuse({name: setting(name) for name in (*_TORCH_ONLY[1:], "inputs_embeds", "position_ids")})
         _refuse({name: setting(name) for name in ("output_attentions", "output_hidden_states")})
+        _refuse({name: options.get(name) for name in _MEDIA_INPUTS})
         if setting("stop_strings"):
             options.setdefault("tokenizer", self.source.tokenizer)
 
@@ -121,7 +133,9 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
             if mask is None:
                 mask = _inferred_mask(prompts, setting("pad_token_id"), setting("eos_token_id"))
             _require_whole(prompts, mask, options.get("cache", options.get("past_key_values")))
-            longest = max(len(self.source.encode(row)) for row in unpadded(prompts, mask))
+            rows = [self.source.encode(row) for row in unpadded(prompts, mask)]
+            _refuse_media(self.config, rows)
+            longest = max(map(len, rows))
             if longest == self.source.max_length:
                 raise Error(f"the prompt has {longest} tokens, the model's limit, so none can follow")
             call.most_columns += prompts.shape[1] - longest
