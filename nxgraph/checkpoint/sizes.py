@@ -75,7 +75,8 @@ def check_values(values: Mapping[str, Any], path: str = "") -> None:
 
 def check_config(config: Any, path: str = "") -> None:
     """Check every size that the class of a parsed config declares, and those of its text model."""
-    values = {field.name: vars(config).get(field.name) for field in dataclasses.fields(config)}
+    names = (field.name for field in dataclasses.fields(config))
+    values = {name: vars(config).get(config.attribute_map.get(name, name)) for name in names}
     for name, value in values.items():
         if name in LIMITS:
             _check(path, name, value)

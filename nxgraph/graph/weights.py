@@ -135,8 +135,12 @@ class Weights:
         raise Error(f"{self.path!r} only names weights: declare a tensor with w.tensor(name, shape)")
 
     def __contains__(self, name: str) -> bool:
-        """Whether the checkpoint has this tensor. With random weights it has none."""
-        return bool(self.manifest.index and self.manifest.index.spec(self[name].path))
+        return self.has(name, default=False)
+
+    def has(self, name: str, *, default: bool) -> bool:
+        """Whether the checkpoint has this tensor or module. With no checkpoint, the answer is `default`."""
+        index = self.manifest.index
+        return default if index is None else index.find([self[name].path]) is not None
 
     @op
     def tensor(

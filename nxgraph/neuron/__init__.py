@@ -18,6 +18,8 @@ from nxgraph.backends.neuron.audit import audit
 from nxgraph.backends.neuron.compiler import Compiler
 from nxgraph.backends.neuron.memory import Footprint
 from nxgraph.backends.neuron.nrt import NeuronError
+from nxgraph.checkpoint.folder import Folder
+from nxgraph.checkpoint.tensors import Checkpoint
 from nxgraph.errors import Error
 from nxgraph.neuron import planner
 from nxgraph.neuron.planner import Estimate
@@ -62,7 +64,19 @@ def _programs_with(
         raise Error(f"there is no option {unknown[0]!r}: choose from {', '.join(bundle.OPTIONS)}, revision")
     check_options(options)
     instance.require_tp(tp := whole_number("tp", 1 if tp is None else tp, 1))
-    return functools.partial(_programs, loading.read_config(source, revision), tp=tp, **options)
+    config = loading.read_config(source, revision)
+    return functools.partial(_programs, config, tp=tp, index=_checkpoint(source, revision), **options)
+
+
+def _checkpoint(source: Any, revision: str | None) -> Checkpoint | None:
+    """The source's weights if they are here already, as a model may follow their layout."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    try:
+        folder = Folder.find(source, revision)
+        return None if folder.to_download(folder.weight_files) else Checkpoint(folder)
+    except Error:  # The config is enough.
+        return None
 
 
 def _programs(config: Any, *, tp: int, **options: Any) -> Programs:

@@ -39,7 +39,7 @@ def test_every_size_of_a_family_has_a_limit_that_its_defaults_meet(family):
 
 def _with(config, name, value):
     changed = object.__new__(type(config))
-    vars(changed).update(vars(config) | {name: value})
+    vars(changed).update(vars(config) | {config.attribute_map.get(name, name): value})
     return changed
 
 

@@ -1,12 +1,13 @@
 """`nx.check` passes sound models, and finds the faults of models broken on purpose."""
 
+import dataclasses
 import functools
 
 import harness
 import novel
 import pytest
 import torch
-from nxgraph.models import llama
+from nxgraph.models import common, llama, mistral, mpt
 
 import nxgraph as nx
 from nxgraph import nn, registry
@@ -241,3 +242,27 @@ def test_a_mistake_at_the_padding_id_alone_is_found():
     nx.architecture("llama")(zeroes_padding)
     report = nx.check(harness.config("llama", vocab_size=5000, pad_token_id=4321), tp=1)
     assert report.first_departure == "logits"
+
+
+def test_a_wrong_attention_is_told_from_the_mlp_inside_a_wrapper():
+    def function(cfg, w, ids, cache):  # It forgets that queries grow with their position.
+        return mistral.mistral(*common.text_model(cfg, w, cache, nested=True), ids, cache)
+
+    nx.architecture("mistral3")(function)
+    report = nx.check(harness.config("mistral3"), tp=1)
+    assert report.first_departure == "model.language_model.layers.0"
+    assert report.first_module == "model.language_model.layers.0.self_attn"
+
+
+def test_a_reference_module_that_adds_the_residual_itself_is_no_mismatch():
+    def function(cfg, w, ids, cache):
+        names = dataclasses.replace(mpt.NAMES, mlp_norm="norm_2", mlp="ffn")
+
+        def mlp(cfg, ffn, x, n):
+            return mpt.mlp(cfg, w[names.layers][n], x, n)
+
+        return common.decoder(cfg, w, ids, cache, mpt.attention, mlp, norm=mpt.norm, names=names)
+
+    nx.architecture("mpt")(function)
+    report = nx.check(harness.config("mpt"), tp=1)
+    assert report.ok and "transformer.blocks.0.ffn and 1 more differs" in str(report)
