@@ -10,6 +10,7 @@ from nxgraph.nn.experts import expert_linear, experts
 from nxgraph.nn.group_norm import group_rms_norm
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
+from nxgraph.nn.per_head import per_head_linear
 from nxgraph.nn.recurrent.layers import causal_conv, delta_rule, ssm
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 from nxgraph.nn.routing import route, router
@@ -37,6 +38,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "one_hot",
+    "per_head_linear",
     "relu",
     "rms_norm",
     "rotary",

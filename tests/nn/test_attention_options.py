@@ -139,6 +139,9 @@ def after(first, second):
         (after(dict(chunk=0), None), "chunk is a positive number"),
         (after(dict(sinks=np.zeros(3)), None), "one sink per head"),
         (after({}, lambda cache, x: dict(k=x)), "needs k and v"),
+        (lambda w, x, cache: nn.per_head_linear(w, x[:, None], (4, 8)), r"multiply \[tokens, heads, 8\]"),
+        (lambda w, x, cache: nn.per_head_linear(w, x[:, None], 4), "two sizes"),
+        (lambda w, x, cache: nn.per_head_linear(w, x[:, None], (4, 512), rows=slice(4, 8)), "block of 4"),
         (after({}, lambda cache, x: dict(k=x, reuse=cache)), "not both"),
         (after({}, lambda cache, x: dict(reuse=0)), "cache that an earlier call"),
         (lambda w, x, cache: cache.attend(x[:, None], reuse=cache), "cache that an earlier call"),
@@ -155,3 +158,20 @@ def after(first, second):
 def test_mistakes_are_named(body, message):
     with pytest.raises(nx.Error, match=message):
         model_of(body, tp=2)
+
+
+@pytest.mark.parametrize("options", [dict(), dict(tp=2, quantize="int8"), dict(kernels=False, tp=3)], ids=str)
+def test_each_head_is_multiplied_by_its_own_block(options):
+    def body(w, x, cache):
+        x = nx.shard(x[:, :35].reshape(-1, 5, 7), 1)
+        y = nn.per_head_linear(w["blocks"], x, (9, 7), rows=slice(2, 6))
+        z = nn.per_head_linear(w["blocks"], y, (9, 7), rows=slice(-4, None), transposed=True)
+        blocks = w.tensor("blocks.weight", [45, 7]).reshape(5, 9, 7)
+        for name, value in dict(x=x, z=z, blocks=blocks).items():
+            nx.tap(name, value)
+        return nx.replicate(z).flatten(1), cache
+
+    with model_of(body, **options) as model:
+        taps = model.taps(tiny.prompt(3))
+    expected = np.einsum("thi,hoi,hoj->thj", taps["x"], taps["blocks"][:, 2:6], taps["blocks"][:, 5:])
+    np.testing.assert_allclose(taps["z"], expected, atol=1e-5 * np.abs(expected).max())

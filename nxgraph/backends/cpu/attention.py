@@ -3,15 +3,20 @@
 from typing import Any
 
 from nxgraph.backends.cpu.calls import TYPES, chain_kernel, has_kernel_for, operand, rounded
+from nxgraph.backends.cpu.fused import Call, fused_linear
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import float32, int8, int32
 from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.nn.attention import attention_op
+from nxgraph.nn.expert_products import expert_linear_op
 from nxgraph.nn.kv_formats import KVFormat
 from nxgraph.nn.paged import paged_attention, paged_values
+from nxgraph.nn.per_head import per_head_linear_op
 from nxgraph.nn.rotary import rotate_op
+from nxgraph.ops.broadcasting import broadcast_to
 from nxgraph.ops.shapes import arange
+from nxgraph.quant.floats import FLOATS
 from nxgraph.util.arithmetic import ceil_div
 
 PAGE_SIZE = 16
@@ -100,3 +105,18 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor | None:
     named |= {"first_head": tensor(0), "tables": arange(pages)[None]}
     named |= {"positions": arange(len(k) - len(q), len(k)), "slots": arange(len(k))}
     return _call(_WHOLE, q, pool, format, k=k, v=v, **named)[0]
+
+
+@per_head_linear_op.lowering("cpu")
+def _per_head_linear(x: Tensor, weight: Tensor) -> Tensor | None:
+    """The linear kernel takes the heads for experts, all of which every token chooses."""
+    if not has_kernel_for(x):
+        return None
+    options = {"bias": None, "shares": None, "dtype": x.dtype, "format": FLOATS}
+    layer = Call(expert_linear_op, ("weight", "chosen"), tuple(options.items()))
+    chosen = broadcast_to(arange(x.shape[1]), x.shape[:2])
+    operands = {"x": x.node, "layer0_weight": weight.node, "layer0_chosen": chosen.node}
+    unused = dict.fromkeys(("residual", "second_residual", "factor", "norm", "activation", "clamp"))
+    spec = Spec((*x.shape[:2], weight.shape[1]), x.dtype)
+    call = fused_linear.deferred(operands, unused | {"layers": (layer,), "gated": False}, [spec], None)
+    return Tensor(call.results()[0])
