@@ -99,6 +99,12 @@ def test_pythias_huge_scores_survive_padding_in_every_type(dtype, kernels):
 
 
 @pytest.mark.slow
+def test_phi_1_5():
+    report = nx.check("microsoft/phi-1_5", tp=1, draft=None)
+    assert report.ok, str(report)
+
+
+@pytest.mark.slow
 def test_pythia_1_4b():
     with nx.load("EleutherAI/pythia-1.4b") as model:
         assert (
