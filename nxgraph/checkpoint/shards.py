@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.recipes import Derived, DerivedTuple, Rank, Shard, Source, Stored, steps
+from nxgraph.graph.recipes import Derived, DerivedTuple, Rank, Shard, Source, Stored, Streamed, steps
 from nxgraph.graph.sharding import Sharding
 
 Reader: TypeAlias = Callable[[Stored], Array]
@@ -50,6 +50,9 @@ def _evaluate(source: Source, read: Reader, tp: int, results: _Results) -> list[
             return [_part(whole, source.sharding, rank) for rank in range(tp)]
         case DerivedTuple() if source in results:
             return results[source]
+        case Streamed():
+            arrays = (_evaluate(input, read, tp, results)[0] for input in source.inputs)
+            return [source.function(arrays, *source.args)]
         case Derived():
             inputs = [_evaluate(input, read, tp, results) for input in source.inputs]
             values = [source.function(*arrays, *source.args) for arrays in zip(*inputs, strict=True)]

@@ -45,6 +45,13 @@ class DerivedTuple(Derived):
     """A recipe whose function returns several arrays. Loading calls it once for all of them."""
 
 
+class Streamed(Derived):
+    """A recipe whose function gets an iterator of its inputs, which are not sharded.
+
+    Each mapped tensor holds a file descriptor, so hundreds of experts cannot all be open at once.
+    """
+
+
 @dataclass(frozen=True)
 class Rank:
     """Each device's rank, as int32[1]. It is an input because Neuron has no replica-id."""

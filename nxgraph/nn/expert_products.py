@@ -83,7 +83,7 @@ def expert_linear_op(
         taken = tensors if own is None else {name: gather(x, own, 0) for name, x in tensors.items()}
         return format.dequantize(taken, x.shape[-1], x.dtype)
 
-    if chosen.size < experts or not chosen.size:  # Gathering the chosen matrices then reads fewer bytes.
+    if chosen.size <= experts:  # Gathering the chosen matrices then reads the fewest bytes.
         y = einsum("...i,...ni->...n", x, matrices(in_range), dtype=float32)
     else:
         y = _in_blocks(x, chosen, experts, matrices)

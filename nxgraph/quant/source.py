@@ -1,5 +1,6 @@
 """Where a layer's matrix is in the checkpoint, and which part of it each device needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,16 +8,24 @@ import numpy as np
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array, DType, float32
 from nxgraph.graph.node import Shape, Spec
-from nxgraph.graph.recipes import Derived, Init, Source, Stored, derive, sliced
+from nxgraph.graph.recipes import Derived, Init, Source, Stored, Streamed, derive, sliced
 from nxgraph.graph.sharding import Partition, Sharding, split
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Weights, placed
 from nxgraph.util.arithmetic import ceil_div
 
 
-def _stack(*matrices: Array) -> Array:
-    same = all(matrix.dtype == matrices[0].dtype for matrix in matrices)
-    return np.stack(matrices if same else [matrix.astype(float32) for matrix in matrices])
+def _stack(matrices: Iterator[Array], count: int) -> Array:
+    """Stack the experts' tensors, in float32 if their types differ."""
+    first = next(matrices)
+    stack = np.empty((count, *first.shape), first.dtype)
+    stack[0] = first
+    for n, matrix in enumerate(matrices, 1):
+        if matrix.dtype != stack.dtype:
+            with np.errstate(all="ignore"):  # The rest of the stack is not written yet.
+                stack = stack.astype(float32, copy=False)
+        stack[n] = matrix
+    return stack
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class MatrixSource:
         return (Weights(self.w.manifest).declare(path, (self.experts, *shape), init),)
 
     def _stacked(self, stored: tuple[Stored, ...]) -> Source:
-        return stored[0] if isinstance(self.w, Weights) else Derived(_stack, stored)
+        return stored[0] if isinstance(self.w, Weights) else Streamed(_stack, stored, (len(stored),))
 
     def declare(self, name: str, shape: Shape) -> Source:
         """Declare one of the layer's tensors in the checkpoint. `shape` is that of one expert's tensor."""

@@ -1,5 +1,8 @@
 """The families with experts, in each layout of their checkpoints."""
 
+import os
+import resource
+
 import harness
 import pytest
 import tiny
@@ -46,3 +49,16 @@ def test_the_load_option_chooses_the_split(parallel, shape):
 )
 def test_random_weights_have_a_layout_that_transformers_loads(family):
     assert nx.check(harness.config(family), tp=1).ok
+
+
+def test_a_layer_may_have_more_experts_than_the_process_may_open_files(tmp_path):
+    sizes = dict(num_experts=80, moe_intermediate_size=280, num_hidden_layers=1)  # large enough to be mapped
+    reference, prompt = harness.save(tmp_path, "qwen3_moe", **sizes), tiny.prompt(5)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40, limits[1]))
+    try:
+        model = harness.load(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with model:
+        harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))

@@ -231,7 +231,7 @@ def multiplications(module):
     )
 
 
-# The CPU multiplies the two-row blocks of 16 tokens with no dot, so those are counted before its rewrite.
+# The CPU multiplies single rows with no dot, so 16 tokens are counted before its rewrite.
 @pytest.mark.parametrize("platform, tokens", [("portable", 16), ("cpu", 64), ("cpu", 256), ("neuron", 256)])
 def test_prefill_does_at_most_three_times_the_needed_arithmetic(platform, tokens):
     hidden, width = 2048, 768
@@ -304,3 +304,35 @@ def test_a_token_has_the_same_bits_in_any_batch(storage):
 def test_mistakes(call, message):
     with Trace(), pytest.raises(nx.Error, match=message):
         call(nx.Weights(Manifest(nx.float32)), placeholder(Spec((3, 8), nx.float32)))
+
+
+def load(change):
+    """Load a mixture whose choice `change` may alter."""
+
+    @nx.architecture("changed_choice")
+    def model(cfg, w, ids, cache):
+        x = nn.embedding(w["embed"], ids, 11, 8)
+        shares, chosen = nn.route(nn.router(w["gate"], x, 6), 2)
+        y = nn.experts(w["experts"], x, change(chosen), shares, 6, 4)
+        return y, lambda x: nn.head(w["head"], x, 11), cache
+
+    return nx.from_config(dict(model_type="changed_choice", vocab_size=11))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda chosen: chosen[::-1], "mixes tokens"),
+        (lambda chosen: chosen[:1] + 0 * chosen, "mixes tokens"),
+        (lambda chosen: (chosen + nx.arange(len(chosen))[:, None]) % 6, "how many tokens the step has"),
+    ],
+)
+def test_a_token_cannot_take_its_experts_from_the_rest_of_the_step(change, message):
+    with pytest.raises(nx.Error, match=message):
+        load(change)
+
+
+@pytest.mark.parametrize("change", [lambda chosen: chosen[:, ::-1], lambda chosen: nx.ones_like(chosen)])
+def test_a_model_may_choose_in_its_own_way(change):
+    with load(change) as model:
+        np.testing.assert_array_equal(model.logits([1, 2, 3])[2], model.logits([3])[0])

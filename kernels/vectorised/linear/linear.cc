@@ -3,17 +3,11 @@
 #include "../functions.h"
 #include "../isa.h"
 #include "../rows.h"
+#include "blocks.h"
 #include "products.h"
 
 namespace nxgraph::NX_ISA {
 namespace {
-
-constexpr Index kBlockRows = 96;
-
-// Rows that go to one expert. A dense layer has only expert 0.
-struct Block {
-  Index first, count, expert;
-};
 
 // The rows, in the form that one projection reads.
 struct Input {
@@ -35,17 +29,15 @@ NX_INLINE Vec finished(const Linear& call, Type type, Vec y, Index token, Index 
 
 class Pass {
  public:
-  // It computes the first `tokens` of the call's tokens.
-  Pass(const Linear& call, Index tokens)
+  // It computes the blocks from `first` to `last`.
+  Pass(const Linear& call, const RowBlocks& blocks, Index first, Index last)
       : call_(call),
-        rows_(tokens * call.rows),
-        order_(rows_),
-        block_of_(rows_),
-        blocks_(rows_),
+        blocks_(blocks),
+        start_(blocks[first].first),
+        rows_(blocks[last].first + blocks[last].count - start_),
         inputs_(call.count),
         prepared_(plan_inputs()),
-        offsets_(call.count * rows_),
-        block_count_(plan_blocks()) {
+        offsets_(call.count * rows_) {
     uint8_t* free = prepared_;
     for (Index i = 0; i < call.count; ++i) {
       Input& input = inputs_[i];
@@ -61,32 +53,29 @@ class Pass {
     }
   }
 
-  // The rows that have an expert.
-  Index rows() const {
-    return block_count_ ? blocks_[block_count_ - 1].first + blocks_[block_count_ - 1].count : 0;
-  }
-  Index blocks() const { return block_count_; }
+  Index rows() const { return rows_; }
 
   void prepare(Index row) const {
     const Index depth = call_.depth, padded = round_up(depth, kSpan);
     const Scratch<float> x(2 * padded);
-    const float* source = call_.x + order_[row] * call_.inputs / call_.rows * depth;
+    const float* source = call_.x + blocks_.row(start_ + row) * call_.inputs / call_.rows * depth;
     if (call_.norm.kind == NormKind::kNone) {
       std::memcpy(x, source, depth * sizeof(float));
     } else {
       norm_row(call_.norm, source, depth, x);
     }
     for (Index k = depth; k < padded; ++k) x[k] = x[padded + k] = 0;
-    const Block* block = blocks_ + block_of_[row];
+    const Block& block = blocks_.at(start_ + row);
+    const Index first = block.first - start_;
     for (Index i = 0; i < call_.count; ++i) {
       const Input& input = inputs_[i];
       if (input.shared) continue;
       if (input.offsets)
-        input.offsets[row] = standardize(*call_.projections[i].matrix, block->expert, x, x + padded);
+        input.offsets[row] = standardize(*call_.projections[i].matrix, block.expert, x, x + padded);
       const float* values = input.offsets ? x + padded : x;
       const Index size = input.product.span_bytes;
-      uint8_t* out = input.rows + block->first * input.row_bytes + (row - block->first) * size;
-      for (Index k = 0; k < depth; k += kSpan, out += block->count * size)
+      uint8_t* out = input.rows + first * input.row_bytes + (row - first) * size;
+      for (Index k = 0; k < depth; k += kSpan, out += block.count * size)
         input.product.prepare(values + k, out);
     }
   }
@@ -99,11 +88,17 @@ class Pass {
                 width = min(kStrip, outputs - column);
     const Type type = projection.type;
     alignas(kLine) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
+    // An expert's rows are far apart, where the CPU's own prefetcher does not find them.
+    for (Index row = 0; call_.chosen && row < block.count; ++row) {
+      const float* out = projection.out + blocks_.row(block.first + row) * outputs + column;
+      __builtin_prefetch(out, 1);
+      __builtin_prefetch(out + width - 1, 1);
+    }
     multiply(block, i, strip, sums);
     if (call_.gated) multiply(block, i + 1, strip, ups);
     for (Index row = 0; row < block.count; ++row) {
-      const Index at = order_[block.first + row] * outputs + column;
-      const Index token = call_.factors ? order_[block.first + row] / call_.rows : 0;
+      const Index at = blocks_.row(block.first + row) * outputs + column;
+      const Index token = call_.factors ? blocks_.row(block.first + row) / call_.rows : 0;
       for (Index n = 0; n < width; n += kLanes) {
         Vec y = round_to(type, load(sums + row * kStrip + n));
         const Vec up = call_.gated ? round_to(type, load(ups + row * kStrip + n)) : Vec{};
@@ -134,31 +129,6 @@ class Pass {
     return bytes;
   }
 
-  // Sorts the rows by expert, cuts them into blocks, and returns how many.
-  Index plan_blocks() const {
-    const Index experts = call_.projections->matrix->experts;
-    const auto expert_of = [&](Index row) {
-      return call_.chosen ? min(Index(call_.chosen[row]), experts - 1) : 0;
-    };
-    const Scratch<Index> places(experts);  // First each expert's rows are counted here.
-    std::memset(places, 0, experts * sizeof(Index));
-    for (Index row = 0; row < rows_; ++row) {
-      if (expert_of(row) >= 0) ++places[expert_of(row)];
-    }
-    Index placed = 0, count = 0;
-    for (Index expert = 0; expert < experts; ++expert) {
-      const Index end = placed + places[expert];
-      for (places[expert] = placed; placed < end; ++count) {
-        blocks_[count] = {placed, min(kBlockRows, end - placed), expert};
-        for (Index n = 0; n < blocks_[count].count; ++n) block_of_[placed++] = count;
-      }
-    }
-    for (Index row = 0; row < rows_; ++row) {
-      if (expert_of(row) >= 0) order_[places[expert_of(row)]++] = row;
-    }
-    return count;
-  }
-
   // Writes x * deviations, and returns x . means.
   static float standardize(const Matrix& matrix, Index expert, const float* x, float* out) {
     const Index depth = matrix.depth;
@@ -183,10 +153,10 @@ class Pass {
       __builtin_prefetch(biases + width - 1);
     }
     for (Index row = 0; row < block.count; ++row) {
-      const Vec offset = splat(input.offsets ? input.offsets[block.first + row] : 0);
+      const Vec offset = splat(input.offsets ? input.offsets[block.first - start_ + row] : 0);
       NX_UNROLL for (Index n = 0; n < kStrip; n += kLanes) store(sums + row * kStrip + n, offset);
     }
-    input.product.multiply(input.rows + block.first * input.row_bytes, block.count,
+    input.product.multiply(input.rows + (block.first - start_) * input.row_bytes, block.count,
                            projection.matrix->strip(block.expert, strip), sums);
     for (Index n = 0; biases && n < width; n += kLanes) {
       const Vec bias = load_first(biases + n, width - n);
@@ -196,13 +166,11 @@ class Pass {
   }
 
   const Linear& call_;
-  const Index rows_;
-  const Scratch<Index> order_, block_of_;
-  const Scratch<Block> blocks_;
+  const RowBlocks& blocks_;
+  const Index start_, rows_;
   const Scratch<Input> inputs_;
   const Scratch<uint8_t> prepared_;
   const Scratch<float> offsets_;
-  const Index block_count_;
 };
 
 // In a draft's head, the strips with the highest logits are computed again from the exact weights.
@@ -238,27 +206,42 @@ void rescore(const Linear& call, Index row, Threads& threads) {
   one.x += row * call.depth;
   one.tokens = one.inputs = one.rows = 1;
   one.projections = &exact;
-  const Pass pass(one, 1);
+  const RowBlocks blocks(one, 1);
+  const Pass pass(one, blocks, 0, 0);
   pass.prepare(0);
   threads.for_each(kRescoredStrips, [&](Index n) { pass.compute(0, 0, strips[n]); });
 }
+
+// With this many blocks of experts for each thread, a task is a whole block, whose rows then stay in its
+// cache.
+constexpr Index kBlocksToShare = 16;
 
 Index result_count(const Linear& call) { return call.gated ? 1 : call.count; }
 
 // Computes the results for the first `tokens` of the call's tokens, without `shares`.
 void project(const Linear& call, Index tokens, Threads& threads) {
   const Index results = result_count(call);
-  const Pass pass(call, tokens);
-  threads.for_each(pass.rows(), pass.rows() * call.depth, [&](Index row) { pass.prepare(row); });
-
   Index strips = 0;
   for (Index i = 0; i < results; ++i) strips += call.projections[i].matrix->strips();
-  threads.for_each(pass.blocks() * strips, [&](Index task) {
-    Index i = 0, strip = task % strips;
+  const auto compute = [&](const Pass& pass, Index block, Index strip) {
+    Index i = 0;
     while (strip >= call.projections[i].matrix->strips()) strip -= call.projections[i++].matrix->strips();
-    pass.compute(task / strips, i, strip);
-  });
-  for (Index row = 0; is_draft_head(call) && row < pass.rows(); ++row) rescore(call, row, threads);
+    pass.compute(block, i, strip);
+  };
+  const RowBlocks blocks(call, tokens);
+  if (call.chosen && blocks.size() >= kBlocksToShare * threads.size()) {
+    threads.for_each(blocks.size(), [&](Index block) {
+      const Pass pass(call, blocks, block, block);
+      for (Index row = 0; row < pass.rows(); ++row) pass.prepare(row);
+      for (Index strip = 0; strip < strips; ++strip) compute(pass, block, strip);
+    });
+  } else if (blocks.size()) {
+    const Pass pass(call, blocks, 0, blocks.size() - 1);
+    threads.for_each(pass.rows(), pass.rows() * call.depth, [&](Index row) { pass.prepare(row); });
+    threads.for_each(blocks.size() * strips,
+                     [&](Index task) { compute(pass, task / strips, task % strips); });
+  }
+  for (Index row = 0; is_draft_head(call) && row < tokens * call.rows; ++row) rescore(call, row, threads);
   for (Index row = 0; call.chosen && row < tokens * call.rows; ++row) {
     for (Index i = 0; call.chosen[row] < 0 && i < results; ++i) {
       const Index outputs = call.projections[i].matrix->outputs;
