@@ -96,6 +96,9 @@ class Index(dict):
     def spec(self, name):
         return Spec(self[name].shape, self[name].dtype) if name in self else None
 
+    def find(self, names):
+        return next((name for name in names if name in self), None)
+
 
 def mixture(x, chosen, shares, gated=True, clamp=None, bias=False, scale_input=False, **_):
     def project(name, x):
@@ -203,7 +206,6 @@ def test_no_token_is_dropped_or_touched_by_another(kernels):
     x[[0, 17]] = np.nan
 
     def layer(w, x, chosen, shares):
-        w.manifest.index = None
         return [nn.experts(w, x, chosen, shares, COUNT, WIDTH)]
 
     program = Program(

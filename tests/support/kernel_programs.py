@@ -34,6 +34,9 @@ class Checkpoint(NamedTuple):
     def spec(self, name):
         return Spec((), self.dtype)
 
+    def find(self, names):
+        return None  # so a layer takes its default layout
+
     def read(self, stored):
         values = normal(*stored.shape, seed=zlib.crc32(stored.name.encode()))
         return (values / (math.sqrt(stored.shape[-1]) if len(stored.shape) > 1 else 1)).astype(self.dtype)
