@@ -51,7 +51,9 @@ def parser(
 
 @functools.cache
 def checkpoint(model: str) -> Path:
-    """The model's folder, downloaded if need be."""
+    """The folder of a model in `HUB_IDS`, downloaded if need be. Any other model is itself a folder."""
+    if model not in HUB_IDS:
+        return Path(model)
     patterns = ["*config.json", "*token*.json", "vocab.json", "merges.txt", "model.safetensors"]
     folder = snapshot_download(HUB_IDS[model], allow_patterns=patterns, ignore_patterns="*/*")
     return Path(folder)

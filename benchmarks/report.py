@@ -3,7 +3,17 @@
 import re
 from pathlib import Path
 
-from benchmarks import common, drafting, features, memory, quality, speed_tables, startup, tracing
+from benchmarks import (
+    architectures,
+    common,
+    drafting,
+    features,
+    memory,
+    quality,
+    speed_tables,
+    startup,
+    tracing,
+)
 
 PAGES = [common.ROOT / "docs" / "performance.md", common.ROOT / "README.md"]
 _SECTIONS = {
@@ -11,6 +21,8 @@ _SECTIONS = {
     "machine": speed_tables.render_machine,
     "speed": speed_tables.render,
     "ratios": speed_tables.render_ratios,
+    "architectures": architectures.render,
+    "work": architectures.render_work,
     "drafting": drafting.render,
     "quality": quality.render,
     "features": features.render,

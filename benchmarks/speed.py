@@ -22,8 +22,8 @@ _PACKAGES = {
     "pytorch": "transformers",
 }
 _SENTENCE = "January, February, March, April, May, June, July,"
-_PAUSE = 0.05  # seconds, in which the last contestant's threads stop spinning
-_TRIALS = 2  # rounds, after which only a peer's best settings go on
+PAUSE = 0.05  # seconds, in which the last contestant's threads stop spinning
+TRIALS = 2  # rounds, after which only a peer's best settings go on
 
 
 @dataclass
@@ -39,9 +39,18 @@ class Turn:
         return statistics.median(self.speeds)
 
 
-def _best(turns: list[Turn]) -> list[Turn]:
+def fastest(turns: list[Turn]) -> list[Turn]:
     """Each contestant's fastest turn."""
     return [max(each, key=Turn.median) for _, each in itertools.groupby(turns, lambda turn: turn.label)]
+
+
+def summary(turns: list[Turn]) -> results.Figures:
+    best = fastest(turns)
+    return {
+        "speeds": {turn.label: turn.median() for turn in best},
+        "samples": {turn.label: turn.speeds for turn in best},
+        "settings": {turn.label: turn.settings for turn in best if turn.settings},
+    }
 
 
 class Contest:
@@ -95,7 +104,7 @@ class Contest:
         """Take a sample from each. Return False, and keep none, if a drafted answer is not natural."""
         speeds = []
         for turn in turns:
-            time.sleep(_PAUSE)
+            time.sleep(PAUSE)
             start = time.perf_counter()
             seconds, tokens = self._remotes[turn.label].run(job, **turn.settings)
             turn.spent += time.perf_counter() - start
@@ -115,18 +124,12 @@ class Contest:
             self._warm_up(turn, first)
         dropped = 0
         for n in range(plan.rounds):
-            if n == _TRIALS:
-                turns = _best(turns)
+            if n == TRIALS:
+                turns = fastest(turns)
             playing = [turn for turn in turns if not row.workload or turn.spent < plan.seconds]
             while not self._round(playing, next(jobs)):
                 dropped += 1
-        best = _best(turns)
-        return {
-            "speeds": {turn.label: turn.median() for turn in best},
-            "samples": {turn.label: turn.speeds for turn in best},
-            "settings": {turn.label: turn.settings for turn in best if turn.settings},
-            "dropped": dropped,
-        }
+        return summary(turns) | {"dropped": dropped}
 
 
 def measure(model: str, names: Sequence[str], engines: Sequence[str], plan: Plan, folder: Path) -> None:

@@ -1,15 +1,16 @@
-"""Seconds to trace a 70B-parameter Llama at tp 32 and write its HLO for Neuron, from its config alone."""
+"""Seconds to trace large models at tp 32 and write their HLO for Neuron, from their configs alone."""
 
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks import common, results
 from benchmarks.tables import table
 from nxgraph.api import building, loading
 from nxgraph.backends.neuron.lowering import platform
 
-_CONFIG = {
+_LLAMA = {
     "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 8192,
@@ -20,11 +21,12 @@ _CONFIG = {
     "max_position_embeddings": 8192,
     "dtype": "bfloat16",
 }
+_CONFIGS = {"Llama 70B": _LLAMA, "DeepSeek-V3": {"model_type": "deepseek_v3", "dtype": "bfloat16"}}
 _TP = 32
 
 
-def measure() -> results.Figures:
-    programs, samples = building.build_programs(loading.read_config(_CONFIG), platform(_TP)), []
+def measure(config: dict[str, Any]) -> results.Figures:
+    programs, samples = building.build_programs(loading.read_config(config), platform(_TP)), []
     for bucket in programs.buckets.all():
         start = time.perf_counter()
         assert programs.step(bucket).proto
@@ -43,7 +45,8 @@ def render(folder: Path) -> str:
 
 def main() -> None:
     folder = common.parser(__doc__, []).parse_args().results
-    results.store(folder, "tracing", "Llama 70B", str(_TP), measure())
+    for name, config in _CONFIGS.items():
+        results.store(folder, "tracing", name, str(_TP), measure(config))
     print(render(folder))
 
 

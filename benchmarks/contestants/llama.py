@@ -11,7 +11,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from benchmarks.common import THREADS, cached, checkpoint
+from benchmarks.common import HUB_IDS, THREADS, cached, checkpoint
 from benchmarks.contestants import Job, Sample, gguf_file
 from nxgraph.graph.dtypes import Array
 
@@ -41,7 +41,8 @@ def converted(model: str, kind: str) -> Path:
         if api.llama_model_quantize(bytes(converted(model, "F16")), bytes(path), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp could not quantise {model}")
 
-    return cached(f"{model}-{source.name[:12]}-{kind}.gguf", write if kind == "F16" else quantize)
+    stem = f"{model}-{source.name[:12]}" if model in HUB_IDS else source.name
+    return cached(f"{stem}-{kind}.gguf", write if kind == "F16" else quantize)
 
 
 @functools.cache
@@ -67,7 +68,8 @@ class _Context:
 
     def truncate(self, length: int) -> None:
         if length < self.length:
-            api.llama_memory_seq_rm(self._memory, -1, length, -1)
+            if not api.llama_memory_seq_rm(self._memory, -1, length, -1):
+                raise RuntimeError(f"llama.cpp cannot take a recurrent state back to {length} tokens")
             self.length = length
 
     def extend(self, rows: list[list[int]], outputs: int = 1) -> Array:
@@ -95,6 +97,13 @@ class _Context:
 @functools.cache
 def _context(model: str, kind: str, rows: int, capacity: int, flash_attention: bool) -> _Context:
     return _Context(_load(model, kind), rows, capacity, flash_attention)
+
+
+def last_logits(model: str, kind: str, tokens: list[int], count: int) -> Array:
+    """The logits after the last `count` tokens: the first from a prefill, and the rest from decode steps."""
+    context, start = _Context(_load(model, kind), 1, len(tokens), True), len(tokens) - count + 1
+    parts = [tokens[:start], *([token] for token in tokens[start:])]
+    return np.concatenate([context.extend([part]).copy() for part in parts])
 
 
 def _speculate(
