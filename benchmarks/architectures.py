@@ -65,7 +65,7 @@ MODELS: dict[str, dict[str, Any]] = {
 _SECOND_TURN = Workload("32 tokens of a second turn", 1, 32, 0)
 ROWS = {"decode": WORKLOADS["decode"], "prefill": WORKLOADS["prefill"], "second-turn": _SECOND_TURN}
 _OURS, _LLAMA, _PEERS = "nxgraph", "nxgraph on the Llama", ("llama.cpp F16", "llama.cpp BF16")
-_MAX_ERROR = 0.01  # of llama.cpp's F16 logits, relative to their size
+_MAX_ERROR = 0.002  # of llama.cpp's F16 logits, relative to their size
 _MAX_IMBALANCE = 2.5  # the busiest expert's tokens over the mean
 
 

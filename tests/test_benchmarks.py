@@ -31,6 +31,28 @@ def test_partial_runs_merge_and_the_pages_follow(tmp_path):
     assert "| one row, greedy | 150 | 120 | 100 (llama.cpp F16) | 125 |" in text
 
 
+def test_an_architecture_is_set_beside_its_llama_and_the_faster_peer(tmp_path):
+    from benchmarks import architectures, results
+
+    speeds = {"nxgraph": 45, "nxgraph on the Llama": 50, "llama.cpp F16": 30, "llama.cpp BF16": 36}
+    results.store(tmp_path, "architectures", "LFM2-350M", "decode", {"speeds": speeds})
+    text = " ".join(architectures.render(tmp_path).split())
+    assert "| LFM2-350M | decode, one row | 45.0 | 50.0 | 0.90x | 36.0 BF16 | 1.25x |" in text
+
+
+def test_each_architectures_llama_does_as_much_work():
+    from benchmarks import architectures, random_models
+
+    found = {}
+    for name, model in architectures.MODELS.items():
+        found[name] = random_models.work(model, 512)
+        assert random_models.work(random_models.matching_llama(model), 512) == pytest.approx(
+            found[name], rel=0.02
+        )
+    assert found["LFM2-350M"].active_bytes == pytest.approx(2 * 354e6, rel=0.01)
+    assert found["Qwen3-MoE-A100M"].active_bytes == pytest.approx(2 * 105e6, rel=0.01)
+
+
 def test_the_pages_show_the_stored_results(tmp_path):
     from benchmarks import common, report
 

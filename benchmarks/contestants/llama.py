@@ -67,10 +67,11 @@ class _Context:
         self.vocab_size, self.length = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model)), 0
 
     def truncate(self, length: int) -> None:
-        if length < self.length:
-            if not api.llama_memory_seq_rm(self._memory, -1, length, -1):
-                raise RuntimeError(f"llama.cpp cannot take a recurrent state back to {length} tokens")
-            self.length = length
+        if not length:
+            api.llama_memory_clear(self._memory, False)
+        elif length < self.length and not api.llama_memory_seq_rm(self._memory, -1, length, -1):
+            raise RuntimeError(f"llama.cpp cannot take a recurrent state back to {length} tokens")
+        self.length = min(self.length, length)
 
     def extend(self, rows: list[list[int]], outputs: int = 1) -> Array:
         """Add each row's tokens, and return the logits of each row's last `outputs`."""
