@@ -29,7 +29,8 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     known = transformers.CONFIG_MAPPING  # It is lazy, so its `get` finds nothing.
     config_class = known[model_type] if model_type in known else transformers.PreTrainedConfig  # noqa: SIM401
     try:
-        config = config_class.from_dict(copy.deepcopy(dict(values)))
+        values = _decoded(dict(values))
+        config = config_class.from_dict(copy.deepcopy(values))
     except Exception as error:  # A config's own checks can raise any exception.
         raise Error(f"the {model_type} config is not valid: {' '.join(str(error).split())}") from None
     # transformers drops keys with the names of generation settings, but a new model type may need them.
@@ -45,12 +46,19 @@ def parse_config(values: Mapping[str, Any]) -> Any:
     return config
 
 
+def _decoded(value: Any) -> Any:
+    """Read infinities and NaN, which transformers writes as objects to keep the JSON valid."""
+    if isinstance(value, dict):
+        if value.get("__float__") in ("NaN", "Infinity", "-Infinity"):
+            return float(value["__float__"])
+        return {name: _decoded(item) for name, item in value.items()}
+    return [_decoded(item) for item in value] if isinstance(value, list) else value
+
+
 def _require_finite(path: str, value: Any) -> None:
     """Refuse NaN and infinity. Only a limit, such as Mamba2's time_step_limit, may be infinite."""
     if isinstance(value, import_transformers().PreTrainedConfig):
         value = vars(value)
-    if isinstance(value, Mapping) and value.get("__float__") in ("NaN", "Infinity", "-Infinity"):
-        value = float(value["__float__"])  # transformers writes these this way to keep the JSON valid.
     if isinstance(value, Mapping):
         for name, item in value.items():
             _require_finite(f"{path}.{name}", item)

@@ -184,9 +184,14 @@ def positions_in_the_compute_type(cfg, w, ids, cache):
     return llama.llama(cfg, w, ids, cache, rotary=rotary)
 
 
+def overflowing(y):
+    large = 1e3 + y * y  # not a constant, which a kernel would apply in float32
+    return y * large * large / large / large
+
+
 # Each of these is right in float32, and wrong in the type beside it.
 NARROW_MISTAKES = {
-    "overflow": ("float16", Mistake("llama", with_second_mlp(lambda y: y * 1e3 * 1e3 / 1e3 / 1e3), SECOND)),
+    "overflow": ("float16", Mistake("llama", with_second_mlp(overflowing), SECOND)),
     "a branch on the type": (
         "bfloat16",
         Mistake("llama", with_second_mlp(lambda y: y if y.dtype == nx.float32 else -y), SECOND),
