@@ -47,8 +47,8 @@ def qwen(cfg: Config, w: Weights, x: Tensor, *, renormalize: bool, shared: int =
     share = nn.activation("sigmoid", nn.linear(w["shared_expert_gate"], x, 1))
     gate, up = (nn.linear(w["shared_expert"][name], x, nx.split(shared)) for name in ("gate_proj", "up_proj"))
     # With the share before the last product, both kinds of expert need only one all-reduce.
-    hidden: Tensor = nn.activation(cfg.hidden_act, gate) * up * share
-    return y + nn.linear(w["shared_expert.down_proj"], hidden, cfg.hidden_size)
+    hidden = nn.activation(cfg.hidden_act, gate) * up * share
+    return y + nn.linear(w["shared_expert.down_proj"], hidden, x.shape[-1])
 
 
 def granite(cfg: Config, w: Weights, x: Tensor) -> Tensor:
