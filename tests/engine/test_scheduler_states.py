@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 import nxgraph as nx
-from nxgraph import backends
+from nxgraph import backends, nn, registry
 from nxgraph.api import building, loading
 from nxgraph.backends.neuron import lowering
 from nxgraph.checkpoint.random import random_tensor
@@ -28,6 +28,8 @@ from nxgraph.engine.core import EngineCore
 from nxgraph.engine.request import Request, SamplingParams
 from nxgraph.engine.scheduler import Drafter
 from nxgraph.engine.speculation.draft_model import DraftModel
+from nxgraph.nn.state import SNAPSHOTS
+from nxgraph.programs import pools
 from nxgraph.runner import Runner
 
 LIMIT = 80
@@ -49,8 +51,24 @@ CONFIGS = {
     },
     "longrope": {"model_type": "llama", "rope_parameters": LONGROPE},
     "convolutions": {"model_type": "lfm2", "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    "delta-rule": harness.config("qwen3_5_text"),
+    "scan": {"model_type": "scanning"},
 }
 STEMS = [tiny.prompt(60, seed) for seed in range(2)]
+
+
+@pytest.fixture(autouse=True)
+def scanning(monkeypatch):
+    """A model with no attention: a windowed pool, a convolution and a recurrence of its own."""
+    monkeypatch.setattr(registry, "_users", {})
+
+    @nx.architecture("scanning")
+    def function(cfg, w, ids, cache):
+        x = nn.rms_norm(None, nn.embedding(w["table"], ids, 101, 8))
+        earlier, cache = cache.previous(x, 2)
+        x, cache = nn.causal_conv(w["conv"], x + earlier[:, 0], cache, size=3)
+        x, cache = cache.scan(lambda state, x: (state + x, 0.9 * state + x), nx.zeros(8), x)
+        return nn.rms_norm(None, x), lambda x: nn.head(w["head"], x, 101), cache
 
 
 def pick(items, which):
@@ -88,11 +106,17 @@ class Machine(RuleBasedStateMachine):
         self.seen["drafted"] += len(batch.rows) > len(batch.chunks)
         self.seen["prefill steps"] += batch.bucket.is_prefill
         for chunk in batch.chunks:
-            for policy, pool in cache.pools.items():
+            for policy, table in chunk.block_tables.items():
                 for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
-                    page = chunk.block_tables[policy][position // cache.page_size]
+                    pool, page = cache.pools[policy], table[position // cache.page_size]
                     assert pool.ref_counts[page] == 1, "a shared page is written"
                     assert page not in pool._prefix, "a page on offer is written"
+            for slot in [slot for position, slot in chunk.states.items() if position > chunk.start]:
+                pool = cache.pools[SNAPSHOTS]
+                assert pool.ref_counts[slot] == 1 + (slot == chunk.states.get(chunk.start)), (
+                    "a shared slot is written"
+                )
+                assert not pool.is_published(slot), "a snapshot is written"
 
     def add(self, tokens, new, seed, **options):
         new = min(new, LIMIT - len(tokens))
@@ -152,9 +176,8 @@ class Machine(RuleBasedStateMachine):
     def every_page_is_accounted_for(self):
         sequences = [request.sequence for request in self.requests if request.sequence]
         for policy, pool in self.scheduler.cache.pools.items():
-            assert pool.ref_counts == Counter(
-                page for sequence in sequences for page in sequence.block_tables[policy] if page != SCRATCH
-            )
+            tables = [each.block_tables.get(policy, each.states.slots.values()) for each in sequences]
+            assert pool.ref_counts == Counter(page for table in tables for page in table if page != SCRATCH)
             assert sorted([*pool.ref_counts, *pool.idle, *pool._free]) == list(range(1, pool._untouched))
             assert pool._untouched <= pool.limit
 
@@ -194,9 +217,16 @@ def neurons_buckets(config, **limits):
         *((name, "chunked", "oracle") for name in ("two-windows", "longrope", "convolutions")),
         ("convolutions", "kernels", "model"),
         ("two-windows", "chunked", "model"),
+        ("delta-rule", "kernels", "model"),
+        ("delta-rule", "few slots", "oracle"),
+        ("delta-rule", "chunked", "oracle"),
+        ("scan", "chunked", "model"),
     ],
 )
-def test_any_order_of_events_gives_solo_results(name, path, draft):
+def test_any_order_of_events_gives_solo_results(name, path, draft, monkeypatch):
+    if path == "few slots":  # fewer than the requests that may run at once
+        monkeypatch.setattr(pools, "_SPARE_SLOTS", -4)
+        path = "kernels"
     config, seen = tiny.LLAMA | CONFIGS[name], Counter()
     limits = dict(max_length=LIMIT, kv_tokens=112 if path == "kernels" else 128, max_batch=4)
     with (

@@ -48,8 +48,8 @@ def assert_drafts_change_nothing(folder, **options):
 
 
 def cases():
-    quick = ("llama", "mixtral", "lfm2", "gemma2")
-    return [pytest.param(f, marks=() if f in quick else pytest.mark.slow) for f in registry.built_in()]
+    quick = ("llama", "mixtral", "lfm2", "qwen3_5_text")
+    return [pytest.param(f, marks=() if f in quick else pytest.mark.matrix) for f in registry.built_in()]
 
 
 @pytest.mark.parametrize("family", cases())

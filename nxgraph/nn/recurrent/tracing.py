@@ -87,6 +87,10 @@ def trace_scan(positions: Tensor, step: Callable[..., Any], initial: Any, given:
     if [x.sharding for x in new] != [x.sharding for x in states]:  # A state is split as its inputs are.
         states = [_like(x, y.sharding) for x, y in zip(states, new, strict=True)]
         placeholders, out, new = _trace_step(step, states, inputs, is_tuple)
+    if len(positions) > 1024 and len(positions) in out.shape:
+        raise Error(
+            f"the step of cache.scan returns {out}, so it closes over all tokens: pass them as an input"
+        )
     results = [out.node, *(_like(y, x.sharding).node for x, y in zip(states, new, strict=True))]
     operands = [*(x.node for x in states), *(zeros(x.local.shape[1:], x.dtype).node for x in inputs)]
     return Layer(
