@@ -80,6 +80,7 @@ struct Sampling {
 
 struct Attention;
 struct Convolution;
+struct Elementwise;
 struct LinearAttention;
 struct Unpacked;
 class Threads;
@@ -95,6 +96,7 @@ struct Kernels {
   void (*attention)(const Attention&, Threads&);
   void (*convolution)(const Convolution&, Threads&);
   void (*linear_attention)(const LinearAttention&, Threads&);
+  void (*elementwise)(const Elementwise&, Threads&);
   void (*choose)(const Sampling&, Threads&);
   void (*route)(const Routing&, Threads&);
 };

@@ -57,6 +57,7 @@ void call_attention(Arguments& next, Threads& threads);
 void call_route(Arguments& next, Threads& threads);
 void call_convolution(Arguments& next, Threads& threads);
 void call_linear_attention(Arguments& next, Threads& threads);
+void call_elementwise(Arguments& next, Threads& threads);
 
 // For a pool. Attention reads a few kilobytes here and there, which is a fifth faster in huge pages.
 inline void use_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {

@@ -21,9 +21,9 @@ const T* optional(const Buffer& buffer) {
 
 // The chain's calls find their buffers among its other operands and its results.
 ffi::Error chain(S32 calls, ffi::RemainingArgs operands, ffi::RemainingRets results, Index replicas) {
-  constexpr void (*kCalls[])(Arguments&, Threads&) = {call_linear,          call_embedding, call_norm,
-                                                      call_attention,       call_route,     call_convolution,
-                                                      call_linear_attention};
+  constexpr void (*kCalls[])(Arguments&, Threads&) = {
+      call_linear,      call_embedding,        call_norm,       call_attention, call_route,
+      call_convolution, call_linear_attention, call_elementwise};
   const Scratch<void*> bases(operands.size() + results.size());
   for (size_t i = 0; i < operands.size(); ++i) bases[i] = operands.get<Any>(i)->untyped_data();
   for (size_t i = 0; i < results.size(); ++i)

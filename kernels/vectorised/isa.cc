@@ -5,8 +5,8 @@
 
 namespace nxgraph::NX_ISA {
 
-extern const Kernels kKernels = {NX_NAME(NX_ISA), measure,          pack,   quantize,
-                                 linear,          embedding,        norm,   attention,
-                                 convolution,     linear_attention, choose, route};
+extern const Kernels kKernels = {NX_NAME(NX_ISA), measure, pack,      quantize,    linear,
+                                 embedding,       norm,    attention, convolution, linear_attention,
+                                 elementwise,     choose,  route};
 
 }  // namespace nxgraph::NX_ISA

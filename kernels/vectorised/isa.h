@@ -16,6 +16,7 @@ void norm(const Norm& norm, const float* x, Index rows, Index width, float* out,
 void attention(const Attention& call, Threads& threads);
 void convolution(const Convolution& call, Threads& threads);
 void linear_attention(const LinearAttention& call, Threads& threads);
+void elementwise(const Elementwise& call, Threads& threads);
 void choose(const Sampling& call, Threads& threads);
 void route(const Routing& call, Threads& threads);
 

@@ -161,8 +161,7 @@ def test_what_a_slot_held_before_reaches_no_result(options):
         np.testing.assert_array_equal(harness.decode(model, PROMPTS[:1], 3)[0][1], before[1])
 
 
-@pytest.mark.parametrize("name", ["delta", "scan"])
-@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize(("name", "kernels"), [("ssm", False), ("convolution", False), ("convolution", True)])
 def test_a_step_does_not_copy_its_pools(name, kernels):
     with model_of(LAYERS[name][0], kernels=kernels, max_batch=1024) as model:
         programs, buckets = model.programs, model.programs.buckets

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nxgraph.backends.cpu import attention, chains, linear, lowerings, recurrent
+from nxgraph.backends.cpu import attention, chains, elementwise, linear, lowerings, recurrent
 from nxgraph.backends.cpu.fusion import fuse
 from nxgraph.graph.node import Node
 from nxgraph.graph.rewriter import Rewriter
@@ -14,7 +14,7 @@ __all__ = ["Kernels", "attention", "kernels", "lowerings", "recurrent"]
 
 
 def _finish(outputs: list[Node]) -> list[Node]:
-    return chains.join(linear.join_tables(outputs))
+    return chains.join(linear.join_tables(elementwise.absorb(outputs)))
 
 
 @dataclass(frozen=True)

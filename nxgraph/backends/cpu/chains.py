@@ -18,7 +18,16 @@ from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.util.arithmetic import ceil_div
 
 # These are numbered as in kernels/calls/handlers.cc.
-_KERNELS = ["linear", "embedding", "norm", "attention", "route", "convolution", "linear_attention"]
+_KERNELS = [
+    "linear",
+    "embedding",
+    "norm",
+    "attention",
+    "route",
+    "convolution",
+    "linear_attention",
+    "elementwise",
+]
 _ALIGNMENT = 64
 
 _Value: TypeAlias = tuple[Node, int]  # a kernel call, and the number of one of its results

@@ -13,7 +13,7 @@ from nxgraph.nn.recurrent.kinds import BuiltIn, Convolution, Kind, Previous, Sca
 from nxgraph.nn.state import SNAPSHOTS, Policy
 from nxgraph.ops.elementwise import maximum, minimum, where
 from nxgraph.ops.indexing import gather
-from nxgraph.ops.shapes import arange, stack, zeros
+from nxgraph.ops.shapes import arange, stack, zeros, zeros_like
 
 
 class _Recurrence(NamedTuple):
@@ -36,7 +36,11 @@ def _built_in(kind: BuiltIn, pool: Tensor, inputs: Tensors, fixed: Tensors) -> _
 def _read(pool: Tensor, slots: Tensor, initial: Tensor) -> Tensor:
     """The state in each slot. Slot 0 stands for the start of a sequence."""
     is_stored = (slots > 0).reshape(*slots.shape, *[1] * initial.ndim)
-    return where(is_stored, gather(pool, slots, 0).astype(initial.dtype), initial)
+    if slots.size == 1:  # XLA repeats a one-row gather in each reader, and then must copy the pool.
+        stored = gather(pool, stack([slots, zeros_like(slots)]), 0)[0]
+    else:
+        stored = gather(pool, slots, 0)
+    return where(is_stored, stored.astype(initial.dtype), initial)
 
 
 def _looped(layer: _Recurrence, pools: Tensors, runs: Runs) -> tuple[Tensor, Tensors]:
