@@ -175,7 +175,7 @@ def test_a_value_with_another_user_is_not_fused_away():
         y = nn.linear(w, x, 9)
         return nn.relu(y), y + x, y + y
 
-    assert_matches_portable(layer, normal(3, 9), work=["kernel:linear", "activation", "add", "add"])
+    assert_matches_portable(layer, normal(3, 9), work=["kernel:linear"] + ["kernel:elementwise"] * 3)
 
 
 def test_kernels_are_one_custom_call_until_xla_needs_a_result():
@@ -184,7 +184,7 @@ def test_kernels_are_one_custom_call_until_xla_needs_a_result():
             x = between(x + nn.linear(w[n]["b"], nn.relu(nn.linear(w[n]["a"], nn.rms_norm(None, x), 16)), 16))
         return [x, nn.rms_norm(None, x.reshape(-1, 8))]
 
-    for between, chains in [(lambda x: x, 1), (nx.tanh, 5)]:
+    for between, chains in [(lambda x: x, 1), (nx.tanh, 1), (nx.sin, 5)]:
         function = functools.partial(layers, between=between)
         assert sum(node.op == "custom-call" for node in Program(function, [normal(3, 16)]).nodes) == chains
         assert_matches_portable(function, normal(3, 16), work=None)

@@ -20,8 +20,12 @@ _NEMOTRON |= dict(
 _NEMOTRON |= dict(n_routed_experts=6, moe_intermediate_size=19, moe_shared_expert_intermediate_size=23)
 _GRANITE = RMS | MULTIPLIERS | _HYBRID | dict(num_local_experts=5, shared_intermediate_size=23)
 _GRANITE |= dict(mamba_n_heads=10, mamba_d_state=7, mamba_chunk_size=8)
+_KIMI = RMS | _HYBRID | dict(num_key_value_heads=6, linear_num_heads=5, linear_head_dim=9)
+_KIMI |= dict(kv_lora_rank=13, qk_rope_head_dim=4, qk_nope_head_dim=7, v_head_dim=11)
+_KIMI |= dict(num_experts=6, num_experts_per_token=2, moe_intermediate_size=19)
 
 CONFIGS = {
+    "kimi_linear": _KIMI,
     "granitemoehybrid": _GRANITE,
     "mamba2": dict(vocab_size=101, hidden_size=33, num_hidden_layers=2, layer_norm_epsilon=1e-2)
     | dict(num_heads=6, head_dim=11, n_groups=2, state_size=7, chunk_size=8),
@@ -39,6 +43,16 @@ VARIANTS = {
         "dense-with-rotary": _BIASED | dict(num_local_experts=0, position_embedding_type="rope"),
         "groups": dict(mamba_n_groups=5, mamba_proj_bias=True, mamba_conv_bias=False, mamba_d_conv=2)
         | dict(layer_types=["attention", "mamba"], time_step_limit=(0.5, 1.0)),
+    },
+    "kimi_linear": {
+        "biases": _BIASED | dict(q_lora_rank=17, num_expert_group=3, topk_group=2, moe_renormalize=False),
+        "published-keys": dict(
+            layer_types=None,
+            first_k_dense_replace=0,
+            linear_attn_config=dict(
+                full_attn_layers=[1], kda_layers=[2], head_dim=7, num_heads=3, short_conv_kernel_size=3
+            ),
+        ),
     },
     "mamba2": {
         "one-group": dict(n_groups=1, use_bias=True, use_conv_bias=False, tie_word_embeddings=True),
@@ -66,6 +80,7 @@ VARIANTS = {
 _SLIDING = {"sliding_attention": dict(layer_types=["linear_attention", "sliding_attention"])}
 REFUSED = {
     "granitemoehybrid": _SLIDING,
+    "kimi_linear": _SLIDING | {"mla_use_nope": dict(mla_use_nope=False)},
     "nemotron_h": {"sliding_window": dict(sliding_window=8), "attention_bias": dict(attention_bias=True)},
     "qwen3_5_text": _SLIDING,
 }
