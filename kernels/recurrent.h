@@ -1,4 +1,4 @@
-// The arguments of the kernels for recurrent layers. nxgraph/nn/recurrent/kinds.py defines their arithmetic.
+// The arguments of the kernels for recurrent layers. nxgraph/nn/recurrence/kinds.py defines their arithmetic.
 #pragma once
 
 #include "kernels.h"

@@ -11,7 +11,7 @@ from nxgraph.nn.group_norm import group_rms_norm
 from nxgraph.nn.linear import embedding, head, linear
 from nxgraph.nn.norms import layer_norm, rms_norm
 from nxgraph.nn.per_head import per_head_linear
-from nxgraph.nn.recurrent.layers import causal_conv, delta_rule, ssm
+from nxgraph.nn.recurrent import causal_conv, delta_rule, ssm
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate
 from nxgraph.nn.routing import route, router
 from nxgraph.ops.shapes import one_hot

@@ -13,14 +13,14 @@ from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.tensor import Operand, Tensor, tensor
 from nxgraph.graph.trace import current, emit, op
 from nxgraph.nn.attention import LocalHeads, Mask, Score, local_heads
-from nxgraph.nn.recurrent.tracing import Layer, trace_previous, trace_scan
+from nxgraph.nn.recurrence.tracing import Layer, trace_previous, trace_scan
 from nxgraph.nn.state import CacheSpec, Full, StateSpec, Windowed
 from nxgraph.ops.elementwise import where
 from nxgraph.ops.shapes import concatenate, pad
 
 # A model is traced with these nodes, which know nothing of pages. nn/paged.py expands them for each bucket.
 # WRITE stores its operands in a pool. Every read of that pool takes the WRITE node as its first operand.
-# RECUR is a whole layer with other state than keys and values, and nn/recurrent/slots.py expands it.
+# RECUR is a whole layer with other state than keys and values, and nn/recurrence/slots.py expands it.
 CACHE_OPS = ("write", "attend", "scores", "values", "key_positions", "recur")
 WRITE, ATTEND, SCORES, VALUES, KEY_POSITIONS, RECUR = CACHE_OPS
 
@@ -126,7 +126,7 @@ class Cache:
         return self.recur(trace_scan(self.positions, step, initial, inputs))
 
     def recur(self, layer: Layer) -> tuple[Tensor, Cache]:
-        """Add one of the built-in layers of nn/recurrent/, with its pools."""
+        """Add one of the built-in layers of nn/recurrent.py, with its pools."""
         pools = self._declare(*layer.states)
         attrs = {"kind": layer.kind, "pools": pools, "num_inputs": len(layer.inputs)}
         out = emit(RECUR, (self.positions.node, *layer.inputs, *layer.fixed), layer.out, **attrs)

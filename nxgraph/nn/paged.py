@@ -10,7 +10,7 @@ from nxgraph.nn.attention import Mask, attention_scores, weighted_values
 from nxgraph.nn.cache import ATTEND, KEY_POSITIONS, RECUR, SCORES, WRITE
 from nxgraph.nn.kv_formats import KVFormat, stored_width
 from nxgraph.nn.pages import Pool, StepInputs, write_tokens
-from nxgraph.nn.recurrent.slots import RecurrentState
+from nxgraph.nn.recurrence.slots import RecurrentState
 from nxgraph.nn.state import PageLayout
 from nxgraph.ops import indexing
 from nxgraph.ops.shapes import arange, concatenate

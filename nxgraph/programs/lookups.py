@@ -11,7 +11,7 @@ from nxgraph.graph.folding import FOLDABLE, fold
 from nxgraph.graph.node import Lookup, Node, ordered, transform
 from nxgraph.graph.trace import error_at
 from nxgraph.nn.cache import KEY_POSITIONS
-from nxgraph.nn.recurrent.kinds import Previous
+from nxgraph.nn.recurrence.kinds import Previous
 
 
 def _without_state(indices: Node) -> list[Node]:

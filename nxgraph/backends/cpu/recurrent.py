@@ -5,8 +5,8 @@ from nxgraph.backends.cpu.linear import ACTIVATIONS
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor
-from nxgraph.nn.recurrent.kinds import NORM_EPS, BuiltIn, Convolution
-from nxgraph.nn.recurrent.slots import recurrent_op
+from nxgraph.nn.recurrence.kinds import NORM_EPS, BuiltIn, Convolution
+from nxgraph.nn.recurrence.slots import recurrent_op
 
 
 @recurrent_op.lowering("cpu")

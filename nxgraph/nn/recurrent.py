@@ -16,8 +16,8 @@ from nxgraph.graph.weights import Weights, placed
 from nxgraph.nn.activations import ACTIVATIONS, floats
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.parameters import Parameters, from_dict
-from nxgraph.nn.recurrent.kinds import Convolution, LinearAttention
-from nxgraph.nn.recurrent.tracing import Layer, per_token
+from nxgraph.nn.recurrence.kinds import Convolution, LinearAttention
+from nxgraph.nn.recurrence.tracing import Layer, per_token
 from nxgraph.nn.state import SNAPSHOTS, StateSpec, Windowed
 from nxgraph.ops import collectives
 from nxgraph.util.validation import whole_number

@@ -9,7 +9,7 @@ from nxgraph.graph.loops import Tensors, loop, with_row
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, tensor
 from nxgraph.nn.pages import Pool, RunLayout, Runs, StepInputs, write_tokens
-from nxgraph.nn.recurrent.kinds import BuiltIn, Convolution, Kind, Previous, Scan
+from nxgraph.nn.recurrence.kinds import BuiltIn, Convolution, Kind, Previous, Scan
 from nxgraph.nn.state import SNAPSHOTS, Policy
 from nxgraph.ops.elementwise import maximum, minimum, where
 from nxgraph.ops.indexing import gather

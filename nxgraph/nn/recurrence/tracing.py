@@ -9,7 +9,7 @@ from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.tensor import Operand, Tensor, placeholder, tensor
 from nxgraph.graph.trace import call_back, current
-from nxgraph.nn.recurrent.kinds import Kind, Previous, Scan
+from nxgraph.nn.recurrence.kinds import Kind, Previous, Scan
 from nxgraph.nn.state import SNAPSHOTS, StateSpec, Windowed
 from nxgraph.ops import collectives
 from nxgraph.ops.shapes import zeros
