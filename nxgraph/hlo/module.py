@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxgraph.graph.custom_call import Kernel
+from nxgraph.graph.dtypes import FLOATS
 from nxgraph.graph.node import Location, Node, Spec, ordered
 from nxgraph.graph.recipes import Source
 
@@ -45,8 +46,15 @@ class Module:
         libraries = "".join(kernel.library.digest for kernel in self.kernels if kernel.library)
         return hashlib.sha256(self.proto + f"tp={self.tp}{libraries}".encode()).hexdigest()
 
-    def opcodes(self) -> set[str]:
-        return {instruction.opcode for instruction in self.parsed().computations[-1].instructions}
+    def sums_floats(self) -> bool:
+        """Whether XLA itself multiplies matrices or reduces floats. It orders such sums by their shapes."""
+        from nxgraph.hlo.schema import ELEMENT_TYPES
+
+        floats = {ELEMENT_TYPES[dtype][0] for dtype in FLOATS}
+        return any(
+            instruction.opcode in ("dot", "reduce") and instruction.shape.element_type in floats
+            for instruction in self.parsed().computations[-1].instructions
+        )
 
     def parsed(self) -> Any:
         """The proto as a message, with each instruction's source line."""

@@ -67,7 +67,7 @@ class Runner:
         self._written: dict[str, Module] = {}  # by name: the modules that loading wrote, until they compile
         self._empty_masks: dict[Spec, Buffer] = {}
         self._greedy_params: tuple[Hashable, Buffer] = (None, None)
-        # Whether a token's result is the same in every bucket, bit for bit. XLA's own products are not.
+        # Whether a token's result is the same in every bucket, bit for bit. XLA's own sums are not.
         self.is_batch_invariant = programs.is_ragged
         if programs.platform.bucketing is Bucketing.AHEAD_OF_TIME:
             modules = programs.for_generation()
@@ -82,7 +82,7 @@ class Runner:
             for module in programs.for_decoding():
                 self.weights.place(module.weights | vectors)
                 self._written[module.name] = module
-                self.is_batch_invariant = self.is_batch_invariant and "dot" not in module.opcodes()
+                self.is_batch_invariant = self.is_batch_invariant and not module.sums_floats()
 
     def run(self, batch: Batch) -> StepOutput:
         return self.launch(batch)()

@@ -8,6 +8,7 @@ import tiny
 import nxgraph as nx
 from nxgraph import nn, registry
 from nxgraph.backends import pjrt
+from nxgraph.engine.scheduler import Drafter
 
 HEADS, KEY_HEADS, KEYS, VALUES = 6, 2, 19, 70
 PROMPTS = [tiny.prompt(n) for n in (1, 150, 33)]
@@ -222,3 +223,39 @@ def ruling(q=(2, 4), v=(2, 5), decay=(2,), beta=(2,)):
 def test_mistakes_are_named(body, message):
     with pytest.raises(nx.Error, match=message):
         model_of(body, tp=2)
+
+
+@pytest.mark.parametrize("name", ["scan", pytest.param("by_channel", marks=pytest.mark.matrix)])
+def test_the_neuron_stand_ins_run_a_layer_without_loops(neuron, name):
+    class Repeating(Drafter):
+        def propose(self, room):
+            return {request: request.tokens[-1:] * most for request, most in room.items()}
+
+    prompts, options = [tiny.prompt(18), [7]], dict(max_length=32, max_batch=4, dtype="float32")
+    with model_of(LAYERS[name][0], **options) as on_cpu:
+        expected = harness.decode(on_cpu, prompts, 8)
+    with model_of(LAYERS[name][0], backend="neuron", tp=2, **options) as model:
+        model.engine.core.scheduler.drafter = Repeating()
+        batches = harness.record_batches(model)
+        for ours, theirs in zip(harness.decode(model, prompts, 8), expected, strict=True):
+            harness.assert_close(ours[1], theirs[1])
+    assert any(batch.bucket.is_sequential for batch in batches)
+
+
+@pytest.mark.parametrize("options", [dict(tp=3), dict(quantize="int8")], ids=str)
+def test_a_step_may_use_layers_and_sum_over_devices(options):
+    @nx.architecture("recurrent")
+    def rnn(cfg, w, ids, cache):
+        def step(state, x):
+            wide = nn.gelu(nn.linear(w["up"], nn.rms_norm(w["norm"], state + x), nx.split(20)))
+            return (state := nn.linear(w["down"], wide, 16)), state
+
+        x, cache = cache.scan(step, nx.zeros(16), nn.embedding(w["table"], ids, 101, 16))
+        return x, lambda x: nn.head(w["head"], x, 101), cache
+
+    with (
+        nx.from_config({"model_type": "recurrent"}) as plain,
+        nx.from_config(plain.config, **options) as model,
+    ):
+        ours, theirs = (each.logits(tiny.prompt(5)) for each in (model, plain))
+    assert np.abs(ours - theirs).max() < (0.1 if "quantize" in options else 1e-5) < theirs.std()

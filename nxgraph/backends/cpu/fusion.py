@@ -16,7 +16,7 @@ from nxgraph.backends.cpu.linear import ACTIVATIONS, FORMATS
 from nxgraph.backends.cpu.lowerings import NORMS
 from nxgraph.backends.cpu.simplify import simplify
 from nxgraph.graph.dtypes import float32
-from nxgraph.graph.node import Node, ordered
+from nxgraph.graph.node import LOOP, Node, ordered
 from nxgraph.nn.activations import activation_op
 from nxgraph.nn.expert_products import expert_linear_op
 from nxgraph.nn.experts import clamped_swiglu_op
@@ -117,7 +117,7 @@ def _collectives_form_a_chain(nodes: Sequence[Node]) -> bool:
     count, behind = 0, dict[Node, int]()
     for node in nodes:
         behind[node] = max([behind[operand] for operand in node.operands], default=0)
-        if node.op in ("all-reduce", "all-gather"):
+        if node.op in ("all-reduce", "all-gather") or node.composite is LOOP:  # A loop may hold some.
             if behind[node] < count:
                 return False
             behind[node] = count = count + 1
