@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import matrix
 import pytest
 
 PRELUDE = """
@@ -83,7 +84,7 @@ def run(code):
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@matrix.parametrize([1], tp=[1, 2])
 def test_a_child_is_refused_what_its_parent_started(tp):
     run(f"TP = {tp}" + AFTER_USE)
 
@@ -92,5 +93,6 @@ def test_a_child_runs_if_its_parent_has_run_nothing():
     run("f = nx.jit(nx.exp)\nin_a_child(lambda: (f(np.ones(2)), nx.from_config(CONFIG).logits([1])))")
 
 
+@pytest.mark.matrix
 def test_a_child_exits_cleanly_after_its_parent_has_only_loaded():
     run("model = nx.from_config(CONFIG | dict(n_embd=768, n_layer=2))\nin_a_child(lambda: None)")

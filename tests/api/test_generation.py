@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import matrix
 import numpy as np
 import pytest
 import tiny
@@ -64,8 +65,11 @@ def test_a_long_prompt_prefills_in_chunks(tmp_path, kernels):
         np.testing.assert_allclose(model.logits(prompt), tiny.logits(reference, prompt), atol=2 * BOUND)
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@matrix.parametrize(
+    [("float32", True), ("bfloat16", True), ("float32", False)],
+    dtype=["float32", "bfloat16", "float16"],
+    kernels=[True, False],
+)
 def test_a_row_does_not_depend_on_its_neighbours(saved, dtype, kernels):
     with nx.load(saved[0], dtype=dtype, kernels=kernels, max_length=128) as model:
         for lengths in [(64, 63), (64, 1)]:

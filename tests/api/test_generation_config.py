@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 
+import matrix
 import numpy as np
 import pytest
 import tiny
@@ -119,7 +120,7 @@ def test_the_host_draws_as_the_graph_does(model):
     assert model.generate(PROMPTS, **options) == expected
 
 
-@pytest.mark.parametrize("how", ["lookup", "model", "portable"])
+@matrix.parametrize(["lookup", "model"], how=["lookup", "model", "portable"])
 def test_batches_drafts_and_backends_change_no_result(saved, model, how):
     values = dict(no_repeat_ngram_size=6, typical_p=0.9, sequence_bias=[[[1], 7.0]], forced_eos_token_id=3)
     model.generation_config.update(values)

@@ -102,7 +102,10 @@ def test_the_command_in_the_error_writes_a_folder_that_loads(stand_ins, old, mon
 
 @pytest.mark.parametrize(
     "config",
-    [CONFIG | {"initializer_range": np.float64(0.02)}, transformers.LlamaConfig(**CONFIG)],
+    [
+        CONFIG | {"initializer_range": np.float64(0.02)},
+        pytest.param(transformers.LlamaConfig(**CONFIG), marks=pytest.mark.matrix),
+    ],
     ids=["dict", "transformers"],
 )
 def test_the_command_keeps_the_config_and_every_option(stand_ins, monkeypatch, tmp_path, config):

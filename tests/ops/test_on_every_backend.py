@@ -1,7 +1,7 @@
 """Operations that are composed of others also run on Neuron, and inside a model."""
 
+import matrix
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nxgraph as nx
@@ -36,7 +36,7 @@ def model(cfg, w, ids, cache):
     return composed(nx.tap("x", x), ids), lambda x: nn.head(w["head"], x, 20), cache
 
 
-@pytest.mark.parametrize("tp", [1, 3])
+@matrix.parametrize([3], tp=[1, 3])
 def test_a_model_may_use_them(tp):
     config, prompt = {"model_type": "composed", "vocab_size": 20}, [3, 19, 0, 7, 7]
     with nx.from_config(config, tp=tp, max_length=16) as loaded:

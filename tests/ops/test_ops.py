@@ -2,6 +2,7 @@
 
 import zlib
 
+import matrix
 import numpy as np
 import pytest
 from op_cases import CASES, INTEGERS, assert_equals_reference, examples
@@ -50,10 +51,12 @@ def some_split(array, tp, random):
 @pytest.mark.parametrize(
     "name", [name for name in CASES if name not in ("zeros", "ones", "full", "arange", "eye")]
 )
-def test_split_operands_give_the_same_result(name):
+@matrix.parametrize([0], turn=range(3))
+def test_split_operands_give_the_same_result(name, turn):
     """The calls take turns at tp 2, 3 and 4, with one operand split, or at times several."""
-    random, function = np.random.default_rng(zlib.crc32(name.encode())), CASES[name].function
-    calls = examples(CASES[name].calls.filter(splittable), CASES[name].count)
+    seed, function = zlib.crc32(name.encode()), CASES[name].function
+    random, tp = np.random.default_rng([seed, turn]), 2 + (seed + turn) % 3
+    batch = examples(CASES[name].calls.filter(splittable), CASES[name].count)[turn::3]
 
     def attempt(call, splits, arrays):
         operands = [splits[n].tensor(x) if n in splits else x for n, x in enumerate(arrays)]
@@ -64,19 +67,18 @@ def test_split_operands_give_the_same_result(name):
             assert "nx.replicate(x)" in str(error)
             return None
 
-    for turn, tp in enumerate(random.permutation([2, 3, 4]).tolist()):
-        batch, splits, arguments = calls[turn::3], [], []
-        for call in batch:
-            chosen = random.permutation(splittable(call))[: random.choice([1, 1, 2])].tolist()
-            splits.append(own := {n: some_split(call.arrays[n], tp, random) for n in chosen})
-            arguments.append([own[n].parts if n in own else x for n, x in enumerate(call.arrays)])
-        run = nx.jit(lambda arguments, *, b=batch, s=splits: list(map(attempt, b, s, arguments)), tp=tp)
-        for call, result in zip(batch, run(arguments), strict=True):
-            if result is not None:
-                assert_equals_reference(name, call, result)
+    splits, arguments = [], []
+    for call in batch:
+        chosen = random.permutation(splittable(call))[: random.choice([1, 1, 2])].tolist()
+        splits.append(own := {n: some_split(call.arrays[n], tp, random) for n in chosen})
+        arguments.append([own[n].parts if n in own else x for n, x in enumerate(call.arrays)])
+    run = nx.jit(lambda arguments: list(map(attempt, batch, splits, arguments)), tp=tp)
+    for call, result in zip(batch, run(arguments), strict=True):
+        if result is not None:
+            assert_equals_reference(name, call, result)
 
 
-@pytest.mark.parametrize("dtype", dict.fromkeys(INTEGERS), ids=str)
+@matrix.parametrize([nx.int32, np.dtype("uint8")], dtype=dict.fromkeys(INTEGERS))
 @pytest.mark.parametrize("name", ["floor_divide", "remainder", "power", "left_shift", "right_shift"])
 def test_integer_arithmetic_equals_numpy_at_the_extremes(name, dtype):
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -96,8 +98,9 @@ def test_an_integer_to_a_traced_negative_power_is_truncated():
     assert found.tolist() == [[0, 0], [-1, 1], [0, 0], [1, 1], [0, 0]]
 
 
-@pytest.mark.parametrize("tp", [1, 3])
-@pytest.mark.parametrize("dtype", [nx.float32, nx.bfloat16, nx.float16], ids=str)
+@matrix.parametrize(
+    [(nx.float32, 1), (nx.bfloat16, 3)], dtype=[nx.float32, nx.bfloat16, nx.float16], tp=[1, 3]
+)
 def test_large_operations_keep_nan(dtype, tp):
     """XLA compiles an operation of 4,096 entries or more in another way."""
     x = np.random.default_rng(0).integers(-99, 99, (5, 15000)).astype("f4")

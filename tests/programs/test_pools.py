@@ -1,6 +1,7 @@
 """How pools are stored: the buffers that layers share, and `kv_dtype`."""
 
 import harness
+import matrix
 import numpy as np
 import pytest
 import tiny
@@ -78,11 +79,14 @@ def test_a_score_function_keeps_mixed_steps_and_its_results_in_them():
         assert max(len(batch.chunks) for batch in batches) > 1
 
 
-@pytest.mark.parametrize("options", [dict(tp=2), dict(kernels=False)], ids=str)
-@pytest.mark.parametrize(
-    ("kv_dtype", "head_bytes", "error"), [("bfloat16", 64, 0.03), ("float16", 64, 0.004), ("int8", 34, 0.06)]
+@matrix.parametrize(
+    [("bfloat16", True), ("int8", True), ("int8", False)],
+    kv_dtype=["bfloat16", "float16", "int8"],
+    kernels=[True, False],
 )
-def test_kv_dtype(kv_dtype, head_bytes, error, options):
+def test_kv_dtype(kv_dtype, kernels):
+    head_bytes, error = {"bfloat16": (64, 0.03), "float16": (64, 0.004), "int8": (34, 0.06)}[kv_dtype]
+    options = dict(tp=2) if kernels else dict(kernels=False)
     layers, prompt = [{}, dict(score=fading)], tiny.prompt(40)
     with model_of(layers) as model:
         expected = model.logits(prompt)

@@ -2,6 +2,7 @@
 
 import folders
 import harness
+import matrix
 import numpy as np
 import pytest
 import tiny
@@ -16,7 +17,6 @@ from nxgraph.quant.format import Format, Matrix, OnlineFormat
 from nxgraph.util import host
 
 PROMPT = tiny.prompt(12)
-PATHS = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "portable"])
 
 
 class Affine(OnlineFormat):
@@ -68,8 +68,7 @@ def mixtral(tmp_path_factory):
     return folder, harness.save(folder, "mixtral", **sizes)
 
 
-@PATHS
-@pytest.mark.parametrize("tp", [1, 2])
+@matrix.parametrize([(1, True)], tp=[1, 2], kernels=[True, False])
 def test_a_lossless_format_gives_the_models_own_results(mixtral, tp, kernels):
     folder, reference = mixtral
     with harness.load(folder, quantize="negated", tp=tp, kernels=kernels) as model:
@@ -94,8 +93,7 @@ def assert_same_results(actual, expected):
     assert ours == theirs
 
 
-@PATHS
-@pytest.mark.parametrize("tp", [1, 2])
+@matrix.parametrize([(1, False), (2, True)], tp=[1, 2], kernels=[True, False])
 def test_a_format_with_three_tensors_equals_its_dequantised_checkpoint(mixtral, tmp_path, tp, kernels):
     def rounded(name, matrix):
         """Row-parallel layers are quantised one shard at a time."""
@@ -155,7 +153,7 @@ def grouped_checkpoints(folder, intermediate_size):
     return [rewrite_matrices(folder / "floats", folder / f.__name__, f) for f in (stored, rounded)]
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@matrix.parametrize([2], tp=[1, 2])
 def test_a_format_can_declare_and_shard_several_stored_tensors(tmp_path, monkeypatch, tp):
     stored, rounded = grouped_checkpoints(tmp_path, 24)
     with harness.load(rounded) as expected:

@@ -163,6 +163,7 @@ def test_custom_calls_equal_their_portable_definitions():
         np.testing.assert_allclose(one, other, atol=1e-5)
 
 
+@pytest.mark.matrix
 def test_pythia_stays_right_in_its_own_float16():
     """Its attention scores pass a million, which overflows float16 and leaks through a mask of -30000."""
     name = "EleutherAI/pythia-70m"
