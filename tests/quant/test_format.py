@@ -96,7 +96,9 @@ def assert_same_results(actual, expected):
 @matrix.parametrize([(1, False), (2, True)], tp=[1, 2], kernels=[True, False])
 def test_a_format_with_three_tensors_equals_its_dequantised_checkpoint(mixtral, tmp_path, tp, kernels):
     def rounded(name, matrix):
-        """Row-parallel layers are quantised one shard at a time."""
+        """Row-parallel layers are quantised one shard at a time. The router stays exact."""
+        if name.endswith(".gate.weight"):
+            return {name: matrix}
         parts = np.array_split(matrix, tp if name.endswith(("o_proj.weight", "w2.weight")) else 1, -1)
         return {name: np.concatenate([w * s + o for w, s, o in map(Affine().quantize, parts)], -1)}
 
