@@ -22,6 +22,8 @@ _GEMMA4 = _BASE | dict(num_attention_heads=6, num_key_value_heads=3, head_dim=12
 _GEMMA4 |= dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
 _GEMMA4 |= dict(num_kv_shared_layers=2, use_double_wide_mlp=True, sliding_window=WINDOW)
 _GEMMA4 |= dict(vocab_size_per_layer_input=101, hidden_size_per_layer_input=7, final_logit_softcapping=5.0)
+# Gemma 4 does not scale its scores. With a smaller epsilon, transformers' own rounding nears the tolerance.
+_GEMMA4 |= dict(rms_norm_eps=0.1, eos_token_id=None)
 _GEMMA4_VISION = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=8, patch_size=2)
 _GEMMA4_VISION |= dict(num_attention_heads=1, num_key_value_heads=1, position_embedding_size=4)
 _GEMMA4_EXPERTS = dict(enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=17)
