@@ -214,26 +214,31 @@ void check_norm_and_greedy(Threads& threads) {
 }
 
 // One sequence of 140 tokens, with two query heads for its KV head, whole and then in chunks.
-void check_attention(Type pool_type, Index size, Threads& threads) {
+// A latent's values are the end of its keys, and that case also has sinks and chunked attention.
+void check_attention(Type pool_type, Index value_size, bool latent, Threads& threads) {
   const Index tokens = 140, heads = 2, pages = ceil_div(tokens, kPage);
+  const Index size = value_size + (latent ? 4 : 0), chunk = latent ? 135 : tokens;
+  const float sinks[heads] = {-1, 3};
   const Type exact = pool_type == Type::kInt8 ? Type::kFloat32 : pool_type;
   const Floats q = normal(tokens * heads * size), k = normal(tokens * size, exact);
-  const Floats v = normal(tokens * size, exact);
+  const Floats v = latent ? k : normal(tokens * size, exact);
   const float scale = 1 / std::sqrt(size);
   std::vector<int32_t> table(pages), positions(tokens), slots(tokens);
   for (Index i = 0; i < pages; ++i) table[i] = pages - 1 - i;
   for (Index i = 0; i < tokens; ++i) positions[i] = i, slots[i] = table[i / kPage] * kPage + i % kPage;
   const auto run = [&](std::initializer_list<Index> chunks) {
-    Floats out(q.size()), pool(pages * kPage * (2 * size + 2));
+    Floats out(tokens * heads * value_size), pool(pages * kPage * ((latent ? 1 : 2) * size + 2));
     Index at = 0;
     for (Index count : chunks) {
       Attention call{};
-      call.q = &q[at * heads * size], call.out = &out[at * heads * size];
-      call.k = &k[at * size], call.v = &v[at * size];
+      call.q = &q[at * heads * size], call.out = &out[at * heads * value_size];
+      call.k = &k[at * size], call.v = latent ? nullptr : &v[at * size];
       call.slots = &slots[at], call.positions = &positions[at], call.tables = table.data();
       call.pool = {pool.data(), pool_type, pages, 1, 0};
       call.writes = call.tokens = count, call.heads = heads, call.kv_heads = call.num_tables = 1;
-      call.key_size = call.value_size = size, call.table_width = pages;
+      call.key_size = latent ? size - value_size : size, call.value_size = value_size;
+      call.table_width = pages;
+      if (latent) call.latent = true, call.sinks = sinks, call.chunk = chunk;
       call.causal = true, call.scale = scale;
       kernels().attention(call, threads);
       at += count;
@@ -242,18 +247,18 @@ void check_attention(Type pool_type, Index size, Threads& threads) {
   };
   const Floats whole = run({tokens}), chunked = run({125, 1, 2, 3, 4, 5});
   for (Index row = 0; row < tokens * heads; ++row) {
-    std::vector<double> sums(size);
-    double mass = 0;
-    for (Index key = 0; key <= row / heads; ++key) {
+    std::vector<double> sums(value_size);
+    double mass = latent ? std::exp(sinks[row % heads]) : 0;
+    for (Index key = row / heads / chunk * chunk; key <= row / heads; ++key) {
       double score = 0;
       for (Index i = 0; i < size; ++i) score += q[row * size + i] * k[key * size + i];
       const double weight = std::exp(score * scale);
-      for (Index i = 0; i < size; ++i) sums[i] += weight * v[key * size + i];
+      for (Index i = 0; i < value_size; ++i) sums[i] += weight * v[(key + 1) * size - value_size + i];
       mass += weight;
     }
-    for (Index i = 0; i < size; ++i) {
-      expect_near(whole[row * size + i], sums[i] / mass, pool_type == Type::kInt8 ? 0.04 : 1e-5, "attention");
-      expect_near(chunked[row * size + i], whole[row * size + i], 0, "attention in chunks");
+    for (Index i = 0, at = row * value_size; i < value_size; ++i, ++at) {
+      expect_near(whole[at], sums[i] / mass, pool_type == Type::kInt8 ? 0.04 : 1e-5, "attention");
+      expect_near(chunked[at], whole[at], 0, "attention in chunks");
     }
   }
 }
@@ -279,7 +284,9 @@ void check_all() {
   for (int type = 0; type <= int(Type::kInt8); ++type) {
     for (const Index size : {6, 40}) {
       begin_case("pool type %d, head size %d", type, size);
-      check_attention(Type(type), size, threads);
+      check_attention(Type(type), size, false, threads);
+      begin_case("pool type %d, latent of %d", type, 4 * size - 1);
+      check_attention(Type(type), 4 * size - 1, true, threads);
     }
   }
 }
