@@ -93,10 +93,10 @@ def test_a_family_runs_in_int4_on_both_paths(tmp_path, family, tp):
 
 
 def test_narrow_matrices_and_the_tables_stay_int8():
-    config = harness.config("llama", hidden_size=64, intermediate_size=4, num_hidden_layers=1)
+    config = harness.config("llama", hidden_size=96, intermediate_size=4, num_hidden_layers=1)
     with nx.from_config(config, quantize="int4", max_length=16) as model:
         shapes = [spec.shape for spec in model.programs.model.weights.values() if spec.dtype == np.int8]
-    assert sorted(shapes) == [(4, 64), (4, 64), (101, 64), (101, 64)]
+    assert sorted(shapes) == [(4, 96), (4, 96), (101, 96), (101, 96)]
 
 
 def test_int4_names_what_it_needs_without_the_library(monkeypatch):
