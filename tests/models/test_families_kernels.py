@@ -1,5 +1,7 @@
 """The matrix of families, on the CPU kernels. To run one family: pytest tests/models -m matrix -k gemma2"""
 
+import copy
+
 import harness
 import numpy as np
 import pytest
@@ -17,14 +19,29 @@ def test_ragged_batches_match_transformers_across_buckets(saved, family, tp):
         harness.assert_matches(model, reference)
 
 
+def rounded(reference):
+    """transformers' model, with each row of a matrix rounded to 8 bits."""
+    model = copy.deepcopy(reference)
+    for x in model.parameters():
+        if x.ndim > 1 and x.numel():
+            step = x.data.abs().amax(-1, keepdim=True) / 127
+            x.data = (x.data / step).round() * step
+    return model
+
+
 @pytest.mark.parametrize(("tp", "kernels"), [(1, True), (2, True), (3, False)])
-def test_int8_stays_close_to_the_unquantised_model(saved, family, tp, kernels):
-    (folder, reference), prompt = saved(family), tiny.prompt(16)
+def test_int8_errs_no_more_than_rounding_transformers_weights_does(saved, family, tp, kernels):
+    (folder, reference), prompts = saved(family), [tiny.prompt(16, seed) for seed in range(8)]
+    exact = np.concatenate([tiny.logits(reference, prompt) for prompt in prompts])
+
+    def error(logits):  # The median, as rounding may send a token to another expert.
+        return np.median(
+            np.linalg.norm(np.concatenate(logits) - exact, axis=1) / np.linalg.norm(exact, axis=1)
+        )
+
     with harness.load(folder, quantize="int8", tp=tp, kernels=kernels) as model:
-        ours, theirs = model.logits(prompt), tiny.logits(reference, prompt)
-    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
-    # Each matrix is off by about 0.5%. The median, as rounding may send a token to another expert.
-    assert 1e-3 < np.median(errors) < 0.05
+        ours, coarse = error(model.logits(prompts)), rounded(reference)
+    assert 1e-3 < ours < 1.5 * error([tiny.logits(coarse, prompt) for prompt in prompts])
 
 
 def test_transformers_drives_it_on_both_paths(saved, family):
