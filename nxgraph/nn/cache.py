@@ -205,7 +205,7 @@ class Cache:
     def _trace_score(self, scores: Node, score_function: Callable[..., Tensor], mask: Mask) -> Tensor:
         """Trace a score function, which sees [tokens, heads, 1, keys] in every bucket."""
         q_pos = self.positions[:, None, None, None]
-        k_pos = Tensor(emit(KEY_POSITIONS, (), Spec((self.num_keys,), int32)))
+        k_pos = Tensor(emit(KEY_POSITIONS, (), Spec((self.num_keys,), int32), mask=mask))
         taps, earlier = current().taps, len(current().taps)
         changed = score_function(Tensor(scores), q_pos, k_pos)
         for name, x in list(taps.items())[earlier:]:

@@ -37,7 +37,7 @@ def find_projections(
     `transposed` decides only where the checkpoint's shapes do not.
     """
     for names in _SEPARATE:
-        if any(f"0.{name}.weight" in w for name in names):
+        if any(f"0.{name}" in w for name in names):
             return [Projection(tuple(w[n][name] for n in range(count))) for name in names[not gated :]]
     if "input_linear.weight" in w:
         first, down = w["input_linear.weight"], w["output_linear.weight"]

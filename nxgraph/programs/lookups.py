@@ -56,8 +56,9 @@ class Table:
     def _holds(self, ids: Array, positions: Array) -> bool:
         leaves = {self._ids: ids, self._positions: positions, self._lengths: positions + 1}
         for keys in self._keys:  # from the first key that the query sees to the last
-            first = max(0, positions[0] + 1 - (keys.attrs["window"] or positions[0] + 1))
-            leaves[keys] = np.linspace(first, positions[0], keys.shape[0]).astype(np.int32)
+            mask, last = keys.attrs["mask"], positions[0]
+            first = max(0, last + 1 - (mask.window or last + 1), last - last % (mask.chunk or last + 1))
+            leaves[keys] = np.linspace(first, last, keys.shape[0]).astype(np.int32)
         index, size = fold(self._nodes, leaves), self._lookup.size
         return bool(-size <= index.min() and index.max() < size)
 

@@ -10,6 +10,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import matrix
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -215,8 +216,11 @@ def test_a_window_frees_its_pages():
         assert max(held) == 2
 
 
-@pytest.mark.parametrize("draft", ["lookup", "itself", "unrelated"])
-@pytest.mark.parametrize("options", [dict(), dict(kernels=False, tp=2)], ids=["kernels", "portable-tp2"])
+@matrix.parametrize(
+    [("lookup", {}), ("itself", {}), ("unrelated", {})],
+    draft=["lookup", "itself", "unrelated"],
+    options=[{}, dict(kernels=False, tp=2)],
+)
 def test_speculation_changes_no_token(tmp_path, draft, options):
     vocabulary = 3 if draft == "lookup" else 101  # with few ids, phrases recur
     tiny.save(tmp_path / "itself", "mistral", **WINDOWED | {"vocab_size": vocabulary})

@@ -95,5 +95,5 @@ def test_a_batch_is_plain_data_with_one_block_table_for_each_sequence():
     scheduler.add(Request([5] * 512, SamplingParams(1)))
     batch = scheduler.schedule()
     assert pickle.loads(pickle.dumps(batch)) == batch
-    longest = StepLayout(batch.bucket._replace(length=2**17), policies, 16, repeat=True)
+    longest = StepLayout(batch.bucket._replace(length=2**17), policies, 16, Bucketing.RAGGED)
     assert longest.pack(batch.chunks).size == 6 * 512 + 2 * 4 * 2**17 // 16

@@ -210,18 +210,17 @@ def neurons_buckets(config, **limits):
     return Runner(programs, backend, functools.partial(random_tensor, 0))
 
 
+QUICK = [("two-windows", "kernels", "oracle"), ("delta-rule", "few slots", "oracle")]
+OTHERS = [
+    *((name, path, "oracle") for name in CONFIGS for path in ("kernels", "chunked")),
+    *((name, "kernels", "model") for name in ("convolutions", "delta-rule")),
+    *((name, "chunked", "model") for name in ("two-windows", "scan")),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "path", "draft"),
-    [
-        *((name, "kernels", "oracle") for name in CONFIGS),
-        *((name, "chunked", "oracle") for name in ("two-windows", "longrope", "convolutions")),
-        ("convolutions", "kernels", "model"),
-        ("two-windows", "chunked", "model"),
-        ("delta-rule", "kernels", "model"),
-        ("delta-rule", "few slots", "oracle"),
-        ("delta-rule", "chunked", "oracle"),
-        ("scan", "chunked", "model"),
-    ],
+    QUICK + [pytest.param(*case, marks=pytest.mark.matrix) for case in OTHERS if case not in QUICK],
 )
 def test_any_order_of_events_gives_solo_results(name, path, draft, monkeypatch):
     if path == "few slots":  # fewer than the requests that may run at once

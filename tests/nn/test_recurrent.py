@@ -1,6 +1,7 @@
 """`nn.delta_rule`, `nn.ssm`, `nn.causal_conv` and `cache.scan`, against loops in numpy."""
 
 import harness
+import matrix
 import numpy as np
 import pytest
 import tiny
@@ -12,12 +13,7 @@ from nxgraph.engine.scheduler import Drafter
 
 HEADS, KEY_HEADS, KEYS, VALUES = 6, 2, 19, 70
 PROMPTS = [tiny.prompt(n) for n in (1, 150, 33)]
-PATHS = [
-    dict(),
-    dict(kernels=False),
-    pytest.param(dict(tp=4), marks=pytest.mark.matrix),
-    pytest.param(dict(kernels=False, tp=3), marks=pytest.mark.matrix),
-]
+PATHS = [dict(), dict(kernels=False), dict(tp=4), dict(kernels=False, tp=3)]
 
 
 @pytest.fixture(autouse=True)
@@ -131,8 +127,7 @@ LAYERS = dict(
 )
 
 
-@pytest.mark.parametrize("options", PATHS, ids=str)
-@pytest.mark.parametrize("name", LAYERS)
+@matrix.parametrize([*((name, PATHS[0]) for name in LAYERS), ("delta", PATHS[1])], name=LAYERS, options=PATHS)
 def test_a_layer_follows_its_formula_in_prefill_and_in_decoding(name, options):
     body, expected = LAYERS[name]
     with model_of(body, **options, max_length=256, buckets=[256]) as model:
@@ -259,3 +254,18 @@ def test_a_step_may_use_layers_and_sum_over_devices(options):
     ):
         ours, theirs = (each.logits(tiny.prompt(5)) for each in (model, plain))
     assert np.abs(ours - theirs).max() < (0.1 if "quantize" in options else 1e-5) < theirs.std()
+
+
+@pytest.mark.parametrize(("groups", "tp"), [(1, 3), (2, 1), (2, 2), (2, 4)])
+def test_a_norm_over_groups_of_heads(groups, tp):
+    """At tp 4, two devices share each group."""
+    x, weight = np.random.default_rng(0).normal(size=(3, 6, 5)), np.linspace(1, 2, 30)
+    split = nx.heads(6, groups)[0]
+    found = nx.jit(
+        lambda x: nn.group_rms_norm({"weight": weight}, nx.shard(x, 1, split).flatten(1), groups, 0.1), tp=tp
+    )(x)
+    parts = x.reshape(3, groups, -1)
+    expected = (parts / np.sqrt((parts**2).mean(-1, keepdims=True) + 0.1)).reshape(3, -1) * weight
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(nx.Error, match="does not divide into 7 groups"):
+        nn.group_rms_norm(None, x, 7)

@@ -8,8 +8,10 @@ import sys
 
 import pytest
 import test_attention_kernels as attention_tests
+import test_elementwise_kernel as elementwise_tests
 import test_kernels as kernel_tests
 import test_packed_matrices as packing_tests
+import test_recurrent_kernels as recurrent_tests
 
 from nxgraph.backends.cpu import kernels
 from nxgraph.native import library
@@ -42,6 +44,7 @@ def digest():
     results.append(
         attention_tests.Layer().attend([300], [tokens[:295], *attention_tests.chunks(tokens[295:], 1)])
     )
+    results += recurrent_tests.large_results()
     return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
 
 
@@ -54,11 +57,13 @@ def without_extension(isa):
     return isa.partition("_")[0].replace("neon", "baseline")
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(kernels().isa)])
 def test_a_lesser_instruction_set(isa):
     files = [kernel_tests.__file__, packing_tests.__file__]
     if isa == without_extension(isa) != without_extension(kernels().isa):
-        arguments = [*files, attention_tests.__file__, "-k", f"not ({REWRITE_TESTS})"]
+        files += [each.__file__ for each in (attention_tests, elementwise_tests, recurrent_tests)]
+        arguments = [*files, "-k", f"not ({REWRITE_TESTS})"]
     else:  # Apart from its dot products, this build is one that other tests cover.
         arguments = [*files, "-k", f"({DOT_PRODUCT_TESTS}) and not ({REWRITE_TESTS})"]
     check = f"from nxgraph.backends.cpu import kernels; assert kernels().isa == {isa!r}"
