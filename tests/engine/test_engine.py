@@ -134,7 +134,9 @@ def test_a_prompt_that_does_not_fit_is_not_hashed_every_step(folder, monkeypatch
     with nx.load(folder, kv_tokens=256) as model:
         cache, opened = model.engine.core.scheduler.cache, []
         open_row = cache.open
-        monkeypatch.setattr(cache, "open", lambda *args: opened.append(len(args[0])) or open_row(*args))
+        monkeypatch.setattr(
+            cache, "open", lambda *args, **named: opened.append(len(args[0])) or open_row(*args, **named)
+        )
         model.generate([tiny.prompt(60), tiny.prompt(220)], max_new_tokens=[100, 1])
         assert opened == [60, 220, 220, 220]  # beside the first one's prefill, after it, and once it fits
 
