@@ -139,3 +139,10 @@ def test_experts_that_a_token_did_not_choose_cannot_touch_its_result(tmp_path, k
     reference.save_pretrained(tmp_path)
     with nx.load(tmp_path, kernels=kernels) as model:
         harness.assert_close(model.logits([7]), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
+def test_taps_and_a_rotation_in_each_layer_leave_a_step_as_one_chain(family):
+    step = instructions(decode_step(plan(harness.config(family), 1, kernels=True)))
+    assert [i.opcode for i in step].count("custom-call") == 1
+    assert [i.opcode for i in step].count("cosine") == 1

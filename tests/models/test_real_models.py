@@ -99,8 +99,9 @@ def test_pythias_huge_scores_survive_padding_in_every_type(dtype, kernels):
 
 
 @pytest.mark.slow
-def test_phi_1_5():
-    report = nx.check("microsoft/phi-1_5", tp=1, draft=None)
+@pytest.mark.parametrize("name", ["microsoft/phi-1_5", "ibm-granite/granite-4.0-350m"])
+def test_a_larger_checkpoint_passes_the_check(name):
+    report = nx.check(name, tp=1, draft=None)
     assert report.ok, str(report)
 
 
