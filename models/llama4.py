@@ -46,8 +46,6 @@ def llama4_text(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.For
     kinds = layer_types(cfg, "full_attention", "chunked_attention")
     if "chunked_attention" in kinds and cfg.attention_chunk_size is None:
         raise nx.Error("layer_types holds 'chunked_attention', but attention_chunk_size is unset")
-    if cfg.attn_temperature_tuning and cfg.floor_scale < 1:
-        raise nx.Error(f"floor_scale must be positive, not {cfg.floor_scale}")
     return decoder(cfg, w, ids, cache, attention, mlp, names=Names(mlp="feed_forward"))
 
 

@@ -44,7 +44,7 @@ class Mamba:
 
 
 def norm(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    return nn.rms_norm(w, x, cfg.layer_norm_epsilon).astype(w.manifest.dtype)
+    return nn.rms_norm(w, x, cfg.layer_norm_epsilon).astype(w.dtype)
 
 
 def mixers(

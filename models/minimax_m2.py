@@ -4,13 +4,13 @@ import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
 from . import moe
-from .common import Attended, decoder, head_dim, qkv, rms_norm
+from .common import Attended, decoder, head_dim, qkv
+from .olmo2 import norm_across_heads
 
 
 def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:
     (q, k, v), rotate = qkv(cfg, w, x, bias=False), nn.rotary(cfg, cache, head_dim(cfg))
-    q = rms_norm(cfg, w["q_norm"], q.flatten(1)).reshape(q.shape)
-    k = rms_norm(cfg, w["k_norm"], k.flatten(1)).reshape(k.shape)
+    q, k = norm_across_heads(cfg, w["q_norm"], q), norm_across_heads(cfg, w["k_norm"], k)
     out, cache = cache.attend(rotate(q), rotate(k), v)
     return nn.linear(w["o_proj"], out.flatten(1), cfg.hidden_size), cache
 

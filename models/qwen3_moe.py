@@ -15,8 +15,6 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> At
 
 
 def is_sparse(cfg: Config, n: int) -> bool:
-    if cfg.decoder_sparse_step < 1:
-        raise nx.Error(f"decoder_sparse_step must be at least 1, not {cfg.decoder_sparse_step}")
     return bool(cfg.num_experts and n not in cfg.mlp_only_layers and (n + 1) % cfg.decoder_sparse_step == 0)
 
 

@@ -8,6 +8,7 @@ from nxgraph import Config, Tensor, Weights, nn
 from . import moe
 from .common import gated_mlp
 from .qwen3_5 import qwen3_5_text
+from .qwen3_moe import is_sparse
 
 
 def project(cfg: Config, w: Weights, x: Tensor) -> Sequence[Tensor]:
@@ -24,7 +25,7 @@ def project(cfg: Config, w: Weights, x: Tensor) -> Sequence[Tensor]:
 
 
 def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
-    if n in cfg.mlp_only_layers or not cfg.num_experts or (n + 1) % cfg.decoder_sparse_step:
+    if not is_sparse(cfg, n):
         return gated_mlp(cfg, w, x, n)
     return moe.qwen(cfg, w, x, renormalize=cfg.norm_topk_prob, shared=cfg.shared_expert_intermediate_size)
 

@@ -110,6 +110,11 @@ class Weights:
     module: str = ""  # the path in transformers' model, which names a tap; only `renamed` makes it differ
     renames: Mapping[str, Rename] = field(default_factory=dict, compare=False)
 
+    @property
+    def dtype(self) -> DType:
+        """The model's compute type."""
+        return self.manifest.dtype
+
     def __getitem__(self, name: str | int) -> Weights:
         path, module, index = self.path, self.module, self.manifest.index
         for part in str(name).split("."):

@@ -7,9 +7,8 @@ from nxgraph.nn.activations import activation, gelu, log_softmax, relu, silu, so
 from nxgraph.nn.attention import alibi_slopes, attention
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.experts import expert_linear, experts
-from nxgraph.nn.group_norm import group_rms_norm
 from nxgraph.nn.linear import embedding, head, linear
-from nxgraph.nn.norms import layer_norm, rms_norm
+from nxgraph.nn.norms import group_rms_norm, layer_norm, rms_norm
 from nxgraph.nn.per_head import per_head_linear
 from nxgraph.nn.recurrent import causal_conv, delta_rule, ssm
 from nxgraph.nn.rotary import rotary, rotary_angles, rotate

@@ -1,14 +1,18 @@
 """Norms over the last axis, computed in float32."""
 
+from nxgraph.errors import Error
 from nxgraph.graph.composite import composite
 from nxgraph.graph.dtypes import float32
 from nxgraph.graph.recipes import Init
+from nxgraph.graph.sharding import reshaped
 from nxgraph.graph.tensor import Operand, Tensor, axis_of
 from nxgraph.graph.trace import op
 from nxgraph.nn.activations import floats
 from nxgraph.nn.parameters import Parameters, parameter
 from nxgraph.ops import collectives
-from nxgraph.ops.elementwise import rsqrt
+from nxgraph.ops.elementwise import rsqrt, where
+from nxgraph.ops.indexing import take
+from nxgraph.ops.shapes import arange
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -47,6 +51,26 @@ def rms_norm(w: Parameters | None, x: Operand, eps: float = 1e-6, *, offset: flo
     if _last_axis_is_split(x):
         return _rms_norm(x, weight, eps, offset)
     return Tensor(rms_norm_op(x.local, weight, eps, offset).node, x.sharding)
+
+
+@op
+def group_rms_norm(w: Parameters | None, x: Operand, groups: int, eps: float = 1e-6) -> Tensor:
+    """Apply RMSNorm to each of `groups` equal parts of the last axis. `w["weight"]` spans all the parts."""
+    x = floats(x)
+    width = x.shape[axis_of(x, -1)]
+    if not isinstance(groups, int) or groups < 1 or width % groups:
+        raise Error(f"the last axis of {x} does not divide into {groups!r} groups")
+    if groups == 1:
+        return rms_norm(w, x, eps)
+    shape, wide = (*x.shape[:-1], groups, width // groups), x.astype(float32)
+    if not x.sharding or reshaped(x.sharding, x.shape, shape):
+        y = rms_norm(None, wide.reshape(shape), eps).reshape(x.shape)
+    else:  # Several devices share each group.
+        group = arange(width) // shape[-1]
+        sums = where(group == arange(groups)[:, None], (wide * wide)[..., None, :], 0).sum(-1)
+        y = wide * take(rsqrt(sums / shape[-1] + eps), group, -1)
+    weight = _parameter(w, "weight", x, "ones")
+    return (y if weight is None else y * weight).astype(x.dtype)
 
 
 @op

@@ -193,7 +193,7 @@ def rotary(
     elif scheme == "yarn":  # Qwen's recipe for long texts leaves max_position_embeddings as it was
         cache.extend_context(round(p["original_max_position_embeddings"] * _scaling_factor(p)))
     values = tuple(sorted((name, repr(np.asarray(value, object).tolist())) for name, value in p.items()))
-    angles, key = current().angles, (cache.positions.node, head_dim, values)
+    angles, key = current().angles, (tensor(cache.positions).node, head_dim, values)
     if key not in angles:
         angles[key] = rotary_angles(cache.positions, head_dim, p, lengths)
     cos, sin = angles[key]

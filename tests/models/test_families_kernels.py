@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from families import CONFIGS
+from families import CONFIGS, first
 
 pytestmark = [pytest.mark.matrix, pytest.mark.parametrize("family", CONFIGS)]
 
@@ -42,6 +42,7 @@ def test_int8_errs_no_more_than_rounding_transformers_weights_does(saved, family
     with harness.load(folder, quantize="int8", tp=tp, kernels=kernels) as model:
         ours, coarse = error(model.logits(prompts)), rounded(reference)
     assert 1e-3 < ours < 1.5 * error([tiny.logits(coarse, prompt) for prompt in prompts])
+    assert ours < 0.05 or family not in first.CONFIGS
 
 
 def test_transformers_drives_it_on_both_paths(saved, family):

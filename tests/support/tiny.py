@@ -37,6 +37,10 @@ def save(folder, model_type="llama", *, seed=0, **config):
                 parameter += 0.3 * noise
             else:
                 parameter.copy_(1.5 * noise / parameter.shape[-1] ** 0.5)
+        for name, parameter in model.named_parameters():
+            if name.endswith(("A_log", "dt_bias")):  # By default most heads forget a token at once.
+                noise = torch.randn(parameter.shape, generator=generator)
+                parameter.copy_(0.5 * noise - 2 * name.endswith("A_log"))
     model.save_pretrained(folder)
     return model
 

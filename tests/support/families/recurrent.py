@@ -57,7 +57,7 @@ VARIANTS = {
     "mamba2": {
         "one-group": dict(n_groups=1, use_bias=True, use_conv_bias=False, tie_word_embeddings=True),
         "limited-steps": dict(
-            time_step_limit=(0.02, 0.1), conv_kernel=2, hidden_act="relu", residual_in_fp32=False
+            time_step_limit=(0.5, 1.0), conv_kernel=2, hidden_act="relu", residual_in_fp32=False
         ),
     },
     "nemotron_h": {
