@@ -38,6 +38,13 @@ def rotary(
     return nn.rotary(cfg, cache, width or head_dim(cfg), parameters, interleaved=interleaved)
 
 
+def require(cfg: Config, **values: Any) -> None:
+    """Refuse other values of switches that a family's own code has, and that transformers ignores."""
+    for name, value in values.items():
+        if getattr(cfg, name, value) != value:
+            raise nx.Error(f"{name} must be {value!r}, as transformers ignores other values")
+
+
 def layer_types(cfg: Config, *supported: str) -> list[str]:
     """The kind of each layer, which must be one of these."""
     if unknown := set(cfg.layer_types) - set(supported):

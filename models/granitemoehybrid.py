@@ -32,6 +32,8 @@ def mlp(cfg: Config, layer: Weights, x: Tensor, n: int) -> Tensor:
 
 @nx.architecture("granitemoehybrid")
 def granitemoehybrid(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
+    if not cfg.shared_intermediate_size:
+        raise nx.Error("shared_intermediate_size must be positive")
     kinds = layer_types(cfg, "full_attention", "linear_attention")
     names = Names(attention=["self_attn" if kind == "full_attention" else "mamba" for kind in kinds], mlp="")
     return granite(cfg, w, ids, cache, mixer, mlp, names)

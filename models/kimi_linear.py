@@ -4,7 +4,7 @@ import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
 from . import moe
-from .common import Attended, decoder, gated_mlp, layer_types
+from .common import Attended, decoder, gated_mlp, layer_types, require
 from .mla import mla
 
 
@@ -41,7 +41,5 @@ def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
 
 @nx.architecture("kimi_linear")
 def kimi_linear(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    for name, assumed in (("mla_use_nope", True), ("moe_router_activation_func", "sigmoid")):
-        if getattr(cfg, name, assumed) != assumed:
-            raise nx.Error(f"{name} must be {assumed!r} in kimi_linear, as transformers assumes")
+    require(cfg, mla_use_nope=True, moe_router_activation_func="sigmoid")
     return decoder(cfg, w.renamed("mlp", "mlp", "block_sparse_moe"), ids, cache, attention, mlp)

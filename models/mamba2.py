@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import Attended, Attention, Names, decoder, mixer_only
+from .common import Attended, Attention, Names, decoder, mixer_only, require
 
 NAMES = Names(
     "backbone.embeddings", "backbone.layers", "backbone.norm_f", attention_norm="norm", attention="mixer"
@@ -68,4 +68,5 @@ def mixer(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attend
 
 @nx.architecture("mamba2")
 def mamba2(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
+    require(cfg, rms_norm=True)
     return mixers(cfg, w.renamed("embeddings", "embeddings", "embedding"), ids, cache, mixer, NAMES)

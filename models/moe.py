@@ -3,7 +3,7 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import gated
+from .common import gated, require
 
 
 def selection_bias(w: Weights, count: int, name: str = "e_score_correction_bias") -> Tensor:
@@ -12,6 +12,9 @@ def selection_bias(w: Weights, count: int, name: str = "e_score_correction_bias"
 
 def deepseek_route(cfg: Config, w: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
     """DeepSeek-V3's router `w`: sigmoid scores, and a biased choice within the best groups."""
+    require(cfg, scoring_func="sigmoid", topk_method="noaux_tc")
+    if not (cfg.n_group and cfg.topk_group):
+        raise nx.Error("n_group and topk_group must be set: use 1 for experts with no groups")
     return nn.route(
         nn.router(w, x, cfg.num_local_experts),
         cfg.num_experts_per_tok,

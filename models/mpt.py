@@ -3,20 +3,11 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import Attended, Layer, Names, decoder, mixer_only, ungated
+from .common import Attended, Layer, Names, decoder, mixer_only, require, ungated
 
 NAMES = Names(
     "transformer.wte", "transformer.blocks", "transformer.norm_f", "lm_head", "norm_1", "attn", mlp=""
 )
-# MPT's own code has these switches. transformers ignores them, and is right only for these values.
-FIXED = {"expansion_ratio": 4, "no_bias": True, "logit_scale": None}
-FIXED_IN_ATTENTION = {
-    "attn_type": "multihead_attention",
-    "alibi": True,
-    "alibi_bias_max": 8,
-    "prefix_lm": False,
-    "qk_ln": False,
-}
 
 
 def norm(cfg: Config, w: Weights, x: Tensor) -> Tensor:
@@ -44,10 +35,9 @@ def block(layer: Layer, x: Tensor, cache: nn.Cache) -> Attended:
 
 @nx.architecture("mpt")
 def mpt(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    for part, fixed in ((cfg, FIXED), (cfg.attn_config, FIXED_IN_ATTENTION)):
-        for name, value in fixed.items():
-            if getattr(part, name) != value:
-                raise nx.Error(f"{name} must be {value!r} in MPT, as transformers ignores other values")
+    require(cfg, expansion_ratio=4, no_bias=True, logit_scale=None)
+    require(cfg.attn_config, attn_type="multihead_attention", prefix_lm=False, qk_ln=False)
+    require(cfg.attn_config, alibi=True, alibi_bias_max=8)
     if cfg.norm_type not in ("layernorm", "low_precision_layernorm"):
         raise nx.Error(f"norm_type {cfg.norm_type!r} is not supported in MPT, as transformers ignores it")
     cache.extend_context(cfg.max_seq_len)

@@ -4,7 +4,7 @@ import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
 from . import moe
-from .common import Attended, Names, qkv
+from .common import Attended, Names, qkv, require
 from .mamba2 import Mamba, mixers
 
 NAMES = Names("model.embeddings", "model.layers", "model.norm_f", attention_norm="norm", attention="mixer")
@@ -41,7 +41,7 @@ def mixer(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attend
 
 @nx.architecture("nemotron_h")
 def nemotron_h(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    for name in ("sliding_window", "attention_bias"):
-        if getattr(cfg, name):
-            raise nx.Error(f"{name} is not supported in nemotron_h, where transformers ignores it")
+    require(cfg, sliding_window=None, attention_bias=False)
+    if not cfg.use_bias:  # Only that switch gives the projections biases.
+        require(cfg, mamba_proj_bias=False)
     return mixers(cfg, w.renamed("model", "backbone"), ids, cache, mixer, NAMES)

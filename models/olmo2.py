@@ -7,8 +7,6 @@ from .common import Attended, Layer, Rotate, decoder, qkv, rms_norm, rotary
 
 
 def norm_across_heads(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    if x.shape[1] == 1:  # Devices hold copies of a single head, which a reshape would lose track of.
-        return rms_norm(cfg, w, x)
     return rms_norm(cfg, w, x.flatten(1)).reshape(x.shape)
 
 

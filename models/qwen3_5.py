@@ -6,7 +6,7 @@ from typing import TypeAlias
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from .common import Attended, Mlp, Names, decoder, gated_mlp, layer_types, text_model
+from .common import Attended, Mlp, Names, decoder, gated_mlp, layer_types, require, text_model
 
 # Gives the delta rule's queries, keys, values, output gate, and the logits of beta and of the decay.
 Projection: TypeAlias = Callable[[Config, Weights, Tensor], Sequence[Tensor]]
@@ -48,6 +48,9 @@ def delta_net(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, project: Proj
 def qwen3_5_text(
     cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache, mlp: Mlp = gated_mlp, project: Projection = project
 ) -> nx.Forward:
+    require(cfg, attn_output_gate=True)
+    if cfg.linear_num_value_heads % cfg.linear_num_key_heads:
+        raise nx.Error("linear_num_value_heads must be a multiple of linear_num_key_heads")
     is_linear = [kind != "full_attention" for kind in layer_types(cfg, "full_attention", "linear_attention")]
 
     def mixer(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:

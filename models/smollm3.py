@@ -16,8 +16,6 @@ def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> At
 
 @nx.architecture("smollm3")
 def smollm3(cfg: Config, w: Weights, ids: Tensor, cache: nn.Cache) -> nx.Forward:
-    if len(cfg.no_rope_layers) < cfg.num_hidden_layers:
-        raise nx.Error(f"no_rope_layers needs an entry for each of the {cfg.num_hidden_layers} layers")
     if any(windows(cfg)) and not cfg.use_sliding_window:
         raise nx.Error("layer_types holds 'sliding_attention', but use_sliding_window is false")
     return decoder(cfg, w, ids, cache, attention)

@@ -51,7 +51,7 @@ def build_programs(
 
 
 def _default_dtype(config: Any, platform: Platform) -> str:
-    stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
+    stored = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
     return stored if stored in ("bfloat16", "float16") and not platform.on_host else "float32"
 
 
@@ -119,12 +119,13 @@ def build_core(
     runner: Runner, drafter: Drafter | None, options: LoadOptions, *, reserved: int = 0
 ) -> EngineCore:
     """On the host, the KV cache gets the memory that the weights have left, less `reserved` bytes."""
-    room = None
+    room, cache_bytes = None, 0
     if runner.programs.platform.on_host:
         room = memory.cache_room(host.available_memory() - reserved)
         cache_bytes, option = requested_cache(runner.programs, options)
+        memory.require_state(runner.programs, room)
         memory.require_cache(cache_bytes, room, option)
-    return EngineCore(runner, drafter, reuse=options["prefix_reuse"], memory=room)
+    return EngineCore(runner, drafter, reuse=options["prefix_reuse"], memory=room, requested=cache_bytes)
 
 
 def requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, str]:
@@ -138,4 +139,4 @@ def requested_cache(programs: Programs, options: LimitOptions) -> tuple[int, str
 
 def _require_host_memory(programs: Programs, options: LimitOptions, lower_bound: bool) -> None:
     weights = memory.weight_bytes(programs.model, lower_bound=lower_bound)
-    memory.require(weights, *requested_cache(programs, options))
+    memory.require(programs, weights, *requested_cache(programs, options))

@@ -45,20 +45,26 @@ def advice(programs_with: ProgramsWith, instance: Instance, free: int) -> str:
         shorter = {"max_length": tokens} if tokens < programs.limits.max_length else {}
         return change | {"kv_tokens": tokens} | shorter if tokens else None
 
-    model = programs_with().model
+    programs = programs_with()
+    model = programs.model
     larger_tps = [tp for tp in instance.allowed_tps if tp > model.tp]
     smaller_weights: list[tuple[str, Any]] = []
     if model.manifest.dtype.itemsize > 2:
         smaller_weights.append(("dtype", "bfloat16"))
     if not model.manifest.format:
         smaller_weights += [("quantize", name) for name in quant.names()]
+    # The slots of recurrent state grow with `max_batch`.
+    batch = programs.limits.max_batch
+    batches = [batch >> n for n in range(1, batch.bit_length()) if model.cache_spec.is_recurrent]
     changes = [
         next(filter(None, (fitting(tp=tp) for tp in larger_tps)), None),
         fitting(),
+        next(filter(None, (fitting(max_batch=size) for size in batches)), None),
         *(fitting(**{name: value}) for name, value in smaller_weights),
     ]
     if not any(changes):  # No single change is enough, so try them all together.
-        changes = [fitting(**{"tp": larger_tps[-1]} if larger_tps else {}, **dict(smaller_weights))]
+        extremes = [*(("tp", tp) for tp in larger_tps[-1:]), *(("max_batch", size) for size in batches[-1:])]
+        changes = [fitting(**dict(extremes + smaller_weights))]
     if not any(changes):
         return "It needs an instance with more memory"
     return f"It would fit with {', or '.join(_as_keywords(change) for change in changes if change)}"

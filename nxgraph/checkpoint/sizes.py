@@ -84,7 +84,11 @@ def check_config(config: Any, path: str = "") -> None:
             raise Error(
                 f"the config's {path}{name} has {len(value)} layers, more than the limit of {MAX_LAYERS}"
             )
-    _check_experts(getattr(config, "num_hidden_layers", None), values)
+    layers = getattr(config, "num_hidden_layers", None)
+    for name in ("mlp_layer_types", "no_rope_layers"):  # transformers checks only `layer_types`.
+        if values.get(name) and layers and len(values[name]) < layers:
+            raise Error(f"the config's {path}{name} needs an entry for each of the {layers} layers")
+    _check_experts(layers, values)
     if config.is_heterogeneous:
         for n, layer in enumerate(config.per_layer_config):
             check_config(layer, f"{path}per_layer_config.{n}.")

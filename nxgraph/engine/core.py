@@ -8,28 +8,57 @@ from nxgraph.backends.protocol import PoolMemory
 from nxgraph.engine.cache.manager import KVCacheManager
 from nxgraph.engine.scheduler import Drafter, Scheduler
 from nxgraph.nn.state import SNAPSHOTS
-from nxgraph.programs.batch import Batch
+from nxgraph.programs.batch import Batch, PoolSizes
+from nxgraph.programs.programs import Programs
 from nxgraph.runner import Runner
 
 # The pools' initial size in host memory. Idle pages stay within it, and only running requests raise it.
 # A growing pool starts smaller, because all of it is resident.
 _FIRST_BYTES = {PoolMemory.LAZY: 2**29, PoolMemory.GROWING: 2**26}
-_FIRST_SLOTS = 8  # Recurrent states get as much again, and at least this many slots.
+_FIRST_SLOTS = 16  # However large the states are, this many keep the snapshots of a few chats.
+
+
+def _first_sizes(programs: Programs, size: int) -> PoolSizes:
+    """Pages of this many bytes, and slots of as many again."""
+    sizes = dict(programs.sizes_for(max(1, programs.tokens_within(size + programs.cache_bytes(0)))))
+    if SNAPSHOTS in sizes:
+        sizes[SNAPSHOTS] = max(_FIRST_SLOTS, size // (programs.pools.slot_bytes * programs.model.tp))
+    return sizes
+
+
+def _fitting(programs: Programs, memory: int, requested: int) -> tuple[PoolSizes, int]:
+    """The pools that fit in memory, and their tokens. If it is short, slots get half of what is spare."""
+    slot_bytes, more = programs.pools.slot_bytes * programs.model.tp, 0
+    if slot_bytes:
+        spare = memory - max(requested, programs.cache_bytes(1))
+        share = max(0, spare // 2, memory - programs.cache_bytes(programs.limits.kv_tokens))
+        more = min(share // slot_bytes, programs.pool_sizes[SNAPSHOTS] - programs.sizes_for(0)[SNAPSHOTS])
+    tokens = max(1, programs.tokens_within(memory - more * slot_bytes))
+    return {
+        policy: size + more * (policy == SNAPSHOTS) for policy, size in programs.sizes_for(tokens).items()
+    }, tokens
 
 
 class EngineCore:
     """A scheduler and its runner. It is not thread-safe. The cache keeps within `memory` bytes."""
 
     def __init__(
-        self, runner: Runner, drafter: Drafter | None = None, *, reuse: bool = True, memory: int | None = None
+        self,
+        runner: Runner,
+        drafter: Drafter | None = None,
+        *,
+        reuse: bool = True,
+        memory: int | None = None,
+        requested: int = 0,
     ) -> None:
+        """`requested` of the `memory` are for the tokens that the user asked for."""
         programs = runner.programs
-        capacity = programs.limits.kv_tokens if memory is None else max(1, programs.tokens_within(memory))
-        first = _FIRST_BYTES.get(programs.platform.pool_memory)
-        initial = capacity if first is None else max(1, programs.tokens_within(first))
-        sizes, limits = programs.sizes_for(initial), programs.sizes_for(capacity)
-        if first and (slot_bytes := programs.pools.slot_bytes * programs.model.tp):
-            sizes = {**sizes, SNAPSHOTS: max(_FIRST_SLOTS, first // slot_bytes)}
+        limits, capacity = programs.pool_sizes, programs.limits.kv_tokens
+        if memory is not None:
+            limits, capacity = _fitting(programs, memory, requested)
+        sizes = limits
+        if first := _FIRST_BYTES.get(programs.platform.pool_memory):
+            sizes = _first_sizes(programs, first)
         model = programs.model
         cache = KVCacheManager(programs.pools.page_size, sizes, limits, model.cache_spec.rope, reuse=reuse)
         self.scheduler = Scheduler(cache, programs.buckets, model.vocab_size, model.manifest.dtype, drafter)

@@ -109,6 +109,11 @@ class Scheduler:
         if request in self.running:
             self.running.remove(request)
 
+    def _shrink_kept(self) -> None:
+        """Free the kept requests' earlier recurrent states. If they have none, evict the oldest request."""
+        if not any([self.cache.drop_history(each.sequence) for each in self.kept if each.sequence]):
+            self._evict(next(iter(self.kept)))
+
     def _keep(self, request: Request) -> None:
         self.running.remove(request)
         self.kept[request] = None
@@ -280,7 +285,7 @@ class Scheduler:
             request.tokens, request.rope_length, request.num_reusable, parent, keep=request.keep
         )
         while (lacking := self.cache.shortfall(sequence, chunk)) and self.kept:
-            self._evict(next(iter(self.kept)))
+            self._shrink_kept()
         if lacking and self.running:
             self.cache.release(sequence)
             self._blocked = _Blocked(
@@ -296,7 +301,7 @@ class Scheduler:
         """Reserve pages, evicting kept requests and then preempting the youngest, which may be this one."""
         while not self.cache.reserve(sequence, sequence.num_computed + count):
             if self.kept:
-                self._evict(next(iter(self.kept)))
+                self._shrink_kept()
                 continue
             assert len(self.running) > 1, "the cache holds any one request"
             planned = {each.request for each in scheduled}

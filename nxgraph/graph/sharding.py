@@ -143,7 +143,8 @@ def reshaped(sharding: Sharding, old: Shape, new: Shape) -> Sharding | None:
     """Return the sharding after a reshape, or None if the reshape would move entries between devices."""
     before, after = math.prod(old[: sharding.axis]), math.prod(old[sharding.axis + 1 :])
     # A split axis of one entry could join either neighbour. It joins the later one, which is not the tokens.
-    for axis in sorted(range(len(new)), key=lambda axis: (new[axis] == 1, -axis)):
+    # A reshape that adds axes gives it back its own.
+    for axis in sorted(range(len(new)), key=lambda axis: ((new[axis] == 1) != (len(new) > len(old)), -axis)):
         new_before, new_after = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         outer, inner = math.gcd(before, new_before), math.gcd(after, new_after)
         if outer != min(before, new_before) or inner != min(after, new_after):

@@ -8,6 +8,7 @@ from nxgraph.api.neuron_fit import ProgramsWith, advice, max_kv_tokens
 from nxgraph.backends.neuron.hardware import Instance
 from nxgraph.backends.neuron.memory import WORKING_BYTES, Footprint, format_size
 from nxgraph.hlo import Module
+from nxgraph.nn.state import SNAPSHOTS
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +27,7 @@ class Estimate:
     room_tokens: int  # the largest `kv_tokens` that fits in `room`
     decode_bound: float  # tokens per second for one sequence, if a step did nothing but read its weights
     advice: str = ""  # what would fit, if this does not
+    state: int = 0  # the part of `cache` that holds recurrent states
 
     @property
     def fits(self) -> bool:
@@ -37,7 +39,8 @@ class Estimate:
             "weights": format_size(self.weights),
             "working space": f"{format_size(self.working)} (an allowance)",
             "room for KV": f"{format_size(max(self.room, 0))}, or {self.room_tokens:,} tokens",
-            "KV cache": f"{format_size(self.cache)}, for {self.kv_tokens:,} tokens",
+            "KV cache": f"{format_size(self.cache - self.state)}, for {self.kv_tokens:,} tokens",
+            **({"state": f"{format_size(self.state)} in recurrent slots"} if self.state else {}),
             "fits": "yes" if self.fits else f"no. {self.advice}",
             "decode": f"at most {self.decode_bound:,.0f} tokens/s per sequence, by memory bandwidth",
         }
@@ -80,4 +83,5 @@ def estimate(programs_with: ProgramsWith, instance: Instance) -> Estimate:
         room_tokens=max_kv_tokens(programs, room),
         decode_bound=chip.bandwidth / max(1, sum(map(_bytes_read, modules))),
         advice="" if footprint.fits(chip.memory) else advice(programs_with, instance, chip.memory),
+        state=programs.pools.slot_bytes * programs.pool_sizes.get(SNAPSHOTS, 0),
     )

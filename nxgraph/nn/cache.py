@@ -151,7 +151,8 @@ class Cache:
     def require_latest(self) -> None:
         if len(self.reads) != len(self.spec.pools):
             raise Error(
-                "this cache is out of date: write `out, cache = cache.attend(...)` and pass the new one on"
+                "this cache is out of date: write `out, cache = cache.attend(...)` or the like, pass the "
+                "new one on, and use none in the step of cache.scan"
             )
 
     def _require_body(self) -> None:

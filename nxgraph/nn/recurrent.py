@@ -73,7 +73,7 @@ def causal_conv(
     )
     parts = [
         per_token("causal_conv", cache.positions, floats(each))
-        for each in (x if isinstance(x, list) else [x])
+        for each in (x if isinstance(x, list | tuple) else [x])
     ]
     if any(part.ndim < 2 for part in parts):
         raise Error(f"causal_conv takes [tokens, channels], not {x}")
@@ -92,7 +92,7 @@ def causal_conv(
                 Layer(kind, [state], [flat.node], [p.node for p in fixed], flat.node.spec, None)
             )
         results.append(Tensor(y.reshape(part.local.shape).node, part.sharding))
-    return results if isinstance(x, list) else results[0], cache
+    return results if isinstance(x, list | tuple) else results[0], cache
 
 
 def _by_heads(keys: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], Sharding | None]:
@@ -160,6 +160,8 @@ def delta_rule(
             f"for {v}, delta_rule takes beta as [tokens, heads], and decay as that or as [tokens, heads, "
             f"{k.shape[2]}], not {beta} and {decay}"
         )
+    if isinstance(scale, Tensor):
+        raise Error(f"delta_rule's scale is a number, not {scale}: multiply the result by a tensor")
     scale = 1 / math.sqrt(k.shape[2]) if scale is None else float(scale)
     return _linear_attention(LinearAttention(True, bool(normalize), scale), q, k, v, decay, beta, cache)
 

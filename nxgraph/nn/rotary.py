@@ -45,7 +45,10 @@ def _configured(cfg: Any) -> dict[str, Any]:
 
 def _llama3(frequencies: Array, p: _RopeParameters) -> Array:
     rotations = p["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.clip((rotations - p["low_freq_factor"]) / (p["high_freq_factor"] - p["low_freq_factor"]), 0, 1)
+    low, high = p["low_freq_factor"], p["high_freq_factor"]
+    kept = (
+        (rotations > low).astype(float32) if high == low else np.clip((rotations - low) / (high - low), 0, 1)
+    )
     blended: Array = frequencies * (kept + (1 - kept) / p["factor"])
     return blended
 

@@ -7,6 +7,7 @@ from nxgraph import quant
 from nxgraph.errors import Error
 from nxgraph.graph import recipes
 from nxgraph.graph.dtypes import bfloat16, float32
+from nxgraph.programs.programs import Programs
 from nxgraph.programs.traced_model import TracedModel
 from nxgraph.util import host
 from nxgraph.util.units import format_bytes
@@ -43,18 +44,27 @@ def weight_bytes(model: TracedModel, *, lower_bound: bool = False) -> int:
     return recipes.weight_bytes(weights) + (model.tp - 1) * recipes.weight_bytes(sharded)
 
 
-def require(weights: int, cache: int, option: str) -> None:
+def require(programs: Programs, weights: int, cache: int, option: str) -> None:
     """Require room for this many bytes. `option` is what asked for the cache, such as "kv_tokens=100"."""
     if weights > (room := host.available_memory()):
         raise Error(
             f"the model's weights need {format_bytes(weights)} of memory, and {format_bytes(room)} is "
             f"available: try {quant.advice()} or a smaller model{open_models()}"
         )
+    require_state(programs, cache_room(room - weights))
     require_cache(cache, cache_room(room - weights), option)
 
 
 def cache_room(free: int) -> int:
     return int(free * _CACHE_SHARE)
+
+
+def require_state(programs: Programs, room: int) -> None:
+    if programs.pools.slot_bytes and (size := programs.cache_bytes(1)) > room:
+        raise Error(
+            f"the model's recurrent state needs {format_bytes(size)} of memory, and beside the weights there "
+            f"is room for {format_bytes(room)}: try {quant.advice()} or a smaller model{open_models()}"
+        )
 
 
 def require_cache(cache: int, room: int, option: str) -> None:

@@ -107,16 +107,11 @@ class Pools:
 
         return {policy: 1 + pages(policy) for policy in self.policies}
 
-    def sizes_for(self, tokens: int, full: PoolSizes, most: int) -> PoolSizes:
-        """The part of each of the `full` pools, which hold `most` tokens, that holds this many.
-
-        In the host's memory, the slots shrink in proportion.
-        """
+    def sizes_for(self, tokens: int, full: PoolSizes) -> PoolSizes:
+        """The part of each of the `full` pools that holds this many tokens. The host needs few slots."""
         sizes = {policy: min(size, 1 + ceil_div(tokens, self.page_size)) for policy, size in full.items()}
-        if slots := full.get(SNAPSHOTS):
-            sizes[SNAPSHOTS] = (
-                max(_LEAST_SLOTS, slots * min(tokens, most) // most) if self._platform.on_host else slots
-            )
+        if SNAPSHOTS in full:
+            sizes[SNAPSHOTS] = _LEAST_SLOTS if self._platform.on_host else full[SNAPSHOTS]
         return sizes
 
     def total_bytes(self, sizes: PoolSizes) -> int:
@@ -127,5 +122,5 @@ class Pools:
         return bisect_right(
             range(1, most + 1),
             memory,
-            key=lambda tokens: self.total_bytes(self.sizes_for(tokens, full, most)),
+            key=lambda tokens: self.total_bytes(self.sizes_for(tokens, full)),
         )

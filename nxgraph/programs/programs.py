@@ -58,7 +58,7 @@ class Programs:
 
     def sizes_for(self, tokens: int) -> PoolSizes:
         """The part of each pool that holds this many tokens."""
-        return self.pools.sizes_for(tokens, self.pool_sizes, self.limits.kv_tokens)
+        return self.pools.sizes_for(tokens, self.pool_sizes)
 
     def cache_bytes(self, tokens: int) -> int:
         """The memory that the pages of this many tokens take on all devices together."""

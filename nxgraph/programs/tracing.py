@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
-from nxgraph.graph.node import Lookup, Node, Spec
+from nxgraph.graph.node import Lookup, Node, Spec, ordered
 from nxgraph.graph.sharding import Sharding
 from nxgraph.graph.tensor import Tensor, placeholder
-from nxgraph.graph.trace import Trace
+from nxgraph.graph.trace import Trace, error_at
 from nxgraph.graph.weights import Manifest, Weights
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.state import CacheSpec
@@ -78,6 +78,11 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
         if hidden.ndim != 2 or len(hidden) != len(ids):
             raise Error(f"{name} must return hidden states as [tokens, width], not {hidden}")
         body = Graph([x.node for x in inputs], collectives.replicate(hidden).node, _taps(trace), cache.reads)
+    for node in ordered(body.outputs) if cache.spec.is_recurrent else ():
+        if node.op == "input" and node not in body.inputs:
+            raise error_at(
+                node.location, "a tensor from the step of cache.scan is used outside it: return it"
+            )
     with Trace(tp, symbols) as head_trace:
         hidden = placeholder(body.result.spec)
         logits = call(head, hidden)

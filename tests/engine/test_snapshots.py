@@ -7,6 +7,8 @@ import tiny
 import torch
 
 import nxgraph as nx
+from nxgraph.engine.scheduler import Drafter
+from nxgraph.util import host
 
 PATHS = [True, pytest.param(False, marks=pytest.mark.matrix)]
 
@@ -60,9 +62,10 @@ def test_without_prefix_reuse_a_sequence_uses_one_slot(saved):
     assert len(slots) == 1
 
 
-def test_beams_fork_the_state_and_compute_one_token_each(saved):
+@pytest.mark.parametrize("beams", [3, 32])
+def test_beams_fork_the_state_and_compute_one_token_each(saved, beams):
     (folder, reference), ids = saved, torch.tensor([tiny.prompt(21)])
-    settings = dict(num_beams=3, num_return_sequences=3, max_new_tokens=14, do_sample=False)
+    settings = dict(num_beams=beams, num_return_sequences=3, max_new_tokens=14, do_sample=False)
     with nx.load(folder) as model:
         batches = harness.record_batches(model)
         found = model.as_transformers().generate(ids, **settings)
@@ -70,14 +73,44 @@ def test_beams_fork_the_state_and_compute_one_token_each(saved):
     assert {len(chunk.token_ids) for batch in batches[1:] for chunk in batch.chunks} == {1}
 
 
-@pytest.mark.parametrize("draft", ["lookup", "model"])
+@pytest.mark.parametrize("draft", ["scripted", "model"])
 @pytest.mark.parametrize("kernels", PATHS)
 def test_rejected_drafts_leave_no_trace_in_the_state(saved, tmp_path, kernels, draft):
-    (folder, reference), prompt = saved, tiny.prompt(6) * 5 + tiny.prompt(6)[:4]
+    (folder, reference), prompt = saved, tiny.prompt(27)
+    answer = tiny.greedy(reference, prompt, 18)
+
+    class TwoRight(Drafter):
+        def propose(self, room):
+            ((request, most),) = room.items()
+            return {request: [*answer[len(request.new_tokens) :][:2], 0, 0][:most]}
+
     harness.save(tmp_path, "qwen3_5_text", rms_norm_eps=0.1)
-    with harness.load(folder, kernels=kernels, draft=tmp_path if draft == "model" else draft) as model:
-        batches = harness.record_batches(model)
-        harness.assert_decodes_as(
-            model, reference, [prompt + tiny.greedy(reference, prompt, 3) + prompt[-8:]], 16
-        )
-    assert any(len(batch.rows) > len(batch.chunks) for batch in batches)
+    with harness.load(folder, kernels=kernels, draft=tmp_path if draft == "model" else None) as model:
+        scheduler, batches = model.engine.core.scheduler, harness.record_batches(model)
+        scheduler.drafter = scheduler.drafter or TwoRight()
+        harness.assert_decodes_as(model, reference, [prompt], 16)
+    assert len(batches) < 16 < sum(len(batch.rows) for batch in batches)
+
+
+BIG_STATE = harness.config("mamba2", hidden_size=64, num_heads=8, head_dim=16, state_size=2**12)  # 4 MiB
+
+
+@pytest.mark.parametrize("options", [{}, dict(kv_tokens=64), dict(max_batch=1, max_length=4096)], ids=str)
+def test_slots_shrink_to_the_free_memory(monkeypatch, options):
+    monkeypatch.setattr(host, "available_memory", lambda: 48 * 2**20)
+    with nx.from_config(BIG_STATE, **options) as model:
+        (slots,) = model.cache_usage()
+        assert 6 <= slots.capacity <= 9 and model.max_length == options.get("kv_tokens", 4096)
+        assert len(model.generate([[n] for n in range(12)], max_new_tokens=3)) == 12
+
+
+def test_too_little_memory_for_any_state_is_refused(monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 16 * 2**20)
+    with pytest.raises(nx.Error, match="recurrent state needs"):
+        nx.from_config(BIG_STATE)
+
+
+def test_neurons_planner_counts_the_slots_and_advises_a_smaller_batch():
+    plan = nx.neuron.plan({"model_type": "mamba2"}, "inf2.xlarge", tp=2, dtype="bfloat16", max_batch=64)
+    assert plan.state == plan.cache > 141 * 64 * 64 * 64 * 128 * 4 and "in recurrent slots" in str(plan)
+    assert "max_batch=16" in plan.advice

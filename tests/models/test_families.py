@@ -174,3 +174,19 @@ def test_every_spelling_of_rope_gives_the_same_logits(tmp_path):
     for spelling in [newest, *older]:
         with nx.load(edited(tmp_path / "saved", tmp_path / "copy", ["rope_parameters"], **spelling)) as model:
             harness.assert_close(model.logits(prompt), tiny.logits(reference, prompt))
+
+
+def test_a_wrapper_takes_its_type_from_its_text_config():
+    config = harness.config("qwen3_5")
+    config["text_config"]["dtype"] = "bfloat16"
+    assert nx.neuron.plan(config, "inf2.xlarge").dtype == "bfloat16"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_llama3_scaling_with_equal_factors_is_a_step(tmp_path):
+    scaling = dict(rope_type="llama3", factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0)
+    reference = harness.save(
+        tmp_path, "llama", rope_scaling=scaling | {"original_max_position_embeddings": 32}
+    )
+    with harness.load(tmp_path) as model:
+        harness.assert_logits(model, reference, [tiny.prompt(40)])

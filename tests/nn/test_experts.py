@@ -97,7 +97,7 @@ class Index(dict):
         return Spec(self[name].shape, self[name].dtype) if name in self else None
 
     def find(self, names):
-        return next((name for name in names if name in self), None)
+        return next((name for name in names if any(f"{key}.".startswith(f"{name}.") for key in self)), None)
 
 
 def mixture(x, chosen, shares, gated=True, clamp=None, bias=False, scale_input=False, **_):

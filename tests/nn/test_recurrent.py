@@ -186,6 +186,12 @@ def scanning(step, initial=lambda x: nx.zeros(3)):
     return body
 
 
+def leaking(new, cache):
+    inner = []
+    out, cache = cache.scan(lambda state, x: (inner.append(x * 2) or x, state), [nx.zeros(1)], new("x", 3))
+    return out + inner[-1], cache
+
+
 def ruling(q=(2, 4), v=(2, 5), decay=(2,), beta=(2,)):
     return lambda new, cache: nn.delta_rule(
         new("q", *q), new("k", *q), new("v", *v), new("a", *decay), new("b", *beta), cache
@@ -207,6 +213,8 @@ def ruling(q=(2, 4), v=(2, 5), decay=(2,), beta=(2,)):
         ),
         (scanning(lambda state, row, x: (row, state), lambda x: x[0]), "mixes tokens"),
         (lambda new, cache: cache.scan(nx.zeros(3), new("x", 3)), "takes a function"),
+        (scanning(lambda state, row, x: (row, state), lambda x: None), "a tensor or a tuple"),
+        (leaking, "is used outside it"),
         (ruling(v=(3, 5)), "as many heads for each key head"),
         (ruling(decay=(2, 5)), r"\[tokens, heads, 4\]"),
         (ruling(beta=(2, 1)), "takes beta as"),

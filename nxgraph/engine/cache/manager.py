@@ -232,6 +232,13 @@ class KVCacheManager:
                 pool.drop(table[behind])
                 table[behind], behind = SCRATCH, behind - 1
 
+    def drop_history(self, sequence: CachedSequence) -> bool:
+        """Free the states that only a fork that goes back would use. Return whether there were any."""
+        earlier = [position for position in sequence.states.slots if position < sequence.num_computed]
+        for position in earlier:
+            self.pools[SNAPSHOTS].drop(sequence.states.slots.pop(position))
+        return bool(earlier)
+
     def unpublish(self, sequence: CachedSequence) -> None:
         """Stop offering the sequence's pages for prefix reuse."""
         for policy, pool in self._paged.items():

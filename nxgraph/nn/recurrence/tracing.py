@@ -79,7 +79,12 @@ def trace_scan(positions: Tensor, step: Callable[..., Any], initial: Any, given:
     """The step becomes a call in the graph, on the initial states, rows of zeros and what it closes over."""
     if not callable(step):
         raise Error(f"cache.scan takes a function `step(state, *inputs)` first, not {step!r}")
-    inputs, is_tuple = [per_token("cache.scan", positions, x) for x in given], isinstance(initial, tuple)
+    inputs, is_tuple = (
+        [per_token("cache.scan", positions, x) for x in given],
+        isinstance(initial, tuple | list),
+    )
+    if initial is None or isinstance(initial, dict):
+        raise Error(f"the state of cache.scan is a tensor or a tuple of tensors, not {initial!r}")
     states = [tensor(x) for x in (initial if is_tuple else [initial])]
     if not states or not all(x.size for x in states):
         raise Error(f"cache.scan cannot store the state {initial!r}, which has no entries")

@@ -49,7 +49,9 @@ VARIANTS: dict[str, dict[str, dict]] = {
     "lfm2_moe": {
         "plain-router": dict(use_expert_bias=False, norm_topk_prob=False, num_dense_layers=0, conv_bias=True),
     },
-    "minimax_m2": {"whole-heads": dict(rotary_dim=12, hidden_act="gelu", tie_word_embeddings=True)},
+    "minimax_m2": {
+        "whole-heads": dict(rotary_dim=12, num_key_value_heads=1, hidden_act="gelu", tie_word_embeddings=True)
+    },
     "qwen3_moe": {
         "some-dense": dict(num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[1])
         | dict(norm_topk_prob=False, hidden_act="gelu"),

@@ -79,8 +79,19 @@ VARIANTS = {
 
 _SLIDING = {"sliding_attention": dict(layer_types=["linear_attention", "sliding_attention"])}
 REFUSED = {
-    "granitemoehybrid": _SLIDING,
-    "kimi_linear": _SLIDING | {"mla_use_nope": dict(mla_use_nope=False)},
-    "nemotron_h": {"sliding_window": dict(sliding_window=8), "attention_bias": dict(attention_bias=True)},
-    "qwen3_5_text": _SLIDING,
+    "granitemoehybrid": _SLIDING | {"shared_intermediate_size": dict(shared_intermediate_size=0)},
+    "kimi_linear": _SLIDING
+    | {
+        "mla_use_nope": dict(mla_use_nope=False),
+        "mlp_layer_types": dict(mlp_layer_types=["dense"]),
+        "scoring_func": dict(scoring_func="softmax"),
+    },
+    "nemotron_h": {
+        "sliding_window": dict(sliding_window=8),
+        "attention_bias": dict(attention_bias=True),
+        "mamba_proj_bias": dict(mamba_proj_bias=True),
+    },
+    "mamba2": {"rms_norm": dict(rms_norm=False)},
+    "qwen3_5_text": _SLIDING | {"attn_output_gate": dict(attn_output_gate=False)},
+    "qwen3_next": {"linear_num_value_heads": dict(linear_num_value_heads=5)},
 }
