@@ -1,6 +1,7 @@
 """Rewrites the tables of docs/performance.md and the README from the JSON results."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
@@ -16,11 +17,13 @@ from benchmarks import (
 )
 
 PAGES = [common.ROOT / "docs" / "performance.md", common.ROOT / "README.md"]
-_SECTIONS = {
+_SECTIONS: dict[str, Callable[[Path], str]] = {
     "summary": speed_tables.render_summary,
     "machine": speed_tables.render_machine,
     "speed": speed_tables.render,
     "ratios": speed_tables.render_ratios,
+    "avx512": lambda folder: speed_tables.render(folder / "avx512"),
+    "avx512_ratios": lambda folder: speed_tables.render_ratios(folder / "avx512"),
     "architectures": architectures.render,
     "work": architectures.render_work,
     "drafting": drafting.render,

@@ -1,5 +1,7 @@
 // Linear layers, with the norm before them and the bias, activation, gate and residual after them.
 // One task is a block of rows times a strip of outputs.
+#include <initializer_list>
+
 #include "../functions.h"
 #include "../isa.h"
 #include "../rows.h"
@@ -88,11 +90,13 @@ class Pass {
                 width = min(kStrip, outputs - column);
     const Type type = projection.type;
     alignas(kLine) float sums[kBlockRows * kStrip], ups[kBlockRows * kStrip];
-    // An expert's rows are far apart, where the CPU's own prefetcher does not find them.
-    for (Index row = 0; call_.chosen && row < block.count; ++row) {
-      const float* out = projection.out + blocks_.row(block.first + row) * outputs + column;
-      __builtin_prefetch(out, 1);
-      __builtin_prefetch(out + width - 1, 1);
+    // The rows are far apart, where the CPU's own prefetcher does not find them.
+    for (Index row = 0; row < block.count; ++row) {
+      const Index at = blocks_.row(block.first + row) * outputs + column;
+      for (Index n : {Index(0), width - 1}) {
+        __builtin_prefetch(projection.out + at + n, 1);
+        if (call_.residuals[0]) __builtin_prefetch(call_.residuals[0] + at + n);
+      }
     }
     multiply(block, i, strip, sums);
     if (call_.gated) multiply(block, i + 1, strip, ups);
