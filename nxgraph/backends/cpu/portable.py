@@ -20,7 +20,7 @@ from nxgraph.ops.reduction import top_k_op
 from nxgraph.ops.shapes import concatenate, ones
 from nxgraph.util.arithmetic import ceil_div
 
-_LANES = 8
+_LANES = (32, 8)  # For Zen 5, LLVM unrolls a loop over fewer than 32 lanes instead of vectorising it.
 # LLVM unrolls a sum of this many terms, and then vectorises over the lanes. The best come first.
 _TERMS = (16, 12, 18, 14, 10, 8, 15, 13, 11, 9, 7, 6, 5, 4)
 _FEW_ROWS = 2
@@ -38,9 +38,9 @@ def _stored(x: Tensor) -> Tensor:
     return x / _barrier(ones((), float32))
 
 
-def _times_row(matrices: Tensor, rows: Tensor, terms: int) -> Tensor:
+def _times_row(matrices: Tensor, rows: Tensor, terms: int, lanes: int) -> Tensor:
     """Multiply each matrix by its row. One loop reads it in order, converts it and makes partial sums."""
-    (count, outputs, _), parts = matrices.shape, (-1, terms, _LANES)
+    (count, outputs, _), parts = matrices.shape, (-1, terms, lanes)
     products = matrices.reshape(count, outputs, *parts) * _stored(rows.reshape(count, 1, *parts))
     sums = _barrier(products.sum(3)).reshape(count * outputs, -1)
     totals = sums @ _barrier(ones(sums.shape[1], float32))  # XLA's dot is quicker than its reduce.
@@ -50,9 +50,9 @@ def _times_row(matrices: Tensor, rows: Tensor, terms: int) -> Tensor:
 def _product(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply [count, rows, inputs] by [count, outputs, inputs], for [count, rows, outputs]."""
     count, rows, inputs = x.shape
-    terms = next((n for n in _TERMS if inputs % (n * _LANES) == 0), None)
-    if terms and rows <= _FEW_ROWS:
-        return concatenate([_times_row(matrices, x[:, n], terms) for n in range(rows)], 1)
+    parts = next(((n, lanes) for lanes in _LANES for n in _TERMS if inputs % (n * lanes) == 0), None)
+    if parts and rows <= _FEW_ROWS:
+        return concatenate([_times_row(matrices, x[:, n], *parts) for n in range(rows)], 1)
 
     def block(matrices: Tensor, columns: Tensor) -> Tensor:
         return _barrier(matrices @ columns).swapaxes(1, 2)  # XLA reads the left side as it is.
