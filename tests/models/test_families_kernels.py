@@ -1,7 +1,5 @@
 """The matrix of families, on the CPU kernels. To run one family: pytest tests/models -m matrix -k gemma2"""
 
-import copy
-
 import harness
 import numpy as np
 import pytest
@@ -19,16 +17,6 @@ def test_ragged_batches_match_transformers_across_buckets(saved, family, tp):
         harness.assert_matches(model, reference)
 
 
-def rounded(reference):
-    """transformers' model, with each row of a matrix rounded to 8 bits."""
-    model = copy.deepcopy(reference)
-    for x in model.parameters():
-        if x.ndim > 1 and x.numel():
-            step = x.data.abs().amax(-1, keepdim=True) / 127
-            x.data = (x.data / step).round() * step
-    return model
-
-
 @pytest.mark.parametrize(("tp", "kernels"), [(1, True), (2, True), (3, False)])
 def test_int8_errs_no_more_than_rounding_transformers_weights_does(saved, family, tp, kernels):
     (folder, reference), prompts = saved(family), [tiny.prompt(16, seed) for seed in range(8)]
@@ -40,7 +28,7 @@ def test_int8_errs_no_more_than_rounding_transformers_weights_does(saved, family
         )
 
     with harness.load(folder, quantize="int8", tp=tp, kernels=kernels) as model:
-        ours, coarse = error(model.logits(prompts)), rounded(reference)
+        ours, coarse = error(model.logits(prompts)), harness.rounded(reference, 127)
     assert 1e-3 < ours < 1.5 * error([tiny.logits(coarse, prompt) for prompt in prompts])
     assert ours < 0.05 or family not in first.CONFIGS
 

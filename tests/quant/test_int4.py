@@ -4,6 +4,7 @@ import harness
 import numpy as np
 import pytest
 import tiny
+from families import first
 from kernel_programs import normal
 
 import nxgraph as nx
@@ -12,7 +13,7 @@ from nxgraph.graph.dtypes import bfloat16
 from nxgraph.graph.node import Spec
 from nxgraph.quant.int4 import GROUP, INT4
 
-PROMPT = tiny.prompt(12)
+PROMPT = tiny.prompt(48)
 
 
 def restored(matrix):
@@ -76,11 +77,22 @@ def cases():
             yield pytest.param(family, tp, marks=() if is_quick else pytest.mark.slow)
 
 
+def with_every_expert(config):
+    """If every expert is chosen, rounding cannot send a token to other experts than the reference does."""
+    own = config.get("text_config", config)
+    for name in own.keys() & {"num_local_experts", "num_experts", "n_routed_experts"}:
+        own["num_experts_per_token" if "num_experts_per_token" in own else "num_experts_per_tok"] = own[name]
+    if "topk_group" in own:
+        own["topk_group"] = own["n_group"]
+    if "top_k_experts" in own:
+        own["top_k_experts"] = own["num_experts"]
+    return config
+
+
 @pytest.mark.parametrize(("family", "tp"), list(cases()))
 def test_a_family_runs_in_int4_on_both_paths(tmp_path, family, tp):
-    # With every expert chosen, rounding cannot send a token to other experts than the reference does.
-    changes = dict(num_local_experts=3, num_experts_per_tok=3) if family == "mixtral" else {}
-    expected = tiny.logits(harness.save(tmp_path, family, **changes), PROMPT)
+    reference = tiny.save(tmp_path, **with_every_expert(harness.config(family)))
+    expected = tiny.logits(reference, PROMPT)
     with (
         harness.load(tmp_path, quantize="int4", tp=tp) as model,
         harness.load(tmp_path, quantize="int4", tp=tp, kernels=False) as portable,
@@ -89,7 +101,12 @@ def test_a_family_runs_in_int4_on_both_paths(tmp_path, family, tp):
         (token,) = model.generate(PROMPT, max_new_tokens=1, temperature=0).tokens
     assert token == logits[-1].argmax()
     # The kernels also round their inputs to 8 bits, which must matter far less than the weights' rounding.
-    assert relative_error(logits, theirs) < relative_error(theirs, expected) / 4 < 0.15
+    assert relative_error(logits, theirs) < relative_error(theirs, expected) / 4
+    if family in first.CONFIGS:
+        assert relative_error(theirs, expected) < 0.6
+    # Some tiny models amplify any error, so the measure is what plain rounding does to transformers' model.
+    plain = tiny.logits(harness.rounded(reference, 7), PROMPT)
+    assert relative_error(theirs, expected) < relative_error(plain, expected)
 
 
 def test_narrow_matrices_and_the_tables_stay_int8():

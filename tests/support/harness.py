@@ -92,3 +92,13 @@ def assert_taps(model, reference, prompt):
         for name in theirs
         if name != "logits"
     )
+
+
+def rounded(reference, largest):
+    """transformers' model, with each row of a matrix rounded to integers up to `largest`."""
+    model = copy.deepcopy(reference)
+    for x in model.parameters():
+        if x.ndim > 1 and x.numel():
+            step = x.data.abs().amax(-1, keepdim=True) / largest
+            x.data = (x.data / step).round() * step
+    return model

@@ -45,7 +45,11 @@ VARIANTS = {
         | dict(layer_types=["attention", "mamba"], time_step_limit=(0.5, 1.0)),
     },
     "kimi_linear": {
-        "biases": _BIASED | dict(q_lora_rank=17, num_expert_group=3, topk_group=2, moe_renormalize=False),
+        # transformers never ties this family's head.
+        "biases": _BIASED
+        | dict(
+            tie_word_embeddings=False, q_lora_rank=17, num_expert_group=3, topk_group=2, moe_renormalize=False
+        ),
         "published-keys": dict(
             layer_types=None,
             first_k_dense_replace=0,
