@@ -44,6 +44,6 @@ class Tap:
     def joined(self, parts: Sequence[Array], length: int) -> Array:
         if not self.layout:
             return parts[0]
-        whole = np.concatenate(parts, 1).reshape(self.shape_for(length))
+        whole = (np.concatenate(parts, 1) if len(parts) > 1 else parts[0]).reshape(self.shape_for(length))
         is_scores = self.shape[2:] == (1, self.sizes.keys)
         return whole.swapaxes(0, 2) if is_scores else whole
