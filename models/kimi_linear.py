@@ -3,17 +3,16 @@
 import nxgraph as nx
 from nxgraph import Config, Tensor, Weights, nn
 
-from . import moe
-from .common import Attended, decoder, gated_mlp, layer_types, require
+from .common import Attended, decoder, layer_types, require
+from .glm4_moe_lite import mlp
 from .mla import mla
 
 
 def delta_attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> Attended:
     heads, width = shape = nx.split(cfg.linear_num_heads), cfg.linear_head_dim
     qkv, size = [nn.linear(w[f"{name}_proj"], x, shape) for name in "qkv"], cfg.linear_conv_kernel_dim
-    if (
-        "conv1d.weight" in w
-    ):  # transformers' own layout joins the convolutions, and nests the decay's weights.
+    # transformers' own layout joins the convolutions, and nests the decay's weights.
+    if "conv1d.weight" in w:
         qkv, cache = nn.causal_conv(w["conv1d"], qkv, cache, size=size, activation=cfg.hidden_act)
     else:
         for n, name in enumerate(("q_conv1d", "k_conv1d", "v_conv1d")):
@@ -33,10 +32,6 @@ def delta_attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache) -> Atte
 def attention(cfg: Config, w: Weights, x: Tensor, cache: nn.Cache, n: int) -> Attended:
     is_full = layer_types(cfg, "full_attention", "linear_attention")[n] == "full_attention"
     return mla(cfg, w, x, cache) if is_full else delta_attention(cfg, w, x, cache)
-
-
-def mlp(cfg: Config, w: Weights, x: Tensor, n: int) -> Tensor:
-    return moe.deepseek(cfg, w, x) if cfg.mlp_layer_types[n] == "sparse" else gated_mlp(cfg, w, x, n)
 
 
 @nx.architecture("kimi_linear")

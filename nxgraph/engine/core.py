@@ -34,9 +34,10 @@ def _fitting(programs: Programs, memory: int, requested: int) -> tuple[PoolSizes
         share = max(0, spare // 2, memory - programs.cache_bytes(programs.limits.kv_tokens))
         more = min(share // slot_bytes, programs.pool_sizes[SNAPSHOTS] - programs.sizes_for(0)[SNAPSHOTS])
     tokens = max(1, programs.tokens_within(memory - more * slot_bytes))
-    return {
-        policy: size + more * (policy == SNAPSHOTS) for policy, size in programs.sizes_for(tokens).items()
-    }, tokens
+    sizes = dict(programs.sizes_for(tokens))
+    if more:
+        sizes[SNAPSHOTS] += more
+    return sizes, tokens
 
 
 class EngineCore:

@@ -48,13 +48,13 @@ def as_call(name: str, inputs: Sequence[Node], outputs: Sequence[Node], operands
 
     Whatever else that graph reads, such as a weight, becomes a further operand.
     """
-    inner, constant = set(inputs), set[Node]()
-    for node in ordered(outputs):
+    nodes, inner, constant = ordered(outputs), set(inputs), set[Node]()
+    for node in nodes:
         if any(x in inner for x in node.operands):
             inner.add(node)
         elif node.op in ("constant", "iota", "broadcast") and all(x in constant for x in node.operands):
             constant.add(node)
-    read = [*(x for node in ordered(outputs) if node in inner for x in node.operands), *outputs]
+    read = [*(x for node in nodes if node in inner for x in node.operands), *outputs]
     captured = {x: primitives.parameter(x.spec) for x in read if x not in inner and x not in constant}
     rebuilt = transform(
         outputs,

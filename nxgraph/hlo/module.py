@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nxgraph.graph.custom_call import Kernel
-from nxgraph.graph.dtypes import FLOATS
 from nxgraph.graph.node import Location, Node, Spec, ordered
 from nxgraph.graph.recipes import Source
 
@@ -48,11 +47,10 @@ class Module:
 
     def sums_floats(self) -> bool:
         """Whether XLA itself multiplies matrices or reduces floats. It orders such sums by their shapes."""
-        from nxgraph.hlo.schema import ELEMENT_TYPES
+        from nxgraph.hlo.schema import FLOAT_TYPES
 
-        floats = {ELEMENT_TYPES[dtype][0] for dtype in FLOATS}
         return any(
-            instruction.opcode in ("dot", "reduce") and instruction.shape.element_type in floats
+            instruction.opcode in ("dot", "reduce") and instruction.shape.element_type in FLOAT_TYPES
             for instruction in self.parsed().computations[-1].instructions
         )
 

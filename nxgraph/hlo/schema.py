@@ -68,6 +68,7 @@ ELEMENT_TYPES = {
     dtypes.float32: (11, "f32s"),
     dtypes.bfloat16: (16, "bf16s"),
 }
+FLOAT_TYPES = {ELEMENT_TYPES[dtype][0] for dtype in dtypes.FLOATS}
 
 
 def _message_classes(*names: str) -> list[Any]:

@@ -43,6 +43,12 @@ ACTIVATIONS = {name: name for name in FUNCTIONS} | {
 }
 
 
+def canonical_name(name: str) -> str:
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
+
+
 def floats(x: Operand) -> Tensor:
     """Convert `x` to float32, unless it already has a floating-point type."""
     x = tensor(x)
@@ -57,10 +63,8 @@ def activation_op(x: Tensor, name: str) -> Tensor:
 @op
 def activation(name: str, x: Operand) -> Tensor:
     """Apply the activation that a transformers config calls `name`."""
-    if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise Error(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
-    x = floats(x)
-    return Tensor(activation_op(x.local, ACTIVATIONS[name]).node, x.sharding)
+    name, x = canonical_name(name), floats(x)
+    return Tensor(activation_op(x.local, name).node, x.sharding)
 
 
 def gelu(x: Operand) -> Tensor:

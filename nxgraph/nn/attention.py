@@ -95,8 +95,7 @@ def _per_head(name: str, values: Operand | None, q: Tensor) -> Tensor | None:
         return None
     if (x := tensor(values)).shape != q.shape[1:2]:
         raise Error(f"{q} needs one {name} per head, not {x}")
-    x = collectives.resharded(x, q.sharding.at(0)) if q.sharding else collectives.replicate(x)
-    return x.local.astype(float32)
+    return collectives.resharded(x, q.sharding and q.sharding.at(0)).local.astype(float32)
 
 
 def local_heads(
@@ -139,9 +138,7 @@ def local_heads(
         changed = tensor(call_back(score, scores, index[:, None, None], q_pos, k_pos))
         if changed.shape != scores.shape:
             raise Error(f"a score function must return the type it was given, {scores}, not {changed}")
-        changed = (
-            collectives.resharded(changed, sharding).local if sharding else collectives.replicate(changed)
-        )
+        changed = collectives.resharded(changed, sharding).local
         return maximum(changed.astype(float32), MASKED / 2)  # A visible key must outscore a masked one.
 
     scale = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)

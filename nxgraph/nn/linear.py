@@ -84,10 +84,6 @@ def embedding_op(
     return format.dequantize(rows, width, dtype)
 
 
-def _sharded(x: Tensor, sharding: Sharding | None) -> Tensor:
-    return collectives.resharded(x, sharding) if sharding else collectives.replicate(x)
-
-
 def _matrix(
     w: Parameters,
     shape: Shape,
@@ -101,7 +97,7 @@ def _matrix(
     if not isinstance(w, Weights):
         whole = from_dict(w, "weight", shape[::-1] if transposed else shape)
         whole = whole.T if transposed else whole
-        return FLOATS.wrap(_sharded(whole[rows.start : rows.stop], sharding).local)
+        return FLOATS.wrap(collectives.resharded(whole[rows.start : rows.stop], sharding).local)
     format, source = (
         quant.format_of(w.manifest),
         MatrixSource(w, shape, rows, sharding, transposed=transposed),
@@ -112,7 +108,9 @@ def _matrix(
 def _bias(w: Parameters, size: int, rows: range, sharding: Sharding | None) -> Tensor:
     """These entries of the layer's bias, in float32."""
     if not isinstance(w, Weights):
-        return _sharded(from_dict(w, "bias", (size,))[rows.start : rows.stop].astype(float32), sharding)
+        return collectives.resharded(
+            from_dict(w, "bias", (size,))[rows.start : rows.stop].astype(float32), sharding
+        )
     return placed(sliced(w.declare("bias", (size,), "zeros"), 0, rows, size), (len(rows),), sharding, float32)
 
 

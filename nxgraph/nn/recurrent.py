@@ -13,7 +13,7 @@ from nxgraph.graph.sharding import Sharding, heads, split
 from nxgraph.graph.tensor import Operand, Tensor, tensor
 from nxgraph.graph.trace import current, op
 from nxgraph.graph.weights import Weights, placed
-from nxgraph.nn.activations import ACTIVATIONS, floats
+from nxgraph.nn.activations import canonical_name, floats
 from nxgraph.nn.cache import Cache
 from nxgraph.nn.parameters import Parameters, from_dict
 from nxgraph.nn.recurrence.kinds import Convolution, LinearAttention
@@ -39,7 +39,7 @@ def _channels(
         return placed(source, (*shape[2:], len(own)), sharding, float32).local
     value = from_dict(w, name, shape)[own.start : own.stop].astype(float32)
     value = value if is_bias else value[:, 0].T
-    return collectives.resharded(value, sharding).local if sharding else collectives.replicate(value)
+    return collectives.resharded(value, sharding).local
 
 
 @overload
@@ -65,12 +65,8 @@ def causal_conv(
     `w["weight"]` is [channels, 1, size], as in a depthwise `torch.nn.Conv1d`. Given a list of tensors, it has
     the channels of one after another, and the result is a list. Sums are taken in float32.
     """
-    if activation is not None and activation not in ACTIVATIONS:
-        raise Error(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}")
-    size, kind = (
-        whole_number("a convolution's size", size, 1),
-        Convolution(activation and ACTIVATIONS[activation]),
-    )
+    kind = Convolution(None if activation is None else canonical_name(activation))
+    size = whole_number("a convolution's size", size, 1)
     parts = [
         per_token("causal_conv", cache.positions, floats(each))
         for each in (x if isinstance(x, list | tuple) else [x])

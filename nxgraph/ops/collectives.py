@@ -105,7 +105,10 @@ def shard(x: Operand, axis: int, like: Split | None = None) -> Tensor:
     return resharded(x, Sharding(axis, like.partition(current().tp))) if current().tp > 1 else x
 
 
-def resharded(x: Tensor, sharding: Sharding) -> Tensor:
+def resharded(x: Tensor, sharding: Sharding | None) -> Tensor:
+    """Give `x` this sharding. None stands for the whole tensor on every device."""
+    if not sharding:
+        return replicate(x)
     if x.sharding == sharding:
         return x
     node = replicate(x).node

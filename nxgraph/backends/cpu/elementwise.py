@@ -15,10 +15,10 @@ from nxgraph.graph.tensor import Tensor
 from nxgraph.nn.activations import activation_op
 
 # These are numbered as in kernels/elementwise.h.
-_ARITHMETIC = (
-    "add subtract multiply divide maximum minimum negate abs exponential log sqrt rsqrt tanh logistic"
-)
-_OPCODES = f"input constant round activate {_ARITHMETIC} EQ NE LT LE GT GE select".split()
+_ARITHMETIC = ["add", "subtract", "multiply", "divide", "maximum", "minimum"]
+_ARITHMETIC += ["negate", "abs", "exponential", "log", "sqrt", "rsqrt", "tanh", "logistic"]
+_COMPARISONS = ["EQ", "NE", "LT", "LE", "GT", "GE"]
+_OPCODES = ["input", "constant", "round", "activate", *_ARITHMETIC, *_COMPARISONS, "select"]
 _RANK = 3  # Attention scores have more axes, and XLA fuses a score function with its integer arithmetic.
 _DEEPEST = 32  # A longer line of operations is cut, so that no program repeats much of another.
 
@@ -82,7 +82,7 @@ def _inputs(node: Node) -> tuple[Node, ...] | None:
         return None
     if node.op == "select" and node.operands[0].op == "compare":
         inputs = (*node.operands[0].operands, *node.operands[1:])
-    elif node.op in _ARITHMETIC.split() or node.op == "convert" or node.composite is activation_op:
+    elif node.op in _ARITHMETIC or node.op == "convert" or node.composite is activation_op:
         inputs = node.operands
     else:
         return None

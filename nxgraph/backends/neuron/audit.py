@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from nxgraph.errors import Error
-from nxgraph.graph.dtypes import FLOATS
 from nxgraph.hlo import Module
 
 # These are the opcodes that AWS's own libraries emit.
@@ -16,14 +15,14 @@ _MAX_INDEX = 2**24  # float32 holds every integer up to this exactly.
 
 
 def audit(module: Module) -> None:
-    from nxgraph.hlo.schema import ELEMENT_TYPES
+    from nxgraph.hlo.schema import FLOAT_TYPES
 
-    opcodes, floats = set(_OPCODES.split()), {ELEMENT_TYPES[dtype][0] for dtype in FLOATS}
+    opcodes = set(_OPCODES.split())
     calls = {kernel.target for kernel in module.kernels}  # Any target that a lowering names is allowed.
     for computation in module.parsed().computations:
         by_id = {instruction.id: instruction for instruction in computation.instructions}
         for instruction in computation.instructions:
-            if fault := _fault(instruction, by_id, opcodes, floats, calls):
+            if fault := _fault(instruction, by_id, opcodes, FLOAT_TYPES, calls):
                 location = module.locations.get(instruction.id)
                 where = f" at {location[0]}:{location[1]}" if location else ""
                 raise Error(f"Neuron cannot run the {instruction.opcode}{where} in {module.name}: {fault}")

@@ -49,10 +49,6 @@ def trace_previous(positions: Tensor, x: Operand, count: int) -> Layer:
     return Layer(Previous(count), [state], [x.node], [], out, _moved(x.sharding, 1))
 
 
-def _like(x: Tensor, sharding: Sharding | None) -> Tensor:
-    return collectives.resharded(x, sharding) if sharding else collectives.replicate(x)
-
-
 def _trace_step(
     step: Callable[..., Any], states: list[Tensor], inputs: list[Tensor], is_tuple: bool
 ) -> tuple[list[Node], Tensor, list[Tensor]]:
@@ -90,13 +86,16 @@ def trace_scan(positions: Tensor, step: Callable[..., Any], initial: Any, given:
         raise Error(f"cache.scan cannot store the state {initial!r}, which has no entries")
     placeholders, out, new = _trace_step(step, states, inputs, is_tuple)
     if [x.sharding for x in new] != [x.sharding for x in states]:  # A state is split as its inputs are.
-        states = [_like(x, y.sharding) for x, y in zip(states, new, strict=True)]
+        states = [collectives.resharded(x, y.sharding) for x, y in zip(states, new, strict=True)]
         placeholders, out, new = _trace_step(step, states, inputs, is_tuple)
     if len(positions) > 1024 and len(positions) in out.shape:
         raise Error(
             f"the step of cache.scan returns {out}, so it closes over all tokens: pass them as an input"
         )
-    results = [out.node, *(_like(y, x.sharding).node for x, y in zip(states, new, strict=True))]
+    results = [
+        out.node,
+        *(collectives.resharded(y, x.sharding).node for x, y in zip(states, new, strict=True)),
+    ]
     operands = [*(x.node for x in states), *(zeros(x.local.shape[1:], x.dtype).node for x in inputs)]
     return Layer(
         Scan(),
