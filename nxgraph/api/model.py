@@ -13,14 +13,15 @@ from nxgraph.api import readouts
 from nxgraph.api.completion import Completion
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import Lowered
+from nxgraph.api.preparing import Preparer
+from nxgraph.api.requests import RequestMaker
 from nxgraph.api.running import require_success, run_all
-from nxgraph.api.settings import Names, Settings, adapter_numbers, for_prompts, stop_strings
+from nxgraph.api.settings import PromptSettings, Settings, per_prompt
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
-from nxgraph.api.text.prompts import ArrayLike, Prompt, PromptEncoder, Prompts, split_batch
+from nxgraph.api.text.prompts import ArrayLike, Prompt, Prompts, split_batch
 from nxgraph.checkpoint import save
 from nxgraph.engine.cache.manager import CacheUsage
 from nxgraph.engine.engine import Engine
-from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.util import keywords
@@ -53,11 +54,13 @@ class Model:
 
         Setting its `chat_template` takes effect at once. After any other change, assign it here again.
         """
-        return self._encoder.tokenizer and self._encoder.tokenizer.original
+        frozen = self._requests.encoder.tokenizer
+        return frozen and frozen.original
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
-        self._encoder = PromptEncoder(tokenizer, self.vocab_size, self.programs.limits.max_length)
+        self._requests = RequestMaker(self.engine, tokenizer)
+        self._preparer = Preparer(self._requests)
 
     def __repr__(self) -> str:
         where = f"on {self.backend}, tp={self.tp}"
@@ -102,12 +105,14 @@ class Model:
 
         With `return_errors`, a prompt that fails has its `nx.Error` in its place, and nothing is raised.
 
-        A setting that is left out or None follows the checkpoint's generation config. Each but `stop` may be
-        a list with one value per prompt. docs/generation.md has the details.
+        A setting that is left out or None follows the checkpoint's generation config. Each may be a list
+        with one value per prompt. docs/generation.md has the details.
         """
         boolean("return_errors", return_errors)
         batch, is_batch = split_batch(prompts)
-        prepared = self._prepare(batch, settings, streaming=False, return_errors=return_errors)
+        prepared = self._preparer.prepare(
+            batch, settings, self.generation_config, streaming=False, return_errors=return_errors
+        )
         valid = [item for item in prepared if isinstance(item, Generation)]
         finished = iter(run_all(self.engine, [g.request for g in valid], lambda n: valid[n].result()))
         outcomes = [item if isinstance(item, Error) else next(finished) for item in prepared]
@@ -129,55 +134,60 @@ class Model:
         return self._prepare_one(prompt, settings).stream()
 
     @overload
-    def logits(self, prompts: Prompt, *, adapter: Names = None) -> Array: ...
+    def logits(self, prompts: Prompt, **settings: Unpack[PromptSettings]) -> Array: ...
     @overload
-    def logits(self, prompts: Prompts, *, adapter: Names = None) -> list[Array]: ...
+    def logits(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
     @overload
-    def logits(self, prompts: ArrayLike, *, adapter: Names = None) -> Any: ...
-    def logits(self, prompts: Prompt | Prompts | ArrayLike, *, adapter: Names = None) -> Any:
+    def logits(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
+    def logits(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
         """The logits at each token of a prompt, as float32 `[tokens, vocabulary]`."""
-        return self._read(prompts, "logits", adapter)
+        return self._read(prompts, "logits", settings)
 
     @overload
-    def hidden_states(self, prompts: Prompt, *, adapter: Names = None) -> Array: ...
+    def hidden_states(self, prompts: Prompt, **settings: Unpack[PromptSettings]) -> Array: ...
     @overload
-    def hidden_states(self, prompts: Prompts, *, adapter: Names = None) -> list[Array]: ...
+    def hidden_states(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
     @overload
-    def hidden_states(self, prompts: ArrayLike, *, adapter: Names = None) -> Any: ...
-    def hidden_states(self, prompts: Prompt | Prompts | ArrayLike, *, adapter: Names = None) -> Any:
+    def hidden_states(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
+    def hidden_states(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
         """The hidden states after the last norm, as float32 `[tokens, hidden]`."""
-        return self._read(prompts, "hidden", adapter)
+        return self._read(prompts, "hidden", settings)
 
     @overload
-    def score(self, prompts: Prompt, *, adapter: Names = None) -> Array: ...
+    def score(self, prompts: Prompt, **settings: Unpack[PromptSettings]) -> Array: ...
     @overload
-    def score(self, prompts: Prompts, *, adapter: Names = None) -> list[Array]: ...
+    def score(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
     @overload
-    def score(self, prompts: ArrayLike, *, adapter: Names = None) -> Any: ...
-    def score(self, prompts: Prompt | Prompts | ArrayLike, *, adapter: Names = None) -> Any:
+    def score(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
+    def score(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
         """The log-probability of each token after the first, as float32 `[tokens - 1]`."""
-        return self._read(prompts, "score", adapter)
+        return self._read(prompts, "score", settings)
 
     def taps(
-        self, prompt: Prompt | ArrayLike, names: str | Sequence[str] | None = None, *, adapter: Names = None
+        self,
+        prompt: Prompt | ArrayLike,
+        names: str | Sequence[str] | None = None,
+        **settings: Unpack[PromptSettings],
     ) -> dict[str, Array]:
         """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt."""
-        (number,) = adapter_numbers(adapter, self.adapters, 1)
-        return readouts.read_taps(self.engine, self.encode(prompt), names, number)
+        (given,) = per_prompt(PromptSettings, settings, 1)
+        return readouts.read_taps(self.engine, self._requests.one(prompt, given), names)
 
-    def encode(self, prompt: Prompt | ArrayLike, *, continue_final_message: bool = False) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt | ArrayLike,
+        *,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The token ids that the model sees for a prompt.
 
         A chat that ends with the assistant is encoded as written, as for `logits` and `score`. With
         `continue_final_message`, that message is left open, as for `generate`.
         """
-        tokens = self._encoder.encode(prompt, continue_final_message=continue_final_message)
-        if len(tokens) > self.max_length:
-            raise Error(
-                f"the prompt has {len(tokens)} tokens, and this machine's memory has room for the KV cache "
-                f"of {self.max_length}"
-            )
-        return tokens
+        given = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        return self._requests.encode(prompt, given, continue_final_message=continue_final_message)
 
     def cache_usage(self) -> CacheUsage:
         """How many pages of the KV cache are in use, with one entry per window size."""
@@ -216,55 +226,18 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode_all(
-        self, batch: Sequence[Any], *, continue_final_message: bool = False, return_errors: bool = False
-    ) -> list[list[int] | Error]:
-        encoded: list[list[int] | Error] = []
-        for n, prompt in enumerate(batch):
-            try:
-                encoded.append(self.encode(prompt, continue_final_message=continue_final_message))
-            except Error as error:
-                if not return_errors:
-                    raise Error(f"prompt {n}: {error}" if len(batch) > 1 else str(error)) from None
-                encoded.append(error)
-        return encoded
-
-    def _prepare(
-        self,
-        batch: Sequence[Any],
-        settings: Mapping[str, Any],
-        *,
-        streaming: bool,
-        return_errors: bool = False,
-    ) -> list[Generation | Error]:
-        """A generation for each prompt, not yet submitted."""
-        encoded = self._encode_all(batch, continue_final_message=True, return_errors=return_errors)
-        stops = stop_strings(settings.get("stop"), self.generation_config, self.tokenizer)
-        if stops:
-            require_tokenizer(self.tokenizer, "it cannot stop at a string")
-        rooms = [0 if isinstance(tokens, Error) else self.max_length - len(tokens) for tokens in encoded]
-        all_params = for_prompts(settings, self.generation_config, rooms, self.max_length)
-        adapters = adapter_numbers(settings.get("adapter"), self.adapters, len(batch))
-        tokenizer = self._encoder.tokenizer
-        return [
-            tokens
-            if isinstance(tokens, Error)
-            else Generation(
-                self.engine, Request(tokens, params, adapter=adapter), tokenizer, stops, streaming=streaming
-            )
-            for tokens, params, adapter in zip(encoded, all_params, adapters, strict=True)
-        ]
-
     def _prepare_one(self, prompt: Any, settings: Mapping[str, Any]) -> Generation:
         batch, is_batch = split_batch(prompt)
         if is_batch:
             raise Error(
                 "submit and stream take one prompt: call submit for each, or pass the list to generate"
             )
-        return require_success(self._prepare(batch, settings, streaming=True))[0]
+        return require_success(
+            self._preparer.prepare(batch, settings, self.generation_config, streaming=True)
+        )[0]
 
-    def _read(self, prompts: Any, what: readouts.Readout, adapter: Names) -> Array | list[Array]:
+    def _read(self, prompts: Any, what: readouts.Readout, settings: Mapping[str, Any]) -> Array | list[Array]:
         batch, is_batch = split_batch(prompts)
-        adapters = adapter_numbers(adapter, self.adapters, len(batch))
-        results = readouts.read(self.engine, require_success(self._encode_all(batch)), what, adapters)
+        requests = self._requests.each(batch, per_prompt(PromptSettings, settings, len(batch)))
+        results = readouts.read(self.engine, require_success(requests), what)
         return results if is_batch else results[0]

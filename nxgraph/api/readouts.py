@@ -14,20 +14,19 @@ from nxgraph.programs import memory
 Readout: TypeAlias = Literal["hidden", "logits", "score"]
 
 
-def read(engine: Engine, prompts: Sequence[list[int]], what: Readout, adapters: Sequence[int]) -> list[Array]:
+def read(engine: Engine, requests: Sequence[Request], what: Readout) -> list[Array]:
     model = engine.programs.model
     width = {"logits": model.vocab_size, "hidden": model.hidden_size, "score": 1}[what]
-    memory.require_results([float32.itemsize * width * len(tokens) for tokens in prompts])
-    pairs = zip(prompts, adapters, strict=True)
-    return _run(engine, [Request(tokens, reads=what, adapter=adapter) for tokens, adapter in pairs])
+    memory.require_results([float32.itemsize * width * len(request.tokens) for request in requests])
+    for request in requests:
+        request.reads = what
+    return _run(engine, requests)
 
 
-def read_taps(
-    engine: Engine, tokens: list[int], names: str | Sequence[str] | None, adapter: int
-) -> dict[str, Array]:
+def read_taps(engine: Engine, request: Request, names: str | Sequence[str] | None) -> dict[str, Array]:
     """The named taps, or all of them, and the logits."""
     model = engine.programs.model
-    taps = model.taps
+    taps, tokens = model.taps, request.tokens
     names = list(taps) if names is None else [names] if isinstance(names, str) else names
     if unknown := [name for name in names if name not in (*taps, "logits")]:
         raise Error(f"the model has no tap {unknown[0]!r}: it has {', '.join(taps) or 'none'}")
@@ -35,7 +34,7 @@ def read_taps(
     shapes = [*(taps[name].shape_for(len(tokens)) for name in chunks), (len(tokens), model.vocab_size)]
     memory.require_results([float32.itemsize * math.prod(shape) for shape in shapes])
     parts = {name: (taps[name], chunks[name]) for name in chunks}
-    request = Request(tokens, reads="logits", taps=parts, adapter=adapter)
+    request.reads, request.taps = "logits", parts
     (logits,) = _run(engine, [request])
     return {name: taps[name].joined(chunks.pop(name), len(tokens)) for name in list(chunks)} | {
         "logits": logits

@@ -14,10 +14,12 @@ import click
 from nxgraph.cli import errors, startup
 from nxgraph.cli.bench import bench
 from nxgraph.cli.cache import cache
+from nxgraph.cli.chat import chat
 from nxgraph.cli.check import check
 from nxgraph.cli.doctor import doctor
 from nxgraph.cli.generate import generate
 from nxgraph.cli.neuron import commands as neuron_commands
+from nxgraph.cli.serve import serve
 
 # These libraries read their variables when they are imported, which happens later.
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "TF_CPP_MIN_LOG_LEVEL": "3"}
@@ -27,7 +29,7 @@ _OBJECTS_PER_COLLECTION = 200_000
 
 @click.group(
     cls=errors.Group,
-    commands=[generate, check, bench, cache, doctor, *neuron_commands],
+    commands=[generate, chat, serve, check, bench, cache, doctor, *neuron_commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="nxgraph")

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from nxgraph.api.completion import Completion
 from nxgraph.api.generation import Generation
 from nxgraph.api.model import Model
-from nxgraph.api.settings import for_prompts, nth_seed
+from nxgraph.api.settings import Settings, for_prompts, nth_seed, per_prompt
 from nxgraph.cli import prompt_files
 from nxgraph.errors import Error
 from nxgraph.util.progress import progress_bar
@@ -79,7 +79,7 @@ class Job:
         """Whether the line's outcome is the same each time, as it is unless it samples with no seed."""
         try:
             settings = {**self.settings, **prompt_files.prompt_and_settings(prompt_files.parse_line(line))[1]}
-            (params,) = for_prompts(settings, self.model.generation_config, [0])
+            (params,) = for_prompts(per_prompt(Settings, settings, 1), self.model.generation_config, [0])
         except Error:
             return True
         return "seed" in settings or not params.temperature

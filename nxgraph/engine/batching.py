@@ -124,4 +124,5 @@ def next_token_row(
         params.banned + params.eos if too_soon else params.banned,
         logits and (params.logprobs is not None or bool(params.processors)),
         adapter=request.adapter,
+        forbidden=request.constraint.forbidden(drafts) if request.constraint else None,
     )

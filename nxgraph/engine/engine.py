@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +72,9 @@ class Engine:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue these requests in order. Those of different threads take turns."""
-        caller = threading.get_ident()
+        caller, now = threading.get_ident(), time.perf_counter()
+        for request in requests:
+            request.submitted_at = now
 
         def add() -> None:
             for request in requests:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,19 @@ from nxgraph.programs.taps import Tap
 _DRAWN_AT_ONCE = 16  # Noise is drawn for this many positions, as starting a generator is slow.
 # A logits processor takes the tokens so far and the next token's logits, and returns new logits.
 Processor: TypeAlias = Callable[[Array, Array], Array]
+
+
+class Constraint(Protocol):
+    """Which tokens may continue one request's output. It is used on the engine's thread."""
+
+    def forbidden(self, drafts: Sequence[int]) -> Array:
+        """For each id, whether it cannot follow the output and `drafts`. It never raises."""
+
+    def num_valid(self, drafts: Sequence[int]) -> int:
+        """How many of these tokens can follow the output. It never raises."""
+
+    def accept(self, token: int) -> bool:
+        """Add a token to the output, and return whether nothing may follow it. Raises if it is forbidden."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class SamplingParams:
     repetition_penalty: float = 1
     key: int = 0  # These 64 bits and a token's position decide its noise.
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     eos: tuple[int, ...] = ()
     banned: tuple[int, ...] = ()
     # Processors replace the in-graph sampler, so they must include the penalties and filters above.
@@ -56,6 +71,7 @@ class Request:
     parent: Request | None = None
     keep: bool = False
     adapter: int = 0  # numbered from 1, with 0 for the base model
+    constraint: Constraint | None = None
     # This is called with each new token on the engine's thread, and returns True to stop.
     watch: Callable[[int], bool] | None = None
     on_end: Callable[[], None] | None = None
@@ -66,8 +82,18 @@ class Request:
     finish_reason: Literal["stop", "length"] | None = field(default=None, init=False)
     logprobs: list[float] = field(default_factory=list, init=False)
     top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
+    # These have an entry for each token of the prompt after the first.
+    prompt_logprobs: list[float] = field(default_factory=list, init=False)
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
     result: Array | None = field(default=None, init=False)  # what `reads` collects, one row per position
     sequence: CachedSequence | None = field(default=None, init=False)
+    cached_tokens: int = field(default=0, init=False)  # those of the prompt that it did not compute
+    # By `time.perf_counter`: when it was submitted, first scheduled, given its first token, and ended.
+    submitted_at: float | None = field(default=None, init=False)
+    started_at: float | None = field(default=None, init=False)
+    first_token_at: float | None = field(default=None, init=False)
+    ended_at: float | None = field(default=None, init=False)
+    recorded: dict[str, Array] | None = field(default=None, init=False)  # the whole taps, once it has ended
     # After a NaN that may not be its own, a request runs again with no shared prefix and no drafts.
     isolated: bool = field(default=False, init=False)
     # Whether its last token took a second program. The next one is likely to do so too.
@@ -88,6 +114,11 @@ class Request:
     @property
     def new_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def known_prompt(self) -> list[int]:
+        """The prompt's ids. A prompt of embeddings has none."""
+        return self.tokens[: self.prompt_length]
 
     @property
     def cache_salt(self) -> bytes:
@@ -126,7 +157,7 @@ class Request:
         self.done.result()
 
     def end(self, error: BaseException | None) -> None:
-        self.ended = True
+        self.ended, self.ended_at = True, time.perf_counter()
         if error:
             self.done.set_exception(error)
         else:
@@ -138,16 +169,18 @@ class Request:
             self._unfinished.release()
         # These lead back to the model, whose devices would then wait for the garbage collector.
         self.parent = self.watch = self.on_end = None
-        self._drawn = None
+        self._drawn = self.constraint = None
 
     def accept(self, token: int, logits: Array | None) -> None:
+        is_complete = bool(self.constraint and self.constraint.accept(token))
         self.tokens.append(token)
+        self.first_token_at = self.first_token_at or time.perf_counter()
         if logits is not None and self.params.logprobs is not None:
             best = likeliest(logits, self.params.logprobs).tolist()
             own, *others = token_logprobs(logits, [token, *best])
             self.logprobs.append(own)
             self.top_logprobs.append(dict(zip(best, others, strict=True)))
-        if (self.watch and self.watch(token)) or token in self.params.eos:
+        if (self.watch and self.watch(token)) or token in self.params.eos or is_complete:
             self.finish_reason = "stop"
         elif not self.budget:
             self.finish_reason = "length"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
@@ -187,7 +188,8 @@ class Scheduler:
 
     def _can_run_ahead(self, request: Request) -> bool:
         params = request.params
-        needs_host = request.reads or request.was_late or params.processors or params.repetition_penalty != 1
+        needs_tokens = request.constraint or params.processors or params.repetition_penalty != 1
+        needs_host = request.reads or request.was_late or needs_tokens
         return not needs_host and request.num_uncomputed == self.cache.rope.room(len(request.tokens), 1) == 1
 
     def update(self, output: StepOutput) -> None:
@@ -264,10 +266,11 @@ class Scheduler:
                 {each.request: self._room_to_draft(each.request, most) for each in scheduled}
             )
             for request, sequence, _, own_drafts, _ in scheduled:
-                if drafts.get(request) and self.cache.reserve(
-                    sequence, len(request.tokens) + len(drafts[request])
-                ):
-                    own_drafts += drafts[request]
+                tokens = drafts.get(request, [])
+                if tokens and request.constraint:
+                    tokens = tokens[: request.constraint.num_valid(tokens)]
+                if tokens and self.cache.reserve(sequence, len(request.tokens) + len(tokens)):
+                    own_drafts += tokens
         return scheduled
 
     def _room_to_draft(self, request: Request, most: int) -> int:
@@ -343,6 +346,8 @@ class Scheduler:
             )
             return False
         request.sequence, request.parent = sequence, None
+        if request.started_at is None:
+            request.started_at, request.cached_tokens = time.perf_counter(), sequence.num_computed
         return True
 
     def _reserve(

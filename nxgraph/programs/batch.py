@@ -69,6 +69,11 @@ class SamplingRow(NamedTuple):
     return_logits: bool = False
     scored_token: int | None = None  # the token whose log-probability is returned
     adapter: int = 0
+    forbidden: Array | None = None  # for each id, whether a constraint bans it
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.penalized or self.banned) or self.forbidden is not None
 
 
 class PageCopy(NamedTuple):
@@ -247,10 +252,7 @@ class HeadLayout:
             table[[row.token_index for row in rows], self._adapter] = [row.adapter for row in rows]
         for row in rows:
             line = table[row.token_index]
-            line[self._MASKED], line[self._PENALTY] = (
-                bool(row.penalized or row.banned),
-                row.repetition_penalty,
-            )
+            line[self._MASKED], line[self._PENALTY] = row.is_masked, row.repetition_penalty
             if row.sampling:
                 temperature, top_k, top_p, min_p, line[self._noise] = row.sampling
                 # The floors keep float32 from flushing these to 0, which would mean something else.
@@ -264,12 +266,17 @@ class HeadLayout:
 
     def pack_mask(self, rows: Sequence[SamplingRow]) -> Array | None:
         """The token mask of each row, or None if no row bans or penalises a token."""
-        if not any(row.penalized or row.banned for row in rows):
+        if not any(row.is_masked for row in rows):
             return None
         table = np.zeros(*self.mask_spec)
         for row in rows:
-            table[row.token_index, list(row.penalized)] = SEEN
-            table[row.token_index, [token for token in row.banned if token < self._vocab_size]] = BANNED
+            line = table[row.token_index]
+            if row.penalized:
+                line[list(row.penalized)] = SEEN
+            if row.banned:
+                line[[token for token in row.banned if token < self._vocab_size]] = BANNED
+            if row.forbidden is not None:
+                np.maximum(line, row.forbidden * np.uint8(BANNED), out=line)
         return table
 
     def adapters(self, table: Tensor) -> Tensor | None:

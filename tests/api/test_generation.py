@@ -178,7 +178,7 @@ def test_the_generation_config_gives_the_defaults(saved, tmp_path):
     ],
 )
 def test_what_makes_a_request_sample(given, defaults, temperature):
-    assert nx.api.settings.for_prompts(given, defaults, [9])[0].temperature == temperature
+    assert nx.api.settings.for_prompts([given], defaults, [9])[0].temperature == temperature
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_sampling_has_the_distribution_of_transformers(saved, values):
     output = saved[1].generate(
         torch.tensor([PROMPT]), return_dict_in_generate=True, output_scores=True, output_logits=True, **values
     )
-    (own,) = settings.for_prompts({}, values, [9], len(PROMPT) + 9)
+    (own,) = settings.for_prompts([{}], values, [9], len(PROMPT) + 9)
     for n, (raw, scores) in enumerate(zip(output.logits, output.scores, strict=True)):
         logits = raw[0].numpy().copy()
         for process in own.processors:

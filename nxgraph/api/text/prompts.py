@@ -68,8 +68,16 @@ class PromptEncoder:
         self.tokenizer = None if tokenizer is None else FrozenTokenizer(tokenizer)
         self._vocab_size, self._limit = vocab_size, limit
 
-    def encode(self, prompt: Any, *, continue_final_message: bool = False, **variables: Any) -> list[int]:
-        """The keywords apply to a chat. `variables`, such as `tools`, go to its template."""
+    def encode(
+        self,
+        prompt: Any,
+        *,
+        continue_final_message: bool = False,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+    ) -> list[int]:
+        """The keywords apply to a chat."""
+        variables = dict(chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
         prompt = to_python(prompt)
         if not isinstance(prompt, str | list | tuple):
             raise Error(

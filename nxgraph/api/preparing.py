@@ -1,0 +1,52 @@
+"""From prompts and the keywords of `generate` to generations that are ready to start."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nxgraph.api.constraints import Constraints
+from nxgraph.api.generation import Generation
+from nxgraph.api.requests import RequestMaker
+from nxgraph.api.settings import Settings, for_prompts, per_prompt, stop_strings
+from nxgraph.api.text.frozen_tokenizer import require_tokenizer
+from nxgraph.engine.request import Request
+from nxgraph.errors import Error
+
+
+class Preparer:
+    def __init__(self, requests: RequestMaker) -> None:
+        self._requests, self._engine, self._tokenizer = requests, requests.engine, requests.encoder.tokenizer
+        self._constraints = Constraints(self._tokenizer, self._engine.programs.model.vocab_size)
+
+    def prepare(
+        self,
+        batch: Sequence[Any],
+        settings: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        *,
+        streaming: bool,
+        return_errors: bool = False,
+    ) -> list[Generation | Error]:
+        """A generation for each prompt, not yet submitted. `defaults` is the generation config."""
+        each, limit = per_prompt(Settings, settings, len(batch)), self._engine.max_length
+        requests = self._requests.each(batch, each, continue_final_message=True, return_errors=return_errors)
+        rooms = [0 if isinstance(request, Error) else limit - len(request.tokens) for request in requests]
+        prepared: list[Generation | Error] = []
+        for request, given, params in zip(
+            requests, each, for_prompts(each, defaults, rooms, limit), strict=True
+        ):
+            if isinstance(request, Error):
+                prepared.append(request)
+            else:
+                request.params = params
+                prepared.append(self._generation(request, given, defaults, streaming=streaming))
+        return prepared
+
+    def _generation(
+        self, request: Request, given: Mapping[str, Any], defaults: Mapping[str, Any], *, streaming: bool
+    ) -> Generation:
+        request.constraint = self._constraints.of(request, given)
+        # The checkpoint's stop strings could cut a constrained text short.
+        stops = () if request.constraint else stop_strings(given.get("stop"), defaults, self._tokenizer)
+        if stops:
+            require_tokenizer(self._tokenizer, "it cannot stop at a string")
+        return Generation(self._engine, request, self._tokenizer, stops, streaming=streaming)
