@@ -1,17 +1,186 @@
-"""Constrained output."""
+"""Constrained output: llguidance says which tokens keep a request's text within its grammar."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-from nxgraph.engine.request import Constraint, Request
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nxgraph.api import grammars
+from nxgraph.api.grammars import Grammar
+from nxgraph.api.text.frozen_tokenizer import require_tokenizer
+from nxgraph.api.text.vocabulary import read_vocabulary
+from nxgraph.engine.request import Constraint, Request, SamplingParams
+from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_KEPT_GRAMMARS = 16
 
 
 class Constraints:
-    """Makes the constraints of one model's requests."""
+    """Makes the constraints of one model's requests. Any thread may use it."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._lock = threading.Lock()
+        self._compiler: _Compiler | None = None
 
     def of(self, request: Request, given: Mapping[str, Any]) -> Constraint | None:
         """The constraint that one prompt's settings ask for, if any."""
-        return None
+        if not (grammar := grammars.from_settings(given)):
+            return None
+        require_tokenizer(self._tokenizer, f"it cannot follow {grammar.setting}")
+        with self._lock:
+            compiler = self._compiler = self._compiler or _Compiler(self._tokenizer, self._vocab_size)
+        starts_text = not any(map(self._tokenizer.has_text, request.known_prompt))
+        return _GrammarConstraint(compiler, grammar, request.params, starts_text=starts_text)
+
+
+class _Compiler:
+    """Compiles grammars for one vocabulary.
+
+    llguidance gets an EOS of its own after the model's ids, because each request has its own stop tokens.
+    """
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        import llguidance
+
+        spellings, self.at_start = read_vocabulary(tokenizer, vocab_size)
+        self.vocab_size = vocab_size
+        self.textless = [token for token, spelling in enumerate(spellings) if not spelling]
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenTable(spellings)))
+        self._compiled: dict[Grammar, LLMatcher] = {}  # the least recently used first
+        self._lock = threading.Lock()
+
+    def shared(self, grammar: Grammar) -> LLMatcher:
+        """A matcher at the grammar's start. It shares its lexer, which grows with use, with earlier ones."""
+        with self._lock:
+            matcher = self._compiled.pop(grammar, None)
+            if matcher:
+                self._compiled[grammar] = matcher
+                return matcher.deep_copy()
+        matcher = self._compile(grammar)
+        matcher.compute_bitmask()  # Some grammars turn out to be too complex only here.
+        if matcher.is_error():
+            raise grammar.refusal(matcher.get_error())
+        with self._lock:
+            self._compiled[grammar] = matcher
+            if len(self._compiled) > _KEPT_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
+            return matcher.deep_copy()
+
+    def private(self, grammar: Grammar) -> LLMatcher:
+        """A matcher in place of a shared one that has failed. Later requests get a new lexer too."""
+        with self._lock:
+            self._compiled.pop(grammar, None)
+        return self._compile(grammar)
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        import llguidance
+
+        limits = llguidance.LLParserLimits(verbose_errors=False)  # They would quote the text.
+        return llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
+
+
+class _TokenTable:
+    """A tokenizer as `llguidance.TokenizerWrapper` reads it."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        # The byte 0xFF is never in UTF-8, and marks llguidance's special tokens.
+        self.tokens = [*(b"" if b"\xff" in each else each for each in spellings), b"\xff<[end]>"]
+        self.eos_token_id = len(spellings)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Encode nothing. llguidance encodes only to force tokens, which every grammar here turns off."""
+        return []
+
+
+@dataclass
+class _State:
+    """A place in the grammar, after the output so far and perhaps some draft tokens."""
+
+    matcher: LLMatcher
+    tokens: list[int]  # those that the matcher has consumed
+    starts_text: bool = False
+    forbidden: Array | None = None
+    is_complete: bool = False  # It is known once `forbidden` is.
+    following: dict[int, _State] = field(default_factory=dict)
+
+
+class _GrammarConstraint:
+    """A stop token adds no text, so it is allowed exactly where the text satisfies the grammar."""
+
+    def __init__(
+        self, compiler: _Compiler, grammar: Grammar, params: SamplingParams, *, starts_text: bool
+    ) -> None:
+        self._compiler, self._grammar, size = compiler, grammar, compiler.vocab_size
+        self._stops = [token for token in params.eos if token < size and token not in params.banned]
+        self._never = np.zeros(size, bool)  # as text
+        self._never[
+            [token for token in (*compiler.textless, *params.eos, *params.banned) if token < size]
+        ] = 1
+        self._usable_bits = np.packbits(np.append(~self._never, False), bitorder="little")
+        self._state = _State(compiler.shared(grammar), [], starts_text)
+
+    def forbidden(self, drafts: Sequence[int]) -> Array:
+        state, count = self._after(drafts)
+        return self._mask(state) if count == len(drafts) else np.ones_like(self._never)
+
+    def num_valid(self, drafts: Sequence[int]) -> int:
+        return self._after(drafts)[1]
+
+    def accept(self, token: int) -> bool:
+        state = self._state
+        if self._mask(state)[token]:  # The sampler chooses such a token only if all are banned.
+            reason = state.matcher.get_error() or "the tokenizer and the other settings allow no next token"
+            raise Error(f"the output cannot follow {self._grammar.setting}: {reason:.600}")
+        if token in self._stops:
+            return True
+        self._state = state.following.get(token) or self._advance(state, state.matcher, state.tokens, token)
+        self._mask(self._state)
+        return self._state.is_complete
+
+    def _after(self, drafts: Sequence[int]) -> tuple[_State, int]:
+        """The state after the drafts that can be part of the text, and their number."""
+        state = self._state
+        for count, token in enumerate(drafts):
+            if token in self._stops or self._mask(state)[token]:
+                return state, count
+            if token not in state.following:
+                copies = state.matcher.deep_copy(), state.tokens.copy()
+                state.following[token] = self._advance(state, *copies, token)
+            state = state.following[token]
+        return state, len(drafts)
+
+    def _advance(self, state: _State, matcher: LLMatcher, tokens: list[int], token: int) -> _State:
+        if not (state.starts_text and token in self._compiler.at_start):
+            matcher.consume_token(token)
+            tokens.append(token)
+        return _State(matcher, tokens)
+
+    def _mask(self, state: _State) -> Array:
+        if state.forbidden is not None:
+            return state.forbidden
+        bits = state.matcher.compute_bitmask()
+        if state.matcher.is_error():  # Another request may have used up the lexer.
+            state.matcher = self._compiler.private(self._grammar)
+            state.matcher.consume_tokens(state.tokens)
+            bits = state.matcher.compute_bitmask()
+        usable = np.frombuffer(bits, np.uint8, len(self._usable_bits)) & self._usable_bits
+        forbidden = np.unpackbits(~usable, count=len(self._never), bitorder="little").view(bool)
+        if state.starts_text:  # A token that would lose its space may come only if nothing is left of it.
+            for token, text in self._compiler.at_start.items():
+                forbidden[token] = bool(text) or self._never[token]
+        if state.matcher.is_accepting():
+            state.is_complete = not usable.any()
+            forbidden[self._stops] = False
+        state.forbidden = forbidden
+        return forbidden

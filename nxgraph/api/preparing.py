@@ -30,10 +30,11 @@ class Preparer:
         each, limit = per_prompt(Settings, settings, len(batch)), self._engine.max_length
         requests = self._requests.each(batch, each, continue_final_message=True, return_errors=return_errors)
         rooms = [0 if isinstance(request, Error) else limit - len(request.tokens) for request in requests]
+        known = [0 if isinstance(request, Error) else len(request.known_prompt) for request in requests]
+        vocab_size = self._engine.programs.model.vocab_size
+        all_params = for_prompts(each, defaults, rooms, limit, vocab_size=vocab_size, known_lengths=known)
         prepared: list[Generation | Error] = []
-        for request, given, params in zip(
-            requests, each, for_prompts(each, defaults, rooms, limit), strict=True
-        ):
+        for request, given, params in zip(requests, each, all_params, strict=True):
             if isinstance(request, Error):
                 prepared.append(request)
             else:

@@ -3,20 +3,24 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias, TypedDict
 
-from nxgraph.api import logits_processors
+from nxgraph.api import grammars, logits_processors
+from nxgraph.api.logits_processors import HostSettings
 from nxgraph.api.text.prompts import ArrayLike, to_python
 from nxgraph.checkpoint import generation_config
 from nxgraph.engine.request import SamplingParams
 from nxgraph.errors import Error
+from nxgraph.graph.dtypes import Array
 from nxgraph.util import keywords
 from nxgraph.util.keywords import Keyword
-from nxgraph.util.validation import real_number, whole_number
+from nxgraph.util.validation import boolean, real_number, whole_number
 
 DEFAULT_NEW_TOKENS = 256
+_MAX_BIAS = 1e30
 
 # One value for all prompts, or one per prompt.
 Ints: TypeAlias = int | Sequence[int | None] | ArrayLike | None
@@ -24,6 +28,14 @@ Floats: TypeAlias = float | Sequence[float | None] | ArrayLike | None
 Names: TypeAlias = str | Sequence[str | None] | None
 Mappings: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 Strings: TypeAlias = str | Sequence[str] | Sequence[Sequence[str] | None] | None
+Bools: TypeAlias = bool | Sequence[bool | None] | ArrayLike | None
+TokenIds: TypeAlias = Sequence[int] | Sequence[Sequence[int] | None] | ArrayLike | None
+Biases: TypeAlias = Mapping[Any, float] | Sequence[Mapping[Any, float] | None] | None
+Schema: TypeAlias = Mapping[str, Any] | str | type
+Schemas: TypeAlias = Schema | Sequence[Schema | None] | None
+Choices: TypeAlias = Sequence[str] | Sequence[Sequence[str] | None] | None
+LogitsProcessor: TypeAlias = Callable[[list[int], Array], Any]
+LogitsProcessors: TypeAlias = LogitsProcessor | Sequence[LogitsProcessor | None] | None
 # One value of these settings is a list itself, so only a list of lists has a value for each prompt.
 _LISTS = ("stop", "tools", "taps", "stop_token_ids", "choices")
 
@@ -49,10 +61,22 @@ class Settings(PromptSettings, total=False):
     top_p: Annotated[Floats, Keyword("Sample among the likeliest tokens that have this total probability.")]
     min_p: Annotated[Floats, Keyword("Drop tokens below this fraction of the highest probability.")]
     repetition_penalty: Annotated[Floats, Keyword("Above 1, tokens that have appeared become less likely.")]
+    frequency_penalty: Annotated[
+        Floats, Keyword("Lower a token's logit by this for each time it was generated.")
+    ]
+    presence_penalty: Annotated[Floats, Keyword("Lower a token's logit by this once it has been generated.")]
+    logit_bias: Annotated[Biases, Keyword("For each token id, a number to add to its logit.")]
+    logits_processor: Annotated[LogitsProcessors, Keyword("A function from (tokens, logits) to new logits.")]
     seed: Annotated[Ints, Keyword("The seed that makes sampling repeatable.")]
     logprobs: Annotated[Ints, Keyword("Record each token's log-probability, and this many alternatives.")]
     prompt_logprobs: Annotated[Ints, Keyword("The same for each token of the prompt after the first.")]
     stop: Annotated[Strings, Keyword("Strings that end the text and are left out of it.")]
+    stop_token_ids: Annotated[TokenIds, Keyword("More token ids that end the text, as an EOS does.")]
+    ignore_eos: Annotated[Bools, Keyword("Go on after the model's EOS.")]
+    json_schema: Annotated[Schemas, Keyword("The text is JSON that is valid under this schema.")]
+    regex: Annotated[Names, Keyword("The whole text matches this regular expression.")]
+    choices: Annotated[Choices, Keyword("The text is one of these strings.")]
+    grammar: Annotated[Names, Keyword("The text follows this Lark grammar.")]
     taps: Annotated[Strings, Keyword("The names of the taps to record in `Completion.taps`.")]
 
 
@@ -79,8 +103,10 @@ def per_prompt(declaration: type, settings: Mapping[str, Any], count: int) -> li
 
 def check(settings: Mapping[str, Any]) -> None:
     """Raise for whatever is wrong with one prompt's settings on any model."""
-    for_prompts(per_prompt(Settings, settings, 1), {}, [0])
-    stop_strings(settings.get("stop"), {}, None)
+    (given,) = per_prompt(Settings, settings, 1)
+    for_prompts([given], {}, [0])
+    stop_strings(given.get("stop"), {}, None)
+    grammars.from_settings(given)
 
 
 def stop_strings(stop: Any, defaults: Mapping[str, Any], tokenizer: Any) -> tuple[str, ...]:
@@ -99,15 +125,27 @@ def nth_seed(seed: int, index: int) -> int:
 
 
 def for_prompts(
-    each: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any], rooms: Sequence[int], max_length: int = 0
+    each: Sequence[Mapping[str, Any]],
+    defaults: Mapping[str, Any],
+    rooms: Sequence[int],
+    max_length: int = 0,
+    *,
+    vocab_size: int = 2**31,
+    known_lengths: Sequence[int] | None = None,
 ) -> list[SamplingParams]:
-    """`rooms` has the number of tokens that each prompt may add before it reaches `max_length`."""
+    """`rooms` has the number of tokens that each prompt may add before it reaches `max_length`.
+
+    `known_lengths` has the number of each prompt's ids, if some prompts are embeddings and have none.
+    """
     read = functools.cache(functools.partial(generation_config.read, defaults))
     result = []
-    for given, room in zip(each, rooms, strict=True):
+    for n, (given, room) in enumerate(zip(each, rooms, strict=True)):
         length = max(0, max_length - room)
-        params = _sampling_params(given, read, length, room)
-        processors = logits_processors.build(params, read, length)
+        params = _with_stop_tokens(_sampling_params(given, read, length, room), given, vocab_size)
+        host = _host_settings(given, vocab_size)
+        processors = logits_processors.build(
+            params, host, read, known_lengths[n] if known_lengths else length
+        )
         result.append(dataclasses.replace(params, processors=processors) if processors else params)
     generation_config.require_supported(defaults, samples=all(params.temperature for params in result))
     return result
@@ -123,6 +161,45 @@ def _alternatives(name: str, count: Any) -> int | None:
     if isinstance(count, bool):
         return 0 if count else None
     return None if count is None else whole_number(name, count, 0)
+
+
+def _with_stop_tokens(params: SamplingParams, given: Mapping[str, Any], vocab_size: int) -> SamplingParams:
+    """`params` has the model's EOS ids, and the result has those that end this request."""
+    if not isinstance(ids := to_python(given.get("stop_token_ids", ())), list | tuple | range | set):
+        raise Error(f"stop_token_ids must be a list of token ids, not {ids!r:.80}")
+    stops = [whole_number("an id in stop_token_ids", token, 0, vocab_size - 1) for token in ids]
+    eos, banned = params.eos, params.banned
+    if boolean("ignore_eos", given.get("ignore_eos", False)):
+        if params.min_new_tokens >= params.max_new_tokens:  # No EOS may come, and the graph can see to that.
+            banned += eos
+        eos = ()
+    return dataclasses.replace(params, eos=tuple(dict.fromkeys([*eos, *stops])), banned=banned)
+
+
+def _logit_bias(given: Any, vocab_size: int) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise Error(f"logit_bias must be a dict from token ids to numbers, not {given!r:.80}")
+    biases = {}
+    for key, bias in given.items():
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are strings.
+        token = whole_number("an id in logit_bias", int(key) if is_digits else key, 0, vocab_size - 1)
+        if token in biases:
+            raise Error(f"logit_bias has the id {token} twice")
+        bans = isinstance(bias := to_python(bias), float) and bias == -math.inf
+        biases[token] = bias if bans else real_number(f"logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
+    return {token: bias for token, bias in biases.items() if bias}
+
+
+def _host_settings(given: Mapping[str, Any], vocab_size: int) -> HostSettings:
+    if (function := given.get("logits_processor")) is not None and not callable(function):
+        raise Error(f"logits_processor must be a function of (tokens, logits), not {function!r:.80}")
+    return HostSettings(
+        logit_bias=_logit_bias(given.get("logit_bias", {}), vocab_size),
+        frequency_penalty=real_number("frequency_penalty", given.get("frequency_penalty", 0), -2, 2),
+        presence_penalty=real_number("presence_penalty", given.get("presence_penalty", 0), -2, 2),
+        logits_processor=function,
+        is_constrained=any(name in given for name in grammars.SETTINGS),
+    )
 
 
 def _sampling_params(

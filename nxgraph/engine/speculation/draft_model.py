@@ -1,14 +1,38 @@
 """Drafts from a smaller model, which has an engine core and a KV cache of its own."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+import numpy as np
+
 from nxgraph.engine.core import EngineCore
-from nxgraph.engine.request import Request
+from nxgraph.engine.host_sampling import NoTokenAllowed, UserProcessor
+from nxgraph.engine.request import Constraint, Request
 from nxgraph.engine.scheduler import Drafter
+from nxgraph.graph.dtypes import Array
 
 _MODEL_DRAFTS = 4
+
+
+class _DraftConstraint:
+    """A request's constraint for its draft, which leaves it unchanged and may have another `vocab_size`."""
+
+    def __init__(self, target: Constraint, vocab_size: int) -> None:
+        self._target, self._vocab_size = target, vocab_size
+        self._tokens: list[int] = []
+
+    def forbidden(self, drafts: Sequence[int]) -> Array:
+        mask = self._target.forbidden([*self._tokens, *drafts])[: self._vocab_size]
+        return np.append(mask, np.ones(self._vocab_size - len(mask), bool))
+
+    def num_valid(self, drafts: Sequence[int]) -> int:
+        return max(0, self._target.num_valid([*self._tokens, *drafts]) - len(self._tokens))
+
+    def accept(self, token: int) -> bool:
+        self._tokens.append(token)
+        return self._target.num_valid(self._tokens) < len(self._tokens)
 
 
 class DraftModel(Drafter):
@@ -31,15 +55,12 @@ class DraftModel(Drafter):
         for request, most in room.items():
             count = min(most, _MODEL_DRAFTS, self.core.max_length - len(request.tokens))
             if count > 0:
-                params = replace(request.params, max_new_tokens=count, min_new_tokens=0, logprobs=None)
-                drafts[request] = Request(
-                    self._readable(request.tokens), params, parent=self._latest.get(request), keep=True
-                )
+                drafts[request] = self._draft(request, count)
                 self.core.scheduler.add(drafts[request])
         while self.core.scheduler.busy:
             self.core.step()
         for draft in drafts.values():
-            if error := draft.done.exception():
+            if (error := draft.done.exception()) and not isinstance(error, NoTokenAllowed):
                 self.close()
                 warnings.warn(
                     f"the draft model failed, so nxgraph goes on without it: {error!r}", stacklevel=1
@@ -52,6 +73,19 @@ class DraftModel(Drafter):
             request: list(takewhile(lambda token: token < self._vocab_size, draft.new_tokens))
             for request, draft in drafts.items()
         }
+
+    def _draft(self, request: Request, count: int) -> Request:
+        params = replace(
+            request.params,
+            max_new_tokens=count,
+            min_new_tokens=0,
+            logprobs=None,
+            prompt_logprobs=None,
+            processors=tuple(p for p in request.params.processors if not isinstance(p, UserProcessor)),
+        )
+        constraint = request.constraint and _DraftConstraint(request.constraint, self._own_vocab_size)
+        tokens, parent = self._readable(request.tokens), self._latest.get(request)
+        return Request(tokens, params, parent=parent, keep=True, constraint=constraint)
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """The tokens, with 0 for each that the draft lacks. That can only make its proposals worse."""

@@ -1,0 +1,111 @@
+"""From a user's JSON schema to one whose grammar allows only valid documents.
+
+llguidance refuses most keywords that it lacks. This refuses or tightens those that it would approximate.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nxgraph.errors import Error
+
+_OPTIONS = {
+    # A model could fill any other place for whitespace without end.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # With \u, an extra key could spell a declared one and replace its value.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_UNSUPPORTED = ("x-guidance", "dependencies", "$recursiveRef")
+_LARGEST = 2**53 - 1  # llguidance reads every number as a float.
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+
+# llguidance's own formats allow the year 0, February 29 in any year, and a leap second in any minute.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-(0[13-9]-..|1.-..|02-[01].|02-2[0-8])|(..{_FOURS}|{_FOURS}00)-02-29)"
+_FORMATS = {
+    "date": f"^{_DATE}$",
+    "time": "^..:..:[0-5]",
+    "date-time": f"^{_DATE}T..:..:[0-5]",
+    "hostname": "^.{1,253}$",
+}
+
+
+def to_text(schema: Any) -> str:
+    """The JSON text of a schema that is a dict, a pydantic class or JSON text already."""
+    if isinstance(schema, str):
+        return schema.removeprefix("\ufeff")
+    if not isinstance(schema, Mapping | bool) and not hasattr(schema, "model_json_schema"):
+        raise Error(f"json_schema must be a dict, JSON text or a pydantic class, not {schema!r:.80}")
+    try:
+        found = schema if isinstance(schema, Mapping | bool) else schema.model_json_schema()
+        return json.dumps(dict(found) if isinstance(found, Mapping) else found, ensure_ascii=False)
+    except Exception as error:  # pydantic has errors of its own.
+        raise Error(f"json_schema cannot be written as JSON: {error}") from None
+
+
+def for_llguidance(text: str) -> str:
+    """The JSON text of the schema to compile."""
+    try:
+        schema = json.loads(text)
+        if not isinstance(schema := {} if schema is True else schema, dict):
+            raise Error(f"json_schema must be a JSON object, not {text!r:.80}")
+        return json.dumps(_tightened(schema) | {"x-guidance": _OPTIONS}, allow_nan=False)
+    except RecursionError:
+        raise Error("json_schema is nested too deeply") from None
+    except Error:
+        raise
+    except ValueError as error:
+        raise Error(f"json_schema is not valid JSON: {error}") from None
+
+
+def _tightened(schema: Any) -> Any:
+    """Unknown keywords are searched too, because a `$ref` may point into one."""
+    if isinstance(schema, list):
+        return [_tightened(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    _require_supported(schema)
+    result = {}
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            result[key] = {name: _tightened(each) for name, each in value.items()}
+        elif key in _LOWER + _UPPER and isinstance(value, int | float) and abs(value) > _LARGEST:
+            result[key] = -_LARGEST if key in _LOWER else _LARGEST
+        else:
+            result[key] = value if key in _DATA else _tightened(value)
+    pattern, others = _FORMATS.get(str(schema.get("format"))), result.get("allOf", [])
+    if pattern and isinstance(others, list):
+        result["allOf"] = [*others, {"pattern": pattern}]
+    return result
+
+
+def _require_supported(schema: Mapping[str, Any]) -> None:
+    for key in _UNSUPPORTED:
+        if key in schema:
+            raise Error(f"json_schema has the keyword {key}, which is not supported")
+    if isinstance(target := schema.get("$ref"), str) and not target.startswith("#"):
+        raise Error(f"json_schema refers to {target!r:.80}: a $ref must start with # and stay in the schema")
+    least, required = schema.get("minProperties"), schema.get("required")
+    named = set(map(str, required)) if isinstance(required, list) else set()
+    if isinstance(least, int | float) and least > len(named) + 1:  # A grammar cannot keep extra keys apart.
+        raise Error("json_schema's minProperties may be at most one more than the number of required keys")
+    too_large = [
+        *(x for key in _LOWER if isinstance(x := schema.get(key), int | float) and x > _LARGEST),
+        *(x for key in _UPPER if isinstance(x := schema.get(key), int | float) and x < -_LARGEST),
+        *(x for x in _numbers([schema.get("const"), schema.get("enum")]) if abs(x) > _LARGEST),
+    ]
+    if too_large:
+        raise Error(
+            f"json_schema needs the number {too_large[0]!r:.80}, and only those below 2**53 are exact"
+        )
+
+
+def _numbers(value: Any) -> list[float]:
+    if isinstance(value, dict | list):
+        return [x for each in (value.values() if isinstance(value, dict) else value) for x in _numbers(each)]
+    return [value] if isinstance(value, int | float) else []
