@@ -4,7 +4,7 @@ from math import inf, nan, pi
 from typing import TYPE_CHECKING
 
 from nxgraph import neuron, nn
-from nxgraph.api.completion import Completion
+from nxgraph.api.completion import Completion, Delta, Timing
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import jit
 from nxgraph.api.loading import from_config, load
@@ -131,12 +131,14 @@ __all__ = [
     "BatchError",
     "Completion",
     "Config",
+    "Delta",
     "Error",
     "Forward",
     "Generation",
     "Model",
     "Report",
     "Tensor",
+    "Timing",
     "Weights",
     "abs",
     "add",

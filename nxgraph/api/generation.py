@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import queue
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Generator, Sequence
-from typing import Any, NoReturn
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from nxgraph.api.completion import Completion
+from nxgraph.api.completion import Completion, Delta
+from nxgraph.api.deltas import DeltaReader
 from nxgraph.api.output import Output
+from nxgraph.api.text.frozen_tokenizer import require_tokenizer
 from nxgraph.engine.engine import Engine
-from nxgraph.engine.request import Request
 from nxgraph.util.forking import ForkGuard
+from nxgraph.util.validation import real_number
+
+T = TypeVar("T")
+# A reader takes each piece and then None, with whether more are waiting. It returns what to yield, or None.
+Reader: TypeAlias = Callable[[str | None, bool], T | None]
 
 
 class Generation(Coroutine[Any, Any, Completion]):
@@ -23,11 +30,8 @@ class Generation(Coroutine[Any, Any, Completion]):
     While an iterator over it is kept but not read, and nobody waits for its result, it pauses.
     """
 
-    def __init__(
-        self, engine: Engine, request: Request, tokenizer: Any, stops: Sequence[str], *, streaming: bool
-    ) -> None:
-        self.request, self._engine = request, engine
-        self._output = Output(engine, request, tokenizer, stops, streaming=streaming)
+    def __init__(self, engine: Engine, output: Output) -> None:
+        self.request, self._engine, self._output = output.request, engine, output
         self._guard = ForkGuard("a request")
         self._guard.check()
 
@@ -58,32 +62,62 @@ class Generation(Coroutine[Any, Any, Completion]):
     def cancel(self) -> None:
         self._engine.cancel([self.request])
 
-    def result(self) -> Completion:
+    def result(self, timeout: float | None = None) -> Completion:
+        """Wait for the completion. After `timeout` seconds, raise TimeoutError and leave it running."""
+        timeout = None if timeout in (None, math.inf) else real_number("timeout", timeout, 0)
+        timed_out = False
         try:
             self._guard.check()
             self._output.add_waiter()
+            if timed_out := timeout is not None and not self._output.wait(timeout):
+                raise TimeoutError(f"the request has not finished after {timeout:g} seconds")
             self.request.join()
         finally:
-            self.cancel()
+            if not timed_out:
+                self.cancel()
         return self._output.completion()
 
+    def partial(self) -> Completion:
+        """What has been generated so far, also after a cancel. Its `finish_reason` is None until the end."""
+        self._guard.check()
+        return self._output.completion()
+
+    def deltas(self) -> Deltas:
+        """Iterate over this, also with `async for`, for each `Delta`. Tool calls come only in the result."""
+        return Deltas(self)
+
     def __iter__(self) -> Generator[str, None, None]:
+        return self._read(self._text)
+
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self._read_async(self._text)
+
+    def _text(self) -> Reader[str]:
+        require_tokenizer(self._output.tokenizer, "it has no text to stream")
+        return lambda piece, _: piece or None
+
+    def _deltas(self) -> Reader[Delta]:
+        return DeltaReader(self._output).take
+
+    def _read(self, make_reader: Callable[[], Reader[T]]) -> Generator[T, None, None]:
         try:
             self._guard.check()
             pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+            take = make_reader()
             self._output.listen(pieces.put)
             while True:
                 with self._output.reading():
                     piece = pieces.get()
+                if (item := take(piece, not pieces.empty())) is not None:
+                    yield item
                 if piece is None:
                     break
-                yield piece
                 self._guard.check()
             self.result()
         finally:
             self.cancel()
 
-    async def __aiter__(self) -> AsyncIterator[str]:
+    async def _read_async(self, make_reader: Callable[[], Reader[T]]) -> AsyncIterator[T]:
         def deliver(piece: str | None) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(pieces.put_nowait, piece)
@@ -92,13 +126,15 @@ class Generation(Coroutine[Any, Any, Completion]):
             self._guard.check()
             pieces: asyncio.Queue[str | None] = asyncio.Queue()
             loop = asyncio.get_running_loop()
+            take = make_reader()
             self._output.listen(deliver)
             while True:
                 with self._output.reading():
                     piece = await pieces.get()
+                if (item := take(piece, not pieces.empty())) is not None:
+                    yield item
                 if piece is None:
                     break
-                yield piece
                 self._guard.check()
             self.result()
         finally:
@@ -130,3 +166,16 @@ class Generation(Coroutine[Any, Any, Completion]):
 
     def close(self) -> None:
         self.cancel()
+
+
+class Deltas:
+    """A generation's deltas from its start, for `for` and `async for`. Leaving the loop early cancels it."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def __iter__(self) -> Generator[Delta, None, None]:
+        return self._generation._read(self._generation._deltas)
+
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self._generation._read_async(self._generation._deltas)

@@ -1,13 +1,19 @@
 """From prompts and the keywords of `generate` to generations that are ready to start."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nxgraph.api.constraints import Constraints
 from nxgraph.api.generation import Generation
+from nxgraph.api.output import Output
 from nxgraph.api.requests import RequestMaker
 from nxgraph.api.settings import Settings, for_prompts, per_prompt, stop_strings
+from nxgraph.api.text import chat_template, tools
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
+from nxgraph.api.text.message_parser import MessageParser
+from nxgraph.api.text.prompts import is_chat, to_python
+from nxgraph.api.text.response_templates import response_template
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 
@@ -34,20 +40,53 @@ class Preparer:
         vocab_size = self._engine.programs.model.vocab_size
         all_params = for_prompts(each, defaults, rooms, limit, vocab_size=vocab_size, known_lengths=known)
         prepared: list[Generation | Error] = []
-        for request, given, params in zip(requests, each, all_params, strict=True):
+        for prompt, request, given, params in zip(batch, requests, each, all_params, strict=True):
             if isinstance(request, Error):
                 prepared.append(request)
             else:
                 request.params = params
-                prepared.append(self._generation(request, given, defaults, streaming=streaming))
+                prepared.append(self._generation(prompt, request, given, defaults, streaming=streaming))
         return prepared
 
     def _generation(
-        self, request: Request, given: Mapping[str, Any], defaults: Mapping[str, Any], *, streaming: bool
+        self,
+        prompt: Any,
+        request: Request,
+        given: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        *,
+        streaming: bool,
     ) -> Generation:
         request.constraint = self._constraints.of(request, given)
         # The checkpoint's stop strings could cut a constrained text short.
         stops = () if request.constraint else stop_strings(given.get("stop"), defaults, self._tokenizer)
         if stops:
             require_tokenizer(self._tokenizer, "it cannot stop at a string")
-        return Generation(self._engine, request, self._tokenizer, stops, streaming=streaming)
+        output = Output(
+            self._engine,
+            request,
+            self._tokenizer,
+            stops,
+            streaming=streaming,
+            stop_tokens=set(to_python(given.get("stop_token_ids", ()))),
+            make_parser=self._parser_for(prompt, request, given),
+        )
+        return Generation(self._engine, output)
+
+    def _parser_for(
+        self, prompt: Any, request: Request, given: Mapping[str, Any]
+    ) -> Callable[[], MessageParser] | None:
+        """Only a chat's answer is parsed. A constrained one is all content, even after an open `<think>`."""
+        if request.constraint or not self._tokenizer or not is_chat(prompt):
+            return None
+        schemas = tools.schemas(given.get("tools"))
+        if not (template := response_template(self._tokenizer, has_tools=bool(schemas))):
+            return None
+        return functools.partial(
+            MessageParser,
+            self._tokenizer,
+            template,
+            request.known_prompt,
+            schemas,
+            is_continued=chat_template.is_answered(prompt),
+        )

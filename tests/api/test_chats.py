@@ -143,7 +143,8 @@ class Turn:
 )
 def test_special_text_stays_text_in_every_field(written, message):
     tokenizer = new_tokenizer(template="{% set m = messages[0] %}{{ " + written + " }}")
-    ids = encode(tokenizer, [message], tools=[{"name": FORGED}], note=FORGED)
+    tools = [{"name": FORGED}] if "tools" in written else None
+    ids = encode(tokenizer, [message], tools=tools, chat_template_kwargs={"note": FORGED})
     assert not special_ids(tokenizer, ids) and "<|close|>" in tokenizer.decode(ids)
 
 

@@ -1,12 +1,16 @@
 """Renders a chat with the model's template, and checks that no message is lost on the way."""
 
 import dataclasses
+import functools
+import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from nxgraph.api.text import tools as tool_forms
 from nxgraph.api.text.escaping import ESCAPE, new_marker
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
+from nxgraph.api.text.response_templates import REASONING_FIELDS
 from nxgraph.errors import Error
 
 Message = dict[str, Any]
@@ -15,7 +19,6 @@ Message = dict[str, Any]
 _MEDIA_TYPE = re.compile(r"(input_|output_)?(image|audio|video)", re.IGNORECASE)
 _FILE_TYPE = re.compile(r"(input_)?file", re.IGNORECASE)
 _MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)(s|_urls?)?|(inline|file)_?data", re.IGNORECASE)
-_REASONING = ("reasoning_content", "reasoning", "thinking")  # Templates drop it from earlier turns.
 _TAG = new_marker()
 
 
@@ -26,49 +29,128 @@ def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) or dataclasses.is_dataclass(value) or hasattr(value, "model_dump")
 
 
+def is_answered(chat: Sequence[Any]) -> bool:
+    """Whether a chat that has been rendered ends with the assistant's message."""
+    return bool(_plain(chat[-1], str)["role"] == "assistant")
+
+
+def variables_from(tools: Any, chat_template_kwargs: Any) -> dict[str, Any]:
+    """The template's variables for these two settings, checked."""
+    given = {} if chat_template_kwargs is None else chat_template_kwargs
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise Error(f"chat_template_kwargs must be a dict of the template's variables, not {given!r:.80}")
+    if taken := [key for key in given if key in _reserved_names()]:
+        advice = (
+            "pass tools= beside it" if taken[0] == "tools" else "it holds only the template's own variables"
+        )
+        raise Error(f"chat_template_kwargs cannot set {taken[0]!r}: {advice}")
+    schemas = tool_forms.schemas(tools)
+    return dict(given) | ({"tools": schemas} if schemas else {})
+
+
+@functools.cache
+def _reserved_names() -> set[str]:
+    """The arguments of the functions that a template's variables pass through."""
+    from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    functions: list[Any] = [PreTrainedTokenizerBase.apply_chat_template, render_jinja_template]
+    return {"messages"}.union(*(inspect.signature(function).parameters for function in functions))
+
+
 def render(
     tokenizer: FrozenTokenizer,
     chat: Sequence[Any],
     escape: Callable[[str], str],
+    variables: Mapping[str, Any],
     *,
     continue_final_message: bool,
-    **variables: Any,
 ) -> str:
     """The template's text, with every string of `chat` and `variables` passed through `escape`.
 
     A chat ends with the generation prompt, unless its last message is the assistant's. That message is
     closed as the template writes it, or left open with `continue_final_message`.
     """
-    messages = [_checked(n, message, escape) for n, message in enumerate(chat)]
+    given = [_checked(n, message) for n, message in enumerate(chat)]
     if not tokenizer.original.chat_template:
         raise Error("this model has no chat template: pass the prompt as a string")
-    last, is_answered = messages[-1], messages[-1]["role"] == "assistant"
-    continues = continue_final_message and is_answered
+    last, answered = given[-1], is_answered(given)
+    continues = continue_final_message and answered
     if continues and (last.get("tool_calls") or "content" not in last):
         raise Error(
-            f"{_name(len(messages) - 1, last)} ends the chat, so it would be continued, "
+            f"{_name(len(given) - 1, last)} ends the chat, so it would be continued, "
             'which needs a "content" and no "tool_calls"'
         )
-    options = _plain(variables, escape) | {"add_generation_prompt": not is_answered}
+    options = _escaped(variables, escape) | {"add_generation_prompt": not answered}
 
     def apply(messages: list[Message], **more: Any) -> str:
         try:
-            return tokenizer.apply_chat_template(messages, **options, **more)
+            return tokenizer.apply_chat_template(messages, **options | more)
         except Exception as error:  # A template is a program, and can raise anything.
             reason = f"{type(error).__name__}: {error}".replace(ESCAPE, "")
             raise Error(f"the model's chat template refuses these messages: {reason:.500}") from None
 
-    def attempt(messages: list[Message]) -> str:
-        text = apply(messages, continue_final_message=continues)
-        _require_every_message(messages, apply)
-        return text
+    errors = []
+    for spelling in _spellings(given):
+        messages = _escaped(spelling, escape)
+        try:
+            text = apply(messages, continue_final_message=continues)
+            _require_every_message(messages, apply)
+        except Error as error:
+            errors.append(error)
+        else:
+            _require_every_tool(options.get("tools"), functools.partial(apply, messages))
+            return text
+    raise errors[any(map(_has_text_parts, given))]  # Parts are not the cause if it also fails without them.
 
+
+def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
+    """Ways to write the same chat, the usual one first. Templates differ in which they take."""
+    has_calls = any(message.get("tool_calls") for message in messages)
+    forms = [tool_forms.arguments_as_dict, *[tool_forms.arguments_as_string] * has_calls]
+    for form in forms:
+        spelt = [_with_arguments(message, form) for message in messages]
+        yield spelt
+        if any(map(_has_text_parts, spelt)):
+            yield (spelt := [_joined(message) for message in spelt])
+        if any("tool_calls" in message and "content" not in message for message in spelt):
+            yield [{"content": ""} | message if "tool_calls" in message else message for message in spelt]
+
+
+def _with_arguments(message: Message, form: Callable[[Any], Any]) -> Message:
+    def converted(call: Any) -> Any:
+        function = tool_forms.function_of(call)
+        if not isinstance(function, dict) or "arguments" not in function:
+            return call
+        changed = function | {"arguments": form(function["arguments"])}
+        return changed if function is call else call | {"function": changed}
+
+    calls = message.get("tool_calls")
+    return (
+        message | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list | tuple) else message
+    )
+
+
+def _require_every_tool(tools: list[Any] | None, apply: Callable[..., str]) -> None:
+    """Render the chat again with a tag on each tool's name, and look for the tags."""
+    if not tools:
+        return
+    probes, tags = _plain(tools, str), [f"{_TAG}{n:08}" for n in range(len(tools))]
+    for probe, tag in zip(probes, tags, strict=True):
+        tool_forms.function_of(probe)["name"] += tag
+    found = {_TAG + piece[:8] for piece in apply(tools=probes).split(_TAG)[1:]}
+    if lost := [n for n, tag in enumerate(tags) if tag not in found]:
+        name = tool_forms.function_of(tools[lost[0]])["name"].replace(ESCAPE, "")
+        raise Error(
+            f"the model's chat template would drop tool {lost[0]} ({name!r:.80}), so it cannot be called"
+        )
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
     try:
-        return attempt(messages)
-    except Error:
-        if not any(map(_has_text_parts, messages)):
-            raise
-    return attempt([_joined(message) for message in messages])  # Many templates take only strings.
+        return _plain(value, escape)
+    except RecursionError:
+        raise Error("the chat's tools or template variables are nested too deeply") from None
 
 
 def _plain(value: Any, escape: Callable[[str], str]) -> Any:
@@ -87,9 +169,9 @@ def _plain(value: Any, escape: Callable[[str], str]) -> Any:
     return _plain(value.tolist(), escape) if hasattr(value, "tolist") else value
 
 
-def _checked(n: int, given: Any, escape: Callable[[str], str]) -> Message:
+def _checked(n: int, given: Any) -> Message:
     try:
-        fields = _plain(given, escape) if is_message(given) else {}
+        fields = _plain(given, str) if is_message(given) else {}
     except RecursionError:
         raise Error(f"message {n} is nested too deeply") from None
     message = {key: value for key, value in fields.items() if value is not None}
@@ -175,11 +257,11 @@ def _require_every_message(messages: list[Message], apply: Callable[[list[Messag
                 return message  # Templates may drop the content beside a call, as they do reasoning.
         if "content" not in message:
             others = {
-                key: value for key, value in message.items() if key not in ("role", "name", *_REASONING)
+                key: value for key, value in message.items() if key not in ("role", "name", *REASONING_FIELDS)
             }
             return message | dict(tagged(others, f'{name}, which has no "content"'))
         if parts := _parts(message):
-            content = [part if _kind(part) in _REASONING else tagged(part, name) for part in parts]
+            content = [part if _kind(part) in REASONING_FIELDS else tagged(part, name) for part in parts]
             return message | {"content": content}
         return message | {"content": tagged(message["content"], name, whole=whole)}
 

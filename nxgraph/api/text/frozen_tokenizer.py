@@ -53,13 +53,17 @@ class FrozenTokenizer:
             self.backend = self._copy._tokenizer = with_added_tokens(shared, added.values())
             self._special_ids = {n for n, token in added.items() if token.special}
             self.control_tokens = {added[n].content for n in self._special_ids}
+        self._special_tokens = sorted(filter(str.strip, self.control_tokens), key=len, reverse=True)
         self.control_tokens.update(getattr(original, "chat_control_tokens", None) or ())
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._copy.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
+    def chat_template(self, *, has_tools: bool) -> str:
+        return str(self.original.get_chat_template(tools=[] if has_tools else None))
+
     def apply_chat_template(self, messages: Sequence[Any], **options: Any) -> str:
-        template = self.original.get_chat_template(tools=options.get("tools"))
+        template = self.chat_template(has_tools="tools" in options)
         options = self._variables | options | {"chat_template": template, "tokenize": False}
         return str(self._copy.apply_chat_template(messages, **options))
 
@@ -76,6 +80,11 @@ class FrozenTokenizer:
             pieces = filter(None, map(self.backend.id_to_token, tokens))
             return str(self.backend.decoder.decode(_replace_invalid_bytes(pieces)))
         return text
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches the tokens that decoding skips."""
+        return re.compile("|".join(map(re.escape, self._special_tokens)) or "(?!)")
 
     @cached_property
     def _has_byte_fallback(self) -> bool:

@@ -1,5 +1,6 @@
 """The one path from a prompt to token ids."""
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -44,13 +45,62 @@ def _are_plain_ints(values: Sequence[Any]) -> bool:
     return set(map(type, values)) == {int}
 
 
+def is_chat(prompt: Any) -> bool:
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return chat_template.is_message(prompt[0]) or chat_template.is_message(prompt[-1])
+
+
+def _float_rank(value: Any) -> int:
+    """The number of axes of a float array or tensor, or 0 for any other value."""
+    return getattr(value, "ndim", 0) if "float" in str(getattr(value, "dtype", "")) else 0
+
+
+def is_embeddings(prompt: Any) -> bool:
+    """Whether it is a float array or tensor of shape `[tokens, hidden]`."""
+    return _float_rank(prompt) == 2
+
+
+def _is_encoding(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _unpadded(encoding: Mapping[str, Any]) -> Any:
+    """The ids in a tokenizer's output, for one prompt or a batch, without those that its mask hides."""
+
+    def kept(ids: Any, mask: Any) -> Any:
+        ids, mask = to_python(ids), to_python(mask)
+        if mask is None:
+            return ids
+        if not (isinstance(ids, list | tuple) and isinstance(mask, list | tuple) and len(ids) == len(mask)):
+            raise Error("the prompt's attention_mask does not have the shape of its input_ids")
+        if ids and isinstance(to_python(ids[0]), list | tuple):
+            return list(map(kept, ids, mask))
+        return list(itertools.compress(ids, mask))
+
+    if media := [key for key in encoding if str(key).startswith(("pixel_values", "input_features"))]:
+        raise Error(f"nxgraph runs text models, and the prompt has {media[0]}")
+    return kept(encoding["input_ids"], encoding.get("attention_mask"))
+
+
+def _one_prompt(prompt: Any) -> Any:
+    """A prompt in plain Python. Embeddings stay an array, and a tokenizer's batch of one is its only row."""
+    if not _is_encoding(prompt):
+        return prompt if _float_rank(prompt) > 1 else to_python(prompt)
+    ids = _unpadded(prompt)
+    is_wrapped = isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list)
+    return ids[0] if is_wrapped else ids
+
+
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether they came as a batch. Every item counts, since any may be a bad prompt."""
-    prompts = to_python(prompts)
+    if rank := _float_rank(prompts):
+        return (list(prompts), True) if rank == 3 else ([prompts], False)
+    prompts = _unpadded(prompts) if _is_encoding(prompts) else to_python(prompts)
     if not isinstance(prompts, list | tuple) or not prompts or _are_plain_ints(prompts):
         return [prompts], False
-    items = list(map(to_python, prompts))
-    if any(isinstance(item, list | tuple) for item in items):
+    items = list(map(_one_prompt, prompts))
+    if any(isinstance(item, list | tuple) or is_embeddings(item) for item in items):
         is_batch = True
     elif any(isinstance(item, str) for item in items):
         is_batch = not (isinstance(items[0], Mapping) and "role" in items[0])
@@ -77,8 +127,11 @@ class PromptEncoder:
         chat_template_kwargs: Any = None,
     ) -> list[int]:
         """The keywords apply to a chat."""
-        variables = dict(chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
-        prompt = to_python(prompt)
+        variables = chat_template.variables_from(tools, chat_template_kwargs)
+        prompt = _one_prompt(prompt)
+        if variables and not is_chat(prompt):
+            setting = "tools" if "tools" in variables else "chat_template_kwargs"
+            raise Error(f"{setting} go into the chat template, so the prompt must be a list of chat messages")
         if not isinstance(prompt, str | list | tuple):
             raise Error(
                 f"a prompt is a string, a list of token ids or a list of chat messages, not {prompt!r:.80}"
@@ -87,12 +140,17 @@ class PromptEncoder:
             raise Error("the prompt is empty")
         if isinstance(prompt, str):
             return self._checked_ids(self._encode_string(prompt))
-        if not chat_template.is_message(prompt[0]) and not chat_template.is_message(prompt[-1]):
+        if not is_chat(prompt):
             return self._checked_ids(prompt)
-        variables["continue_final_message"] = continue_final_message
 
         def render(escape: Callable[[str], str]) -> str:
-            return chat_template.render(self._required_tokenizer(), prompt, escape, **variables)
+            return chat_template.render(
+                self._required_tokenizer(),
+                prompt,
+                escape,
+                variables,
+                continue_final_message=continue_final_message,
+            )
 
         escaper, risky = self._escaper, list[str]()
 
