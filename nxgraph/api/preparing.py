@@ -88,5 +88,6 @@ class Preparer:
             template,
             request.known_prompt,
             schemas,
+            eos=request.params.eos,
             is_continued=chat_template.is_answered(prompt),
         )

@@ -54,7 +54,9 @@ def answer(model, reply, prompt=CHAT, **settings):
     settings = {"max_new_tokens": len(ids), "tools": TOOLS if prompt is CHAT else None} | settings
     results, deltas = [], []
     for streaming in (False, True):
-        (generation,) = model._preparer.prepare([prompt], settings, model.generation_config, streaming=streaming)
+        (generation,) = model._preparer.prepare(
+            [prompt], settings, model.generation_config, streaming=streaming
+        )
         request, reader = generation.request, iter(generation.deltas())
         for token in ids:
             request.accept(token, None)
@@ -122,7 +124,20 @@ def test_a_malformed_call_becomes_content(model, body):
     assert result.message == message(f"Try {bad} done", "Hm", [PARSED])
 
 
-PARTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "<", "{", "\n", " ", "é", "Z", "<|open|>"]
+PARTS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    CALL,
+    "<",
+    "{",
+    "\n",
+    " ",
+    "é",
+    "Z",
+    "<|open|>",
+]
 
 
 def test_no_text_is_lost_in_any_order_of_delimiters(model):
@@ -137,7 +152,9 @@ def test_no_text_is_lost_in_any_order_of_delimiters(model):
 def test_the_prompt_may_open_the_reasoning(model):
     opening = {"chat_template_kwargs": {"opening": "<think>\n"}}
     assert answer(model, "Hm.</think>\nYes", **opening).message == message("Yes", "Hm.")
-    model.tokenizer.chat_template = PLAIN + "{# </think> #}{{ opening }}"  # Its turns start in an unknown way.
+    model.tokenizer.chat_template = (
+        PLAIN + "{# </think> #}{{ opening }}"
+    )  # Its turns start in an unknown way.
     assert answer(model, "Hm.</think>\nYes", tools=None, **opening).message == message("Yes", "Hm.")
     assert answer(model, "Yes", tools=None).message == message("Yes")
 
@@ -164,7 +181,10 @@ def test_a_continued_message_holds_what_is_new(model, start, reply, expected):
             "</think> <tool_call> <parameter=",
             "<think>Hm</think>Ok<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
         ),
-        ("<|channel>thought <|tool_call>", "<|channel>thought\nHm<channel|>Ok<|tool_call>call:add{a:1}<tool_call|>"),
+        (
+            "<|channel>thought <|tool_call>",
+            "<|channel>thought\nHm<channel|>Ok<|tool_call>call:add{a:1}<tool_call|>",
+        ),
         ("</think> [TOOL_CALLS]", '<think>Hm</think>Ok[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]'),
         (
             "<|channel|>analysis <|channel|>commentary <|channel|>final",
@@ -194,7 +214,7 @@ def test_a_tokenizers_own_template_gives_transformers_message(model):
     }
     tokenizer = model.tokenizer
     tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    ids = tokenizer.encode(f'<|open|>Hm<|close|>Ok[INST]{json.dumps(PARSED["function"])}[/INST]{END}')[1:]
+    ids = tokenizer.encode(f"<|open|>Hm<|close|>Ok[INST]{json.dumps(PARSED['function'])}[/INST]{END}")[1:]
     theirs = tokenizer.parse_response(ids, prefix=model.encode(CHAT))
     assert answer(model, ids).message == message(theirs["content"], theirs["thinking"], theirs["tool_calls"])
     spelt = [tokenizer.convert_tokens_to_ids(character) for character in "<|open|>a"]

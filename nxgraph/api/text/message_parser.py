@@ -43,9 +43,10 @@ class MessageParser:
         prompt: Sequence[int],
         tools: list[Any],
         *,
+        eos: Sequence[int],
         is_continued: bool,
     ) -> None:
-        self._tokenizer, self._template, self._tools = tokenizer, template, tools
+        self._tokenizer, self._template, self._tools, self._eos = tokenizer, template, tools, eos
         self.content, self.reasoning = _Text(), _Text()
         self._others: dict[str, Any] = {}  # The tool calls, and any other field of the template.
         self._num_characters = self._num_specials = 0
@@ -62,7 +63,9 @@ class MessageParser:
             if offset > len(text):
                 break
             self._read_text(text[self._num_characters : offset])
-            self._feed(self._tokenizer.decode([token]))
+            spelling, closer = self._tokenizer.decode([token]), self._closer()
+            if token not in self._eos or (closer and closer.search(spelling)):  # Else it would spoil a call.
+                self._feed(spelling)
             self._num_specials, self._recent = self._num_specials + 1, ""
         self._read_text(text[self._num_characters :])
 
@@ -152,7 +155,7 @@ class MessageParser:
         """Make content of the field that failed, and parse what follows it afresh."""
         failed, rest = segment, ""
         if self._field not in (None, *TEXT_FIELDS):
-            closer = self._template.fields[self._field].close_re
+            closer = self._closer()
             end = match.end() if closer and (match := closer.search(self._raw, 1)) else len(self._raw)
             failed, rest = self._raw[:end], self._raw[end:]
         self.content.add(self._visible(failed))
@@ -160,6 +163,9 @@ class MessageParser:
         if rest:
             self._ended = False
             self._feed(rest)
+
+    def _closer(self) -> Any:
+        return self._field and self._template.fields[self._field].close_re
 
     def _text_of(self, field: str | None) -> _Text:
         return self.reasoning if field in REASONING_FIELDS else self.content

@@ -22,6 +22,7 @@ _TURN_STARTS = [
     "<|turn>model\n",
     "<tool_response|>",
 ]
+_CALL = {"type": "function", "function": "{content}"}
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _CHANNEL = r"(?:<\|start\|>assistant)?<\|channel\|>"
 
@@ -53,7 +54,7 @@ _CALLS: dict[str, dict[str, Any]] = {
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
         "transform": _NAMED_CALL,
     },
-    "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "transform": _CALL},
     "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json"},
 }
 _CONTENT: dict[str, dict[str, Any]] = {
