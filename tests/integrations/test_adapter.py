@@ -12,6 +12,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
+from lm_eval.models.utils import resolve_max_length
 
 import nxgraph as nx
 from nxgraph.integrations.transformers.stepping import PagedCache
@@ -429,6 +430,14 @@ def test_beams_past_a_sliding_window(tmp_path):
     with nx.load(tmp_path) as model:
         ours, theirs = both(model.as_transformers(), reference, num_beams=3, max_new_tokens=30)
         assert ours.equal(theirs) and held(model) == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "mamba2", "gemma3"])
+def test_the_config_has_the_length_that_the_model_was_loaded_with(saved, family):
+    with nx.load(saved(family)[0], max_length=40) as model:
+        before = model.config.to_dict()
+        assert resolve_max_length(model.as_transformers().config) == 40
+        assert model.config.to_dict() == before
 
 
 def test_transformers_tables_are_left_alone(adapter):

@@ -59,6 +59,7 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
     def __init__(self, source: LoadedModel) -> None:
         config = copy.deepcopy(source.config)
         config._attn_implementation, config.vocab_size = "eager", source.vocab_size
+        _set_context_length(config, source.max_length)
         super().__init__(config)
         self.source, self.name_or_path = source, source.name
         self.generation_config = _generation_config(source.generation_config)
@@ -212,6 +213,14 @@ class NxgraphForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-u
         return (
             GenerateDecoderOnlyOutput(sequences, cache=cache) if config.return_dict_in_generate else sequences
         )
+
+
+def _set_context_length(config: Any, length: int) -> None:
+    """Tools such as lm-evaluation-harness truncate their inputs to the length that they read here."""
+    text_config = getattr(config, "text_config", None) or config
+    text_config.max_position_embeddings = length
+    if hasattr(text_config, "n_positions"):  # They read this name first.
+        text_config.n_positions = length
 
 
 def _generation_config(written: Mapping[str, Any]) -> GenerationConfig:
