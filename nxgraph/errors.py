@@ -9,6 +9,12 @@ class Error(Exception):
 
     location: tuple[str, int] | None = None  # the file and line at fault, for a mistake in traced code
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the whole traceback."""
+        from nxgraph.display.tracebacks import render
+
+        return render(self)
+
 
 class BatchError(Error):
     """A prompt of a batch failed while running. `results` holds each prompt's result, or its error."""

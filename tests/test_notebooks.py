@@ -13,7 +13,9 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 def executed(notebook, folder):
     from nbclient import NotebookClient
 
-    return NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+    return NotebookClient(
+        notebook, timeout=600, coalesce_streams=True, resources={"metadata": {"path": folder}}
+    ).execute()
 
 
 @each_notebook
@@ -40,34 +42,37 @@ def test_runs_without_a_warning(path, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     # A display that fails does not stop its cell.
     assert [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"] == []
-    assert not any("<progress" in o.get("data", {}).get("text/html", "") for o in outputs)
 
 
 @pytest.mark.notebooks
-def test_a_bar_from_another_thread_shows_in_its_own_cell_and_vanishes(tmp_path):
-    from nbclient import NotebookClient
+def test_bars_break_no_text_and_leave_no_empty_output(tmp_path):
     from nbformat.v4 import new_code_cell, new_notebook
 
-    define = (
-        "import threading\n"
-        "from nxgraph.util.progress import progress_bar\n"
-        "def work():\n"
-        "    with progress_bar('<b>Compiling</b>', 3, 'program') as bar:\n"
-        "        bar.update()\n"
-        "        bar.refresh()"
-    )
-    run = "thread = threading.Thread(target=work); thread.start(); thread.join()"
-    shown = []
+    define = """
+import threading
+from nxgraph.util import progress, progress_bars
 
-    class Watching(NotebookClient):
-        def process_message(self, message, cell, index):
-            if message["msg_type"] in ("display_data", "update_display_data"):
-                shown.append((index, message["content"]["data"].get("text/html")))
-            return super().process_message(message, cell, index)
+def work(total=3):
+    with progress.progress_bar("<b>Working</b>", total, "step") as bar:
+        for _ in range(total):
+            bar.refresh()
+            bar.update()
 
-    notebook = Watching(
-        new_notebook(cells=[new_code_cell(define), new_code_cell(run)]), timeout=600
-    ).execute()
-    assert {index for index, _ in shown} == {1}
-    assert shown[-2][1].startswith('<progress value="1" max="3"></progress> &lt;b&gt;Compiling')
-    assert [output.data for output in notebook.cells[1].outputs] == [{}]
+def on_a_thread():
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+"""
+    cells = [
+        define,
+        "work()",
+        "progress_bars._QUIET_SECONDS = 0  # From here on, all work counts as slow.",
+        "print('one', end=' ', flush=True); on_a_thread(); print('line')",
+        "work(); work(5)",
+        "work(4)",
+    ]
+    notebook = executed(new_notebook(cells=[new_code_cell(cell) for cell in cells]), tmp_path)
+    _, quick, _, [streamed], [twice], [again] = (cell.outputs for cell in notebook.cells)
+    assert (quick, streamed.text) == ([], "one line\n")
+    assert twice.data["text/html"].startswith('<progress value="5" max="5"></progress> &lt;b&gt;Working')
+    assert again.data["text/plain"].startswith("<b>Working</b> 4/4 [")

@@ -1,30 +1,63 @@
 """Runs a list of requests to their end and gathers the results."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import BatchError, Error
-from nxgraph.util.progress import progress_bar
+from nxgraph.util.progress import ipython, progress_bar
 
 R = TypeVar("R")
 
 
-def run_all(engine: Engine, requests: Sequence[Request], wait: Callable[[int], R]) -> list[R | Error]:
-    """Each request's result, which `wait(index)` gives, or its error."""
-    outcomes: list[R | Error] = []
-    with (
-        engine.running(requests),
-        progress_bar("Generating", len(requests), "prompt", delay=2, show=len(requests) > 1) as bar,
-    ):
-        for index in range(len(requests)):
+def run_all(
+    engine: Engine,
+    requests: Sequence[Request | Error],
+    wait: Callable[[int], R],
+    container: Callable[[list[Any]], list[Any]] = list,
+) -> list[R | Error]:
+    """Each request's result, which `wait(index)` gives, or its error, in a `container`.
+
+    An error among `requests` keeps its place. If a batch is interrupted, the `KeyboardInterrupt` has the
+    outcomes so far as `results`, with None for each unfinished request.
+    """
+    outcomes = container([item if isinstance(item, Error) else None for item in requests])
+    valid = {index: item for index, item in enumerate(requests) if isinstance(item, Request)}
+
+    def gather(index: int) -> None:
+        try:
+            outcomes[index] = wait(index)
+        except Error as error:
+            outcomes[index] = error
+
+    with progress_bar("Generating", len(valid), "prompt", delay=2, show=len(valid) > 1) as bar:
+        for request in valid.values():
+            request.done.add_done_callback(lambda _: bar.update())
+        with engine.running(list(valid.values())):
+            remaining = iter(valid)
             try:
-                outcomes.append(wait(index))
-            except Error as error:
-                outcomes.append(error)
-            bar.update()
+                for index in remaining:
+                    gather(index)
+            except KeyboardInterrupt as interrupt:
+                if len(requests) > 1:
+                    interrupt.results = outcomes  # type: ignore[attr-defined]
+                    for index in [index for index in remaining if valid[index].ended]:
+                        gather(index)
+                    interrupt.add_note(_how_to_recover(outcomes))
+                raise
     return outcomes
+
+
+def _how_to_recover(outcomes: Sequence[object]) -> str:
+    where = (
+        "run: import sys; results = sys.last_value.results" if ipython() else "read this exception's .results"
+    )
+    finished = sum(outcome is not None for outcome in outcomes)
+    return (
+        f"{finished} of {len(outcomes)} prompts had finished. "
+        f"For their results, with None for the others, {where}"
+    )
 
 
 def require_success(outcomes: Sequence[R | Error]) -> list[R]:

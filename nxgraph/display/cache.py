@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from nxgraph.display.markup import BLUE, GREEN, GREY, card, counted, legend, svg, tag
+from nxgraph.display.markup import BLUE, GREEN, GREY, card, counted, faded, legend, svg, tag
 from nxgraph.engine.cache.manager import Usage
 from nxgraph.util.arithmetic import ceil_div
 
 MOST_CELLS, _COLUMNS, _PITCH = 256, 64, 11
-_FREE = GREY + "40"
+_FREE = faded(GREY, 0.25)
 
 
 def html(pools: Sequence[Usage]) -> str:
@@ -20,9 +20,14 @@ def _pool(usage: Usage) -> Markup:
     free, per_cell = usage.capacity - usage.held - usage.idle, max(1, ceil_div(usage.capacity, MOST_CELLS))
     held, idle, cells = (ceil_div(pages, per_cell) for pages in (usage.held, usage.idle, usage.capacity))
     colours = ([BLUE] * held + [GREEN] * idle + [_FREE] * cells)[:cells]
+    corners = [f"M{n % _COLUMNS * _PITCH} {n // _COLUMNS * _PITCH}h9v9h-9z" for n in range(cells)]
     squares = (
-        tag("rect", x=n % _COLUMNS * _PITCH, y=n // _COLUMNS * _PITCH, width=9, height=9, rx=2, fill=colour)
-        for n, colour in enumerate(colours)
+        tag(
+            "path",
+            d="".join(at for at, own in zip(corners, colours, strict=True) if own == colour),
+            fill=colour,
+        )
+        for colour in (BLUE, GREEN, _FREE)
     )
     layers = "Full attention" if usage.window is None else f"Window of {usage.window:,} tokens"
     layers, unit = ("Recurrent state", "slot") if usage.is_recurrent else (layers, "page")

@@ -6,7 +6,19 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from nxgraph.api.completion import Completion
-from nxgraph.display.markup import BLUE, ORANGE, card, code, counted, legend, note, shortened, tag
+from nxgraph.display.markup import (
+    BLUE,
+    ORANGE,
+    card,
+    code,
+    counted,
+    faded,
+    legend,
+    note,
+    passage,
+    shortened,
+    tag,
+)
 
 MOST_TOKENS, _MOST_LETTERS, _MOST_ALTERNATIVES = 2000, 50_000, 5
 
@@ -17,14 +29,14 @@ def html(completion: Completion) -> str:
     summary = f"{counted(len(tokens), 'token')}, {ending}"
     if not logprobs:
         text = completion.text or " ".join(map(str, tokens))
-        return card("Completion", summary, tag("div", shortened(text, _MOST_LETTERS), class_="nx-text"))
+        return card("Completion", summary, passage(shortened(text, _MOST_LETTERS)))
     spans = [_span(completion, group, text) for group, text in _token_groups(completion)]
     scale = legend((_colour(p), f"{p:.0%}") for p in (1, 0.75, 0.5, 0.25, 0.01))
     rest = len(tokens) - MOST_TOKENS
     return card(
         "Completion",
         f"{summary}, mean log-probability {sum(logprobs) / len(logprobs):.2f}",
-        tag("div", *spans, class_="nx-text"),
+        passage(*spans),
         note(f"{rest:,} more are in ", code(".tokens"), ".") if rest > 0 else "",
         scale,
         note("The model's probability for each token. Point at one to see it and the alternatives."),
@@ -51,10 +63,10 @@ def _span(completion: Completion, group: range, text: str) -> Markup:
         for token, logprob in list(alternatives.items())[:_MOST_ALTERNATIVES]
         if token != completion.tokens[group.start]
     ]
-    return tag("span", text, title="\n".join(lines), style=f"background:{_colour(probability)}")
+    return tag("span", text, title="\n".join(lines), style=f"background-color:{_colour(probability)}")
 
 
 def _colour(probability: float) -> str:
     """Likely tokens are blue and unlikely ones orange, which colour-blind readers can tell apart."""
     strength = min(1.0, abs(2 * probability - 1))
-    return f"{BLUE if probability >= 0.5 else ORANGE}{round(20 + 110 * strength):02x}"
+    return faded(BLUE if probability >= 0.5 else ORANGE, 0.08 + 0.43 * strength)

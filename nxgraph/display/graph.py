@@ -7,7 +7,22 @@ from markupsafe import Markup
 from nxgraph.display import source
 from nxgraph.display.costs import COLLECTIVES
 from nxgraph.display.layout import Layout, Slot, arrange
-from nxgraph.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, legend, note, shortened, svg, tag
+from nxgraph.display.markup import (
+    BLUE,
+    GREEN,
+    GREY,
+    MONOSPACE,
+    ORANGE,
+    PURPLE,
+    Hint,
+    faded,
+    legend,
+    note,
+    scrolling,
+    shortened,
+    svg,
+    tag,
+)
 from nxgraph.graph.node import Node, Spec, ordered
 from nxgraph.graph.recipes import Derived, Shard, Source, Stored
 
@@ -26,17 +41,19 @@ def picture(outputs: Sequence[Node]) -> Markup:
     widths = [max(map(len, _labels(node))) * _LETTER + 14 for node in nodes]
     layout = arrange([[numbers[operand] for operand in operands[node]] for node in nodes], widths)
     edges = "".join(_edge(layout, *link) for link in layout.links)
-    boxes = (
-        _box(node, layout.centres[n, row], row * _PITCH + 1, widths[n])
+    frames = [
+        Hint(layout.centres[n, row] - widths[n] / 2, row * _PITCH + 1, widths[n], _HEIGHT, _origin(node))
         for n, (node, row) in enumerate(zip(nodes, layout.rows, strict=True))
-    )
+    ]
+    boxes = tag("g", *map(_box, nodes, frames), font_family=MONOSPACE, text_anchor="middle", fill="#1a1a1a")
     lines = tag("path", d=edges, fill="none", stroke=GREY, stroke_width=1.2)
-    drawing = svg(layout.width, max(layout.rows) * _PITCH + _HEIGHT + 2, "The graph", lines, *boxes)
+    height = max(layout.rows) * _PITCH + _HEIGHT + 2
+    drawing = svg(layout.width, height, "The graph", lines, boxes, hints=frames)
     used = {_colour(node) for node in nodes}
     cut = f"The first {len(nodes)} of {len(operands):,} operations. " if len(nodes) < len(operands) else ""
     return (
         legend((colour, kind) for colour, kind in _KINDS.items() if colour in used)
-        + tag("div", drawing, class_="nx-scroll nx-code")
+        + scrolling(drawing)
         + note(cut, "Constants, broadcasts and reshapes are left out. Point at a box for its source line.")
     )
 
@@ -79,15 +96,19 @@ def _colour(node: Node) -> str:
     return ORANGE if node.op in COLLECTIVES else {"input": GREEN, "weight": PURPLE}.get(node.op, GREY)
 
 
-def _box(node: Node, centre: float, top: int, width: float) -> Markup:
-    (name, type), colour, middle = _labels(node), _colour(node), {"x": centre, "text_anchor": "middle"}
-    frame = {"x": centre - width / 2, "y": top, "width": width, "height": _HEIGHT, "rx": 5}
-    return tag(
-        "g",
-        tag("title", source.quoted(node.location) if node.location else name),
-        tag("rect", fill=colour + "30", stroke=colour, **frame),
-        tag("text", name, y=top + 13, font_weight="bold", **middle),
-        tag("text", type, y=top + 26, opacity=0.8, **middle),
+def _origin(node: Node) -> str:
+    return source.quoted(node.location) if node.location else _labels(node)[0]
+
+
+def _box(node: Node, frame: Hint) -> Markup:
+    """The box is pale on any page, so that its dark text can be read."""
+    (name, type), colour, centre = _labels(node), _colour(node), frame.left + frame.width / 2
+    place = {"x": frame.left, "y": frame.top, "width": frame.width, "height": frame.height, "rx": 5}
+    return (
+        tag("rect", fill="#fff", **place)
+        + tag("rect", fill=faded(colour, 0.25), stroke=colour, **place)
+        + tag("text", name, x=centre, y=frame.top + 13, font_weight="bold")
+        + tag("text", type, x=centre, y=frame.top + 26)
     )
 
 

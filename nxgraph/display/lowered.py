@@ -9,7 +9,19 @@ from markupsafe import Markup
 from nxgraph.backends.pjrt import hlo_text
 from nxgraph.display import graph, source
 from nxgraph.display.costs import cost
-from nxgraph.display.markup import BLUE, card, code, counted, folded, note, shortened, table, tag
+from nxgraph.display.markup import (
+    BLUE,
+    card,
+    code,
+    counted,
+    faded,
+    folded,
+    note,
+    scrolling,
+    shortened,
+    table,
+    tag,
+)
 from nxgraph.graph.node import Spec, total_bytes
 from nxgraph.graph.recipes import weights_of
 from nxgraph.hlo import Module
@@ -31,7 +43,7 @@ def html(module: Module) -> str:
         code(module.name),
         f"on each of {module.tp} devices" if module.tp > 1 else "on one device",
         code(signature),
-        table(["Matrix products", "Inputs", "Weights", "Outputs", "Collectives"], [figures]),
+        table(["Matrix products", "Inputs", "Weights", "Outputs", "Collectives"], [figures], 0),
         folded("Graph", graph.picture(module.graph), open=True),
         _listing(module),
     )
@@ -51,13 +63,13 @@ def _listing(module: Module) -> Markup:
         location = module.locations.get(int(id[1])) if id else None
         if location != last:
             heading = source.quoted(location) if location else "(no source line)"
-            lines.append(tag("div", heading, style=f"background:{BLUE}26;margin-top:4px"))
+            lines.append(tag("div", heading, style=f"background-color:{faded(BLUE, 0.15)};margin-top:4px"))
         lines.append(tag("div", shortened(_CLUTTER.sub("", instruction), 200)))
         last = location
     rest = len(instructions) - MOST_INSTRUCTIONS
     return folded(
         f"HLO, {counted(len(instructions), 'instruction')}, by source line",
-        tag("div", *lines, class_="nx-scroll nx-code", style="white-space:pre"),
+        scrolling(*lines),
         note(f"{rest:,} more are in ", code(".text()"), ".") if rest > 0 else "",
         open=len(instructions) <= 30,
     )

@@ -47,7 +47,7 @@ def html(model: Model) -> str:
     return card(
         model.name,
         " · ".join(state + ["closed"] * model.engine.closed),
-        table(list(facts), [list(facts.values())]),
+        table(list(facts), [list(facts.values())], 0),
         table(columns, [*rows, _row(head, 1, "", "", name="LM head, per sampled token")]),
         note(
             f"{cut}Figures are for one device and a full bucket. ",

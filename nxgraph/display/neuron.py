@@ -10,10 +10,8 @@ from nxgraph.neuron.program_costs import TITLE, ProgramCost, cost_table
 
 
 def html(subject: str, facts: Mapping[str, str], costs: Sequence[ProgramCost]) -> str:
-    rows = [
-        (name, tag("div", value, style="white-space:normal;text-align:left")) for name, value in facts.items()
-    ]
-    return card("Estimate, not a measurement", subject, table([], rows), estimates(costs) if costs else "")
+    summary = table([], facts.items(), 2)
+    return card("Estimate, not a measurement", subject, summary, estimates(costs) if costs else "")
 
 
 def estimates(costs: Sequence[ProgramCost]) -> Markup:

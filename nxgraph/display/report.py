@@ -6,7 +6,21 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from nxgraph.checks.report import Comparison, Report
-from nxgraph.display.markup import BLUE, GREEN, GREY, RED, card, code, legend, note, shortened, svg, tag
+from nxgraph.display.markup import (
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    Hint,
+    card,
+    code,
+    faded,
+    legend,
+    note,
+    shortened,
+    svg,
+    tag,
+)
 from nxgraph.util.arithmetic import ceil_div
 
 MOST_POINTS = 200
@@ -19,7 +33,7 @@ def html(report: Report) -> str:
     errors = [value for part in report.sections.values() for c in part for value in (c.error, c.tolerance)]
     exponents = [_exponent(error) for error in errors] or [0]
     decades = range(math.floor(min(exponents)), math.floor(max(exponents)) + 2)
-    keys = [(BLUE, "relative error"), (RED, "out of tolerance"), (GREY + "40", "within tolerance")]
+    keys = [(BLUE, "relative error"), (RED, "out of tolerance"), (faded(GREY, 0.25), "within tolerance")]
     return card(
         report.model,
         _HEADLINES[report.verdict],
@@ -67,22 +81,23 @@ def _plot(comparisons: Sequence[Comparison], decades: range) -> Markup:
         return bottom - _HEIGHT * (_exponent(error) - decades[0]) / (len(decades) - 1)
 
     steps = "".join(f"V{y(c.tolerance):.1f}H{x(n + 0.5):.1f}" for n, c in enumerate(points))
-    shapes = [tag("path", d=f"M{_LEFT} {bottom}{steps}V{bottom}Z", fill=GREY + "30")]
+    shapes = [tag("path", d=f"M{_LEFT} {bottom}{steps}V{bottom}Z", fill=faded(GREY, 0.2))]
     for decade in [d for d in decades if 10.0**d <= _CEILING][:: 1 + len(decades) // 8]:
         at = y(10.0**decade)
         shapes += [
-            tag("path", d=f"M{_LEFT} {at:.1f}h{_WIDTH}", stroke=GREY + "40"),
+            tag("path", d=f"M{_LEFT} {at:.1f}h{_WIDTH}", stroke=faded(GREY, 0.25)),
             tag("text", f"1e{decade}" if decade else "1", x=_LEFT - 6, y=at + 4, text_anchor="end"),
         ]
     line = " ".join(f"{x(n):.1f},{y(c.error):.1f}" for n, c in enumerate(points))
     shapes.append(tag("polyline", points=line, fill="none", stroke=GREY))
+    hints = []
     for n, c in enumerate(points):
-        hint = tag("title", f"{c.name}: {_figures(c)}")
-        shapes.append(tag("circle", hint, cx=x(n), cy=y(c.error), r=3.5, fill=BLUE if c.ok else RED))
+        shapes.append(tag("circle", cx=x(n), cy=y(c.error), r=3.5, fill=BLUE if c.ok else RED))
+        hints.append(Hint(x(n - 0.5), _TOP, pitch, _HEIGHT, f"{c.name}: {_figures(c)}"))
     for n in sorted({round(k * (len(points) - 1) / (_LABELS - 1)) for k in range(_LABELS)}):
         label = points[n].name if len(points[n].name) <= 20 else "…" + points[n].name[-19:]
         shapes += [
             tag("path", d=f"M{x(n):.1f} {bottom}v4", stroke=GREY),
             tag("text", label, x=x(n), y=bottom + 16, text_anchor="middle"),
         ]
-    return svg(_LEFT + _WIDTH + 60, bottom + 22, "Error by layer", *shapes)
+    return svg(_LEFT + _WIDTH + 60, bottom + 22, "Error by layer", *shapes, hints=hints)

@@ -4,14 +4,14 @@ import itertools
 
 from markupsafe import Markup
 
-from nxgraph.display.markup import BLUE, GREY, ORANGE, card, code, note, svg, tag
+from nxgraph.display.markup import BLUE, GREY, ORANGE, card, code, faded, note, svg, table, tag
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.sharding import PADDING
 from nxgraph.graph.tensor import Tensor
 from nxgraph.util.units import format_bytes
 
-_WIDTH, _ROW, _MARGIN = 320, 20, 66
+_WIDTH, _HEIGHT = 320, 16
 _MOST_DEVICES, _MOST_RUNS, _NAMED_RUNS = 16, 48, 4
 
 
@@ -54,19 +54,14 @@ def _named(runs: list[range], padding: int) -> str:
 
 
 def _bars(rows: list[tuple[list[range], str]], length: int, tp: int, colour: str) -> Markup:
-    shapes, scale = [], _WIDTH / max(length, 1)
-    for rank, (runs, label) in enumerate(rows):
-        bar = {"y": rank * _ROW + 2, "height": _ROW - 4}
-        if len(runs) > _MOST_RUNS:  # too fine to tell apart
-            runs = [range(runs[0].start, runs[-1].stop)]
-        shapes += [
-            tag("text", f"device {rank}", x=0, y=rank * _ROW + 14),
-            tag("rect", x=_MARGIN, width=_WIDTH, fill=GREY + "30", **bar),
-            *(
-                tag("rect", x=_MARGIN + r.start * scale, width=len(r) * scale, fill=colour, **bar)
-                for r in runs
-            ),
-            tag("text", label, x=_MARGIN + _WIDTH + 10, y=rank * _ROW + 14),
-        ]
-    picture = svg(_MARGIN + _WIDTH + 380, len(rows) * _ROW, "What each device holds", *shapes)
-    return picture + (note(f"and {tp - len(rows)} more devices") if tp > len(rows) else "")
+    cells = [(f"device {rank}", _bar(runs, length, colour), label) for rank, (runs, label) in enumerate(rows)]
+    return table([], cells, 3) + (note(f"and {tp - len(rows)} more devices") if tp > len(rows) else "")
+
+
+def _bar(runs: list[range], length: int, colour: str) -> Markup:
+    scale = _WIDTH / max(length, 1)
+    if len(runs) > _MOST_RUNS:  # too fine to tell apart
+        runs = [range(runs[0].start, runs[-1].stop)]
+    whole = tag("rect", width=_WIDTH, height=_HEIGHT, fill=faded(GREY, 0.2))
+    held = (tag("rect", x=r.start * scale, width=len(r) * scale, height=_HEIGHT, fill=colour) for r in runs)
+    return svg(_WIDTH, _HEIGHT, "The part that this device holds", whole, *held)

@@ -7,11 +7,12 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 from nxgraph.errors import Error
 from nxgraph.graph.node import Body, Location, Lookup, Node, Spec
+from nxgraph.util.progress import ipython
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,8 +43,12 @@ class Trace:
         self._token = _current.set(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         _current.reset(self._token)
+        if traceback and ipython():
+            from nxgraph.display.tracebacks import hide_callers
+
+            hide_callers(traceback)
 
 
 def set_eager_runner(runner: EagerRunner) -> None:
@@ -72,12 +77,17 @@ def emit(op: str, operands: tuple[Node, ...], type: Spec | list[Spec], **attrs: 
     return Node(op, operands, type, attrs, trace.location if trace else None)
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the user's code. The built-in models count as that."""
+    file = frame.f_code.co_filename
+    return not file.startswith(_PACKAGE) or file.startswith(_MODELS)
+
+
 def _users_line() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE) or file.startswith(_MODELS):
-            return file, frame.f_lineno
+        if is_users(frame):
+            return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
 

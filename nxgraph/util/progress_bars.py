@@ -1,4 +1,4 @@
-"""tqdm's bars, drawn so that they leave no trace and need no widgets. Use them through `progress_bar`."""
+"""tqdm's bars, drawn so that they break no text and need no widgets. Use them through `progress_bar`."""
 
 import html
 import sys
@@ -7,6 +7,8 @@ import weakref
 from typing import Any, ClassVar
 
 from tqdm import tqdm
+
+_QUIET_SECONDS = 2
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
@@ -24,6 +26,8 @@ class TerminalBar(Bar):
     """Drawn after the cursor, which stays put: a carriage return would wipe out streamed text."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.disable:  # Another thread has just closed it.
+            return
         text = f" {self}" if msg is None else msg
         # Save the cursor, stop wrapping, write, clear the rest of the line, and undo the first two.
         sys.stderr.write(f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8")
@@ -31,26 +35,41 @@ class TerminalBar(Bar):
 
 
 class NotebookBar(Bar):
-    """One output of the running cell, which any thread may update. It ends up empty."""
+    """A line of a cell's output. Jupyter cannot remove an output, so the line stays, with its final count.
 
-    _output: Any = None
+    Quick work therefore shows nothing, and all the bars of one cell take turns on one line.
+    """
+
+    _line: ClassVar[tuple[int, Any]] = (-1, None)  # the latest cell that showed a bar, and its display handle
+
+    def __init__(self, cell: int, **options: Any) -> None:
+        self._cell, self._shown = cell, False
+        super().__init__(**options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        is_done = self.disable or self.n == self.total
+        if self._shown or (not is_done and self.format_dict["elapsed"] >= _QUIET_SECONDS):
+            self._draw()
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.disable:
+                self.disable = True
+                self._instances.discard(self)
+                self.display()
+
+    def _draw(self) -> None:
         from IPython.display import DisplayHandle
 
-        content = {}
-        if msg is None:
-            # With no value, a bar shows that work goes on, which is all there is to say of a single step.
-            position = f' value="{self.n}" max="{self.total}"' if (self.total or 0) > 1 else ""
-            fields = dict(self.format_dict)
-            fields["bar_format"] = fields["bar_format"].replace("{bar:20}", "")
-            label = self.format_meter(**fields)
-            content = {
-                "text/html": f"<progress{position}></progress> {html.escape(label)}",
-                "text/plain": label,
-            }
-        if self._output:
-            self._output.update(content, raw=True)
+        # With no value, a bar only shows that work goes on.
+        is_counting = self.disable or (self.total or 0) > 1
+        position = f' value="{self.n}" max="{self.total or self.n}"' if is_counting else ""
+        label = str(self)
+        content = {"text/html": f"<progress{position}></progress> {html.escape(label)}", "text/plain": label}
+        cell, handle = NotebookBar._line
+        if cell == self._cell:
+            handle.update(content, raw=True)
         else:
-            self._output = DisplayHandle()  # type: ignore[no-untyped-call]
-            self._output.display(content, raw=True)
+            NotebookBar._line = self._cell, (handle := DisplayHandle())  # type: ignore[no-untyped-call]
+            handle.display(content, raw=True)
+        self._shown = True

@@ -1,14 +1,17 @@
 """What objects show in a notebook."""
 
+import base64
 import itertools
 import math
 import re
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import nxgraph as nx
+from nxgraph.api.completions import Completions
 from nxgraph.api.text.detokenizer import token_texts
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 from nxgraph.checks.report import Comparison, Report
@@ -28,11 +31,14 @@ CONFIG = dict(
     eos_token_id=None,
 )
 MARKUP = "\"'><img src=x>&lt;"
-TAGS = "b circle details div g path polyline rect span style summary svg table td text th title tr"
+# JupyterLab keeps these in a notebook that is not trusted.
+TAGS = "b details div img span summary table tbody td th thead tr"
+ATTRIBUTES = "alt class height open src style title width"
+SHAPES = "circle g path polyline rect svg text"
 
 
 class Page(HTMLParser):
-    """Parses an object's HTML, and insists that it is balanced, small and made of our own few tags."""
+    """Parses an object's HTML and its images, and insists that it is balanced, small and plain."""
 
     def __init__(self, shown):
         super().__init__()
@@ -44,17 +50,30 @@ class Page(HTMLParser):
         self.text = "".join(self.pieces)
 
     def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
         assert tag in TAGS.split()
-        assert not [name for name, _ in attributes if name.startswith(("on", "src", "href"))]
-        self.elements.append((tag, dict(attributes)))
-        self._open.append(tag)
+        assert set(attributes) <= set(ATTRIBUTES.split())
+        assert not re.search(r"#\w{8}", attributes.get("style", ""))
+        self.elements.append((tag, attributes))
+        if tag == "img":
+            self.read_image(attributes["src"])
+        else:
+            self._open.append(tag)
+
+    def read_image(self, source):
+        kind, data = source.split(",")
+        assert kind == "data:image/svg+xml;base64"
+        for shape in ElementTree.fromstring(base64.b64decode(data)).iter():
+            tag = shape.tag.removeprefix("{http://www.w3.org/2000/svg}")
+            assert tag in SHAPES.split()
+            self.elements.append((tag, shape.attrib))
+            self.pieces += [shape.text] * bool(shape.text)
 
     def handle_endtag(self, tag):
         assert self._open.pop() == tag
 
     def handle_data(self, data):
-        if self._open[-1] != "style":
-            self.pieces.append(data)
+        self.pieces.append(data)
 
     def all(self, tag, attribute):
         return [found[attribute] for name, found in self.elements if name == tag and attribute in found]
@@ -118,6 +137,7 @@ def test_lowered_has_costs_a_graph_and_source_lines():
     (tanh,) = [n for n, piece in enumerate(page.pieces) if "] tanh(" in piece]
     headings = [piece for piece in page.pieces[:tanh] if piece.startswith("test_display.py")]
     assert headings[-1] == f"test_display.py:{line + 2}  return nx.tanh(y)"
+    assert headings[-1] in page.all("div", "title")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +201,7 @@ def test_completion_is_coloured_by_probability():
     page = Page(completion("ab", [1, 0.01]))
     assert [title.splitlines()[0] for title in page.all("span", "title")] == ["100.0%  'a'", "1.0%  'b'"]
     sure, surprising = [a["style"] for tag, a in page.elements if tag == "span" and "title" in a]
-    assert sure[:-2] != surprising[:-2]
+    assert sure.rpartition(",")[0] != surprising.rpartition(",")[0]
 
 
 def test_tokens_that_share_a_character_are_shown_together():
@@ -201,13 +221,35 @@ def test_completion_without_a_tokenizer_shows_ids(model):
         assert " ".join(map(str, done.tokens)) in Page(done).text
 
 
+def test_a_batch_is_a_table():
+    page = Page(Completions([completion("a\nb", [0.5]), nx.Error("too long"), None, completion("c")]))
+    assert page.text.startswith("4 completions 4 tokens, 1 failed, 1 unfinished")
+    assert page.pieces[7:] == [
+        *("0", "a\nb", "3", "length", "-0.69"),
+        *("1", "too long", "error"),
+        *("2", "unfinished"),
+        *("3", "c", "1", "length"),
+    ]
+    assert Page(Completions()).text == "0 completions 0 tokens"
+
+
+def test_a_long_batch_shows_both_ends():
+    page = Page(Completions(completion(f"text {n} " + "a" * 1000) for n in range(1000)))
+    assert [int(n) for n in re.findall(r"text (\d+)", page.text)] == [*range(15), *range(995, 1000)]
+    assert "980 more" in page.pieces
+
+
+def test_a_picture_with_control_characters_is_still_an_image():
+    assert "a\ufffd\ufffd" in Page(Report("odd", [Comparison("a\x00\uffff", 0, 1)] * 2, [], [], 1)).pieces
+
+
 def test_cache_shows_its_pages(model):
     assert "Full attention" in Page(model.cache_usage()).text
     page = Page(CacheUsage([Usage(32, 16, held=3, idle=2, capacity=10)]))
-    assert [len(list(run)) for _, run in itertools.groupby(page.all("rect", "fill"))] == [3, 2, 5]
+    assert [squares.count("M") for squares in page.all("path", "d")] == [3, 2, 5]
     assert re.search("Window of 32 tokens.*3 held.*2 idle.*5 free", page.text)
     huge = Page(CacheUsage([Usage(None, 16, held=1, idle=1, capacity=2**22)]))
-    assert len(set(huge.all("rect", "fill"))) == 3
+    assert [squares.count("M") for squares in huge.all("path", "d")] == [1, 1, 254]
 
 
 def test_report_plots_each_layer():
@@ -222,7 +264,8 @@ def test_report_plots_each_layer():
 
 def test_a_long_report_keeps_its_one_failure():
     layers = [Comparison(str(n), 1 if n == 1234 else 0, 1e-5) for n in range(10_000)]
-    assert "1234: error 1.0e+00" in Page(Report("deep", layers, [], [], 1)).text
+    hints = Page(Report("deep", layers, [], [], 1)).all("div", "title")
+    assert "1234: error 1.0e+00 and tolerance 1.0e-05" in hints
 
 
 def test_text_stays_text(model, monkeypatch):
@@ -234,7 +277,8 @@ def test_text_stays_text(model, monkeypatch):
     monkeypatch.setattr(model, "name", MARKUP)
     report = Report(MARKUP, [Comparison(MARKUP, 1, 0)] * 2, [], [], 1, [MARKUP])
     with nx.from_config({"model_type": "odd-names"}) as named:
-        for shown in (model, report, completion(MARKUP), completion(MARKUP, [0.5]), named.lower()):
+        batches = Completions([completion(MARKUP)]), Completions([nx.Error(MARKUP)])
+        for shown in (model, report, completion(MARKUP), completion(MARKUP, [0.5]), named.lower(), *batches):
             assert MARKUP in Page(shown).text
 
 
