@@ -3,11 +3,12 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from nxgraph.api import grammars
 from nxgraph.api.completion import Completion
 from nxgraph.api.generation import Generation
 from nxgraph.api.model import Model
@@ -17,11 +18,13 @@ from nxgraph.errors import Error
 from nxgraph.util.progress import progress_bar
 
 _BATCHES_AHEAD = 8  # so that the batch stays full while one long result holds up the writing
+# A result holds only what another run would repeat. Timing and cached counts would differ after a resume.
+BASIC_KEYS = ("text", "tokens", "finish_reason", "logprobs", "top_logprobs")
+KEYS = (*BASIC_KEYS, "prompt_tokens", "message", "prompt_logprobs", "prompt_top_logprobs")
 
 
-def as_json(completion: Completion) -> dict[str, Any]:
-    names = ("text", "tokens", "finish_reason", "logprobs", "top_logprobs")
-    return {name: value for name in names if (value := getattr(completion, name)) is not None}
+def as_json(completion: Completion, keys: Sequence[str] = KEYS) -> dict[str, Any]:
+    return {name: value for name in keys if (value := getattr(completion, name)) is not None}
 
 
 def to_json(record: Mapping[str, Any]) -> str:
@@ -30,9 +33,9 @@ def to_json(record: Mapping[str, Any]) -> str:
     return json.dumps(finite, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def result_of(outcome: Generation | Error) -> dict[str, Any]:
+def result_of(outcome: Generation | Error, keys: Sequence[str] = KEYS) -> dict[str, Any]:
     try:
-        return {"error": str(outcome)} if isinstance(outcome, Error) else as_json(outcome.result())
+        return {"error": str(outcome)} if isinstance(outcome, Error) else as_json(outcome.result(), keys)
     except Error as error:
         return {"error": str(error)}
 
@@ -59,6 +62,7 @@ class Job:
     model: Model
     settings: Mapping[str, Any]
     to_prompt: Callable[[Any], Any]
+    keys: Sequence[str] = KEYS
 
     def start(self, index: int, number: int, line: str) -> tuple[dict[str, Any], Generation | Error]:
         """`index` counts prompts, and `number` counts lines, blank ones too."""
@@ -69,20 +73,23 @@ class Job:
             prompt, line_settings = prompt_files.prompt_and_settings(fields)
             # Each prompt has its own stream, so that a repeated one gives another sample.
             seed = {"seed": nth_seed(self.settings["seed"], index)} if "seed" in self.settings else {}
-            return record, self.model.submit(
-                self.to_prompt(prompt), **{**self.settings, **seed, **line_settings}
-            )
+            return record, self.model.submit(self.to_prompt(prompt), **self._overridden(seed | line_settings))
         except Error as error:
             return record, error
 
     def is_repeatable(self, line: str) -> bool:
         """Whether the line's outcome is the same each time, as it is unless it samples with no seed."""
         try:
-            settings = {**self.settings, **prompt_files.prompt_and_settings(prompt_files.parse_line(line))[1]}
+            settings = self._overridden(prompt_files.prompt_and_settings(prompt_files.parse_line(line))[1])
             (params,) = for_prompts(per_prompt(Settings, settings, 1), self.model.generation_config, [0])
         except Error:
             return True
         return "seed" in settings or not params.temperature
+
+    def _overridden(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A line's constraint replaces the command's, whatever their kinds."""
+        replaced = grammars.SETTINGS if given.keys() & grammars.SETTINGS else ()
+        return {name: value for name, value in self.settings.items() if name not in replaced} | given
 
 
 def run(job: Job, lines: Iterable[tuple[int, str]], output: TextIO, tally: Tally) -> None:
@@ -92,7 +99,7 @@ def run(job: Job, lines: Iterable[tuple[int, str]], output: TextIO, tally: Tally
 
     def write(record: dict[str, Any], outcome: Generation | Error) -> None:
         try:
-            record |= result_of(outcome)
+            record |= result_of(outcome, job.keys)
             if not abandoned.is_set():
                 output.write(to_json(record) + "\n")
                 output.flush()

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
+from nxgraph.cli.terminal import printable
 from nxgraph.errors import Error
 
 
 def print_line(message: object, *_: Any, **__: Any) -> None:
     """Print a message on standard error. It also serves as `warnings.showwarning`."""
-    click.echo(f"nxgraph: {' '.join(str(message).split())}", err=True)
+    click.echo(f"nxgraph: {printable(' '.join(str(message).split()))}", err=True)
 
 
 class _Failure(click.ClickException):

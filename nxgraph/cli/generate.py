@@ -8,20 +8,19 @@ import itertools
 import os
 import stat
 import sys
-import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import IO, Any, TextIO
 
 import click
 
-from nxgraph.api.loading import load
 from nxgraph.api.model import Model
-from nxgraph.api.settings import check as check_settings
-from nxgraph.checkpoint.generation_config import require_supported
 from nxgraph.cli import batch, prompt_files
-from nxgraph.cli.options import SETTINGS, JsonObject, load_options, settings_options
+from nxgraph.cli.loading import loaded, take_settings
+from nxgraph.cli.options import encoding_option, generation_config_option, load_options, settings_options
 from nxgraph.cli.resume import Finished
 from nxgraph.cli.startup import skip_torch
+from nxgraph.cli.terminal import printable
 from nxgraph.errors import Error
 
 
@@ -33,10 +32,10 @@ from nxgraph.errors import Error
 @click.option("--prompts", metavar="FILE", help="A JSON Lines file with a prompt and settings per line.")
 @click.option("--chat", is_flag=True, help="Send text as a user's message, through the chat template.")
 @click.option("--system", help="A system message to put first. Implies --chat.")
-@click.option("--encoding", help="The input file's encoding, if it is not Unicode.")
+@encoding_option
 @click.option("--output", metavar="FILE", help="Write to this new file instead of standard output.")
 @click.option("--resume", is_flag=True, help="Keep the results in --output, and run the rest of --prompts.")
-@click.option("--override-generation-config", type=JsonObject(), help="Replace the checkpoint's values.")
+@generation_config_option
 @click.option("--json", "as_json", is_flag=True, help="Print one prompt's result as JSON.")
 @settings_options
 @load_options
@@ -62,45 +61,34 @@ def generate(
         raise click.UsageError("--resume needs --prompts and --output")
     skip_torch()
     # Loading can take minutes, so whatever can be refused without the model is refused first.
-    settings = {name: options.pop(name) for name in SETTINGS if name in options}
-    check_settings(settings)
-    _check_adapter(settings.get("adapter"), options.get("adapters", {}), is_one_prompt=prompts is None)
+    settings = take_settings(options, is_one_prompt=prompts is None)
     if output is not None and os.path.lexists(output) and not resume:
         advice = "remove it" if prompts is None else "continue it with --resume, remove it"
         raise Error(f"{output} exists already: {advice}, or choose another --output")
     to_prompt = (
         functools.partial(_as_chat, system=system) if chat or system is not None else lambda plain: plain
     )
-
-    @contextlib.contextmanager
-    def loaded() -> Iterator[Model]:
-        with load(source, **options) as model:
-            model.generation_config |= override_generation_config or {}
-            require_supported(model.generation_config, samples=True)  # or every line would fail alike
-            yield model
-
+    load = functools.partial(loaded, source, options, override_generation_config)
     if prompts is not None:
-        return _run_file(prompts, encoding, output, resume, loaded, settings, to_prompt)
+        return _run_file(prompts, encoding, output, resume, load, settings, to_prompt)
 
     if prompt_file is not None:
         prompt = prompt_files.read_text(prompt_file, encoding)
     model_prompt = to_prompt(prompt if messages is None else prompt_files.read_messages(messages, encoding))
-    with loaded() as model:
+    if isinstance(model_prompt, str) and (settings.get("tools") or settings.get("chat_template_kwargs")):
+        raise click.UsageError("--tools and --chat-template-kwargs need --chat or --messages")
+    with load() as model:
         generation = model.submit(model_prompt, **settings)
         with _opened_output(output) as results:
-            if as_json or "logprobs" in settings:
-                results.write(batch.to_json(batch.as_json(generation.result())))
+            if as_json or settings.keys() & {"logprobs", "prompt_logprobs", "tools"}:
+                completion = generation.result()
+                timing = {"cached_tokens": completion.cached_tokens, "timing": asdict(completion.timing)}
+                results.write(batch.to_json(batch.as_json(completion) | timing))
             else:
+                shown = printable if results.isatty() else str
                 for piece in generation:
-                    print(piece, end="", file=results, flush=True)
+                    print(shown(piece), end="", file=results, flush=True)
             print(file=results, flush=True)
-
-
-def _check_adapter(chosen: str | None, adapters: dict[str, str], *, is_one_prompt: bool) -> None:
-    if chosen is not None and chosen not in adapters:
-        raise click.UsageError(f"--use-adapter {chosen} needs --adapter {chosen}=SOURCE")
-    if chosen is None and adapters and is_one_prompt:
-        warnings.warn("the base model answers, as no --use-adapter NAME chooses an adapter", stacklevel=1)
 
 
 def _run_file(
@@ -108,7 +96,7 @@ def _run_file(
     encoding: str | None,
     output: str | None,
     resume: bool,
-    loaded: Callable[[], contextlib.AbstractContextManager[Model]],
+    load: Callable[[], contextlib.AbstractContextManager[Model]],
     settings: dict[str, Any],
     to_prompt: Callable[[Any], Any],
 ) -> None:
@@ -125,13 +113,13 @@ def _run_file(
                 raise Error(f"cannot resume {existing}, which is not a regular file")
             _lock(written := stack.enter_context(open(existing, "r+b")))
             finished = Finished(written, lines)
-            job = batch.Job(stack.enter_context(loaded()), settings, to_prompt)
+            job = batch.Job(stack.enter_context(load()), settings, to_prompt, finished.keys)
             finished.require_same_job(job)
             finished.prepare_to_append()
             results: TextIO = stack.enter_context(io.TextIOWrapper(written, "utf-8"))
             lines, tally = itertools.chain(finished.unfinished, lines), finished.tally
         else:
-            job = batch.Job(stack.enter_context(loaded()), settings, to_prompt)
+            job = batch.Job(stack.enter_context(load()), settings, to_prompt)
             results, tally = stack.enter_context(_opened_output(output)), batch.Tally()
         batch.run(job, lines, results, tally)
     if tally.failed:

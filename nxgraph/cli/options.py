@@ -14,6 +14,9 @@ import click
 
 from nxgraph.api.options import LoadOptions
 from nxgraph.api.settings import Settings
+from nxgraph.api.text import tools
+from nxgraph.cli import prompt_files
+from nxgraph.errors import Error
 from nxgraph.util import keywords
 
 Command: TypeAlias = Callable[..., Any]
@@ -36,13 +39,43 @@ class JsonObject(click.ParamType):  # type: ignore[type-arg]
         self.fail(f"{value!r:.80} is not a JSON object", param, ctx)
 
 
-def _named_adapters(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
-    adapters: dict[str, str] = {}
-    for name, equals, source in (each.partition("=") for each in given):
-        if not equals or name in adapters:
-            raise click.BadParameter(f"{name} is given twice" if equals else f"{name} is not NAME=SOURCE")
-        adapters[name] = source
-    return adapters or None
+def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    """The dict that a repeated KEY=VALUE option spells."""
+    pairs: dict[str, str] = {}
+    for key, equals, value in (each.partition("=") for each in given):
+        if not equals or key in pairs:
+            raise click.BadParameter(f"{key} is given twice" if equals else f"{key} is not {option.metavar}")
+        pairs[key] = value
+    return pairs or None
+
+
+def _biases(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    pairs = _pairs(context, option, given)
+    return pairs and {key: click.FLOAT.convert(value, option, context) for key, value in pairs.items()}
+
+
+def _file(read: Callable[[str, str | None], Any]) -> dict[str, Any]:
+    """The arguments of an option whose value is `read(path, encoding)`."""
+
+    def callback(context: click.Context, option: click.Parameter, path: str | None) -> Any:
+        return None if path is None else read(path, context.params.get("encoding"))
+
+    return dict(metavar="FILE", callback=callback)
+
+
+def _read_schema(given: str, encoding: str | None) -> Any:
+    def checked(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            raise Error("a JSON schema is one JSON object")
+        return schema
+
+    if given.lstrip().startswith("{"):
+        return given
+    return prompt_files.read_json(given, encoding, checked)
+
+
+def _read_tools(path: str, encoding: str | None) -> Any:
+    return prompt_files.read_json(path, encoding, tools.schemas)
 
 
 def run_users_code(name: str) -> dict[str, Any]:
@@ -65,6 +98,14 @@ import_option = click.option(
     help="Run a Python file, or import a module, that registers an architecture. May be repeated.",
 )
 
+# It is eager, so that the options that read files know it.
+encoding_option = click.option(
+    "--encoding", is_eager=True, help="The input's encoding, if it is not Unicode."
+)
+generation_config_option = click.option(
+    "--override-generation-config", type=JsonObject(), help="Replace the checkpoint's values."
+)
+
 # What a flag needs beyond its keyword's type and help text.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "buckets": dict(type=Numbers()),
@@ -73,7 +114,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         flag="adapter",
         multiple=True,
         metavar="NAME=SOURCE",
-        callback=_named_adapters,
+        callback=_pairs,
         help="Load a LoRA adapter for prompts to choose. May be repeated.",
     ),
     "adapter": dict(flag="use-adapter", metavar="NAME", help="The --adapter of prompts that name none."),
@@ -81,6 +122,28 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "compiled": dict(metavar="FOLDER"),
     "logprobs": dict(metavar="N", help="Print JSON with log-probabilities and the top N alternatives."),
     "stop": dict(multiple=True, help="End the text at this string. May be repeated."),
+    "prompt_logprobs": dict(metavar="N", help="Print JSON with the same for the prompt's tokens."),
+    "stop_token_ids": dict(
+        flag="stop-token-id",
+        type=int,
+        multiple=True,
+        metavar="ID",
+        help="End at this token. May be repeated.",
+    ),
+    "logit_bias": dict(
+        type=str,
+        multiple=True,
+        metavar="ID=BIAS",
+        callback=_biases,
+        help="Add to a token's logit, or ban it with -inf. May be repeated.",
+    ),
+    "tools": _file(_read_tools)
+    | dict(help="A JSON list of the functions that the model may call. Prints JSON."),
+    "chat_template_kwargs": dict(type=JsonObject()),
+    "json_schema": _file(_read_schema)
+    | dict(metavar="FILE|JSON", help="The text is JSON that is valid under this schema."),
+    "choices": dict(flag="choice", multiple=True, help="The text is one of these strings. May be repeated."),
+    "grammar": _file(prompt_files.read_text),
 }
 
 
@@ -93,7 +156,8 @@ def _flags(declaration: type) -> dict[str, dict[str, Any]]:
     return flags
 
 
-LOAD, SETTINGS = _flags(LoadOptions), _flags(Settings)
+LOAD = _flags(LoadOptions)
+SETTINGS = {name: flag for name, flag in _flags(Settings).items() if name not in prompt_files.PYTHON_ONLY}
 
 
 def _options(table: dict[str, dict[str, Any]], names: tuple[str, ...], command: Command) -> Command:
@@ -120,5 +184,8 @@ def some_load_options(*names: str) -> Callable[[Command], Command]:
 load_options = some_load_options(*LOAD)
 
 
-def settings_options(command: Command) -> Command:
-    return _options(SETTINGS, tuple(SETTINGS), command)
+def some_settings_options(*names: str) -> Callable[[Command], Command]:
+    return lambda command: _options(SETTINGS, names, command)
+
+
+settings_options = some_settings_options(*SETTINGS)

@@ -4,13 +4,14 @@ import codecs
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 from nxgraph.api.settings import check as check_settings
 from nxgraph.api.text.prompts import split_batch
 from nxgraph.errors import Error
 
+PYTHON_ONLY = ("steer", "patch", "taps", "logits_processor")  # These settings take or give arrays.
 _ENCODING_ADVICE = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 # Python's own "surrogateescape" gives up on a bad unit of UTF-16 or UTF-32.
 _AS_SURROGATE = "nxgraph-surrogate"
@@ -29,7 +30,7 @@ def opened(path: str, encoding: str | None) -> Iterator[TextIO]:
         yield text
 
 
-def _decoded(text: str) -> str:
+def decoded(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -46,9 +47,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _parse(text: str) -> Any:
+def parse_json(text: str) -> Any:
     try:
-        return json.loads(_decoded(text), object_pairs_hook=_unique)
+        return json.loads(decoded(text), object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
         raise Error(f"not JSON: {error.msg} ({line}column {error.colno})") from None
@@ -68,18 +69,23 @@ def read_text(path: str, encoding: str | None) -> str:
         lines = list(_lines(file))
     for number, line in lines:
         try:
-            _decoded(line)
+            decoded(line)
         except Error as error:
             raise Error(f"{path}, line {number}: {error}") from None
-    return _decoded("".join(line for _, line in lines)).removesuffix("\n")
+    return decoded("".join(line for _, line in lines)).removesuffix("\n")
+
+
+def read_json(path: str, encoding: str | None, check: Callable[[Any], Any]) -> Any:
+    """What `check` makes of the file's value. Its errors name the file too."""
+    text = read_text(path, encoding)
+    try:
+        return check(parse_json(text))
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
 
 
 def read_messages(path: str, encoding: str | None) -> list[Any]:
-    text = read_text(path, encoding)
-    try:
-        return _messages(_parse(text))
-    except Error as error:
-        raise Error(f"{path}: {error}") from None
+    return list(read_json(path, encoding, _messages))
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -97,8 +103,8 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 def parse_line(line: str) -> dict[str, Any]:
     # For plain text or a line of indented JSON, the parser's own message would explain nothing.
-    text = _decoded(line).lstrip()
-    value = _parse(text) if text.startswith(("{", "[")) and len(text) > 1 else None
+    text = decoded(line).lstrip()
+    value = parse_json(text) if text.startswith(("{", "[")) and len(text) > 1 else None
     if not isinstance(value, dict):
         raise Error('each line is one JSON object, as in {"prompt": "Hello"}')
     return value
@@ -110,6 +116,8 @@ def prompt_and_settings(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if ("prompt" in settings) == ("messages" in settings):
         raise Error('each line has either a "prompt" or "messages"')
     prompt = settings.pop("prompt") if "prompt" in settings else _messages(settings.pop("messages"))
+    if refused := [name for name in PYTHON_ONLY if name in settings]:
+        raise Error(f"{refused[0]} works with arrays, so it is a setting of the Python library only")
     if split_batch(prompt)[1]:
         raise Error("this prompt is a list of prompts: give each a line of its own")
     # A table with gaps in a column of whole numbers exports 12 as 12.0.

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, TypeAlias
 
 from nxgraph.cli import batch, prompt_files
@@ -22,6 +22,7 @@ class Finished:
         # Each adapter's results are compared apart, as only one of them may have changed.
         self._latest: dict[str, deque[_Result]] = defaultdict(lambda: deque(maxlen=_REPEATED_RESULTS))
         self.tally = batch.Tally()
+        self.keys: Sequence[str] = batch.KEYS  # A file that release 0.1 began goes on in its form.
         self.unfinished: list[tuple[int, str]] = []  # the input line whose result is half written
         for written in file:
             if (following := next(lines, None)) is None:
@@ -30,6 +31,7 @@ class Finished:
             label, record = _label(number, line), _parse(written)
             if record and _start(label) == _start(record):
                 if "tokens" in record:
+                    self.keys = batch.KEYS if "prompt_tokens" in record else batch.BASIC_KEYS
                     latest = self._latest[str(label.get("adapter"))]
                     latest.append((self.tally.written, number, line, record["tokens"]))
                 self.tally.add(record)

@@ -67,7 +67,9 @@ def is_one_line(errors, cause):
 
 def test_every_option_of_the_library_is_there():
     assert LOAD.keys() == inspect.signature(nx.load).parameters.keys() - {"source"}
-    assert SETTINGS.keys() == inspect.signature(nx.Model.submit).parameters.keys() - {"self", "prompt"}
+    assert {*SETTINGS, *prompt_files.PYTHON_ONLY, "self", "prompt"} == set(
+        inspect.signature(nx.Model.submit).parameters
+    )
 
 
 def test_a_prompt_with_settings(run, folder, model):

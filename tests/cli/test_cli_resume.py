@@ -3,14 +3,13 @@
 import contextlib
 import fcntl
 import json
-import sys
 from pathlib import Path
 
 import pytest
 
 import nxgraph as nx
 from nxgraph import cli
-from nxgraph.cli import batch, prompt_files
+from nxgraph.cli import batch, loading, prompt_files
 
 V0_1 = Path(__file__).parents[1] / "released/v0_1"
 LINES = [json.dumps({"id": "é", "prompt": [n, 1]}) if n % 2 else f'{{"prompt": [{n}]}}' for n in range(12)]
@@ -28,7 +27,7 @@ def job(model, tmp_path, monkeypatch, capfd):
     """Runs a job whose output starts as `before`. Returns the exit code, the output and the message."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(model, "generation_config", dict(model.generation_config))
-    monkeypatch.setattr(sys.modules["nxgraph.cli.generate"], "load", lambda _: contextlib.nullcontext(model))
+    monkeypatch.setattr(loading, "load", lambda _: contextlib.nullcontext(model))
 
     def job(lines, *options, before=None):
         Path("in").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
@@ -58,8 +57,9 @@ def test_a_job_cut_at_any_byte_ends_as_the_whole_one(job):
 
 def test_an_output_of_release_0_1_resumes(job):
     lines, results = ((V0_1 / name).read_bytes() for name in ("prompts.jsonl", "results.jsonl"))
-    for cut in (20, 150, len(results) - 20, len(results)):
+    for cut in (150, len(results) - 20, len(results)):
         assert job(lines, "--seed=1", before=results[:cut])[:2] == (1, results)
+    assert job(lines, "--seed=1", before=results[:20]) == job(lines, "--seed=1")  # No result is whole yet.
 
 
 def test_finished_samples_are_kept_and_not_computed_again(job, model, monkeypatch):

@@ -18,6 +18,7 @@ _TURN_STARTS = [
     "<\uff5cAssistant\uff5c>",
     "<|assistant|>",
     "<|start_header_id|>assistant<|end_header_id|>",
+    "<|start_of_role|>assistant<|end_of_role|>",
     "<|start|>assistant",
     "<|turn>model\n",
     "<tool_response|>",
