@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from nxgraph.api.loading import load
 from nxgraph.cli.errors import print_line
+from nxgraph.cli.loading import loaded
 from nxgraph.cli.options import JsonObject, load_options
 from nxgraph.cli.startup import skip_torch
 from nxgraph.errors import Error
@@ -72,8 +72,7 @@ def serve(
         )
     with _listen(host, port, limits.client_timeout) as listener:
         skip_torch()
-        with load(source, **options) as model:
-            model.generation_config |= override_generation_config or {}
+        with loaded(source, options, override_generation_config) as model:
             app = create_app(
                 model,
                 name=name,

@@ -13,8 +13,8 @@ from nxgraph.api.text.frozen_tokenizer import require_tokenizer
 from nxgraph.checkpoint.generation_config import require_supported
 from nxgraph.integrations.server import body
 from nxgraph.integrations.server.access import Access
-from nxgraph.integrations.server.chat import ChatFields, ChatJob
-from nxgraph.integrations.server.completions import CompletionFields, CompletionJob
+from nxgraph.integrations.server.chat import ChatJob
+from nxgraph.integrations.server.completions import CompletionJob
 from nxgraph.integrations.server.errors import ApiError, ErrorMiddleware, routing_error
 from nxgraph.integrations.server.job import Json
 from nxgraph.integrations.server.limits import Limits
@@ -61,13 +61,11 @@ def create_app(
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        fields = body.parse(ChatFields, sent := await body.read(request, service.limits))
-        return Reply(service, ChatJob(fields, fields.settings(request.state.caller), model), len(sent))
+        return Reply(service, ChatJob, await body.read(request, service.limits), request.state.caller)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        fields = body.parse(CompletionFields, sent := await body.read(request, service.limits))
-        return Reply(service, CompletionJob(fields, fields.settings(request.state.caller), model), len(sent))
+        return Reply(service, CompletionJob, await body.read(request, service.limits), request.state.caller)
 
     @guarded.get("/metrics")
     def metrics() -> Response:

@@ -19,7 +19,6 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
-_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _SAME_NAME = (
     *("temperature", "top_p", "top_k", "min_p", "stop", "stop_token_ids", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
@@ -85,15 +84,8 @@ class SharedFields(Fields):
             raise ValueError("must map token ids to numbers from -100 to 100")
         return {int(token): bias for token, bias in given.items()}
 
-    def constraints(self) -> dict[str, dict[str, Any]]:
-        """For each field that constrains the output, its keyword of `submit`."""
-        found = {name: {name: value} for name in _CONSTRAINTS if (value := getattr(self, name)) is not None}
-        if (schema := self.response_format.constraint()) is not None:
-            found["response_format"] = {"json_schema": schema}
-        return found
-
     def settings(self, caller: str) -> dict[str, Any]:
-        """The keywords of `submit`. `caller` stands for the API key."""
+        """The keywords of `submit` but for lengths and constraints. `caller` stands for the API key."""
         settings = {name: getattr(self, name) for name in _SAME_NAME} | {"min_new_tokens": self.min_tokens}
         if self.top_k == -1:  # vLLM's way to turn it off
             settings["top_k"] = 0
@@ -103,9 +95,4 @@ class SharedFields(Fields):
             settings["cache_salt"] = hashlib.sha256(
                 json.dumps([caller, self.cache_salt]).encode()
             ).hexdigest()
-        if len(constraints := self.constraints()) > 1:
-            raise ApiError(
-                f"{' and '.join(constraints)} each constrain the output: give one", [*constraints][1]
-            )
-        settings.update(*constraints.values())
         return {name: value for name, value in settings.items() if value is not None}

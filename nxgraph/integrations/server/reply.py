@@ -1,19 +1,18 @@
 """Runs a job for as long as its client listens, and sends the result whole or as events."""
 
 import asyncio
-import contextlib
 import json
-from collections.abc import Awaitable, Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from nxgraph.api.generation import Generation
-from nxgraph.errors import Error
-from nxgraph.integrations.server.errors import ApiError, for_client
-from nxgraph.integrations.server.job import Job, Json
-from nxgraph.integrations.server.service import Service
+from nxgraph.integrations.server.errors import for_client
+from nxgraph.integrations.server.job import Json
+from nxgraph.integrations.server.service import Endpoint, Service
 
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -22,12 +21,9 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"
 class Reply(Response):
     """Unlike Starlette's responses, this one notices a client that leaves before anything is sent."""
 
-    def __init__(self, service: Service, job: Job, body_bytes: int) -> None:
+    def __init__(self, service: Service, endpoint: Endpoint, body: bytes, caller: str) -> None:
         super().__init__()
-        self._service, self._job, self._body_bytes = service, job, body_bytes
-        kind = job.chunk_object if job.fields.stream else job.object
-        name = service.find(job.fields.model)
-        self._head = {"id": job.id, "object": kind, "created": job.created, "model": name}
+        self._service, self._endpoint, self._sent, self._caller = service, endpoint, body, caller
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -42,10 +38,15 @@ class Reply(Response):
                 pass
             raise ClientDisconnect
 
+        arrived_at = time.perf_counter()
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(listen())
-            async with self._service.running(self._job, self._body_bytes) as generations:
-                if self._job.fields.stream:
+            self._job = job = await self._service.make_job(self._endpoint, self._sent, self._caller)
+            kind = job.chunk_object if job.fields.stream else job.whole_object
+            name = self._service.find(job.fields.model)
+            self._head: Json = {"id": job.id, "object": kind, "created": job.created, "model": name}
+            async with self._service.running(job, self._sent, arrived_at) as generations:
+                if job.fields.stream:
                     await send_in_time(
                         {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
                     )
@@ -53,17 +54,17 @@ class Reply(Response):
                 else:
                     body = await self._whole(generations)
             listening.cancel()
-        if self._job.fields.stream:
+        if job.fields.stream:
             await send_in_time({"type": "http.response.body", "body": body})
         else:
             await Response(body, media_type="application/json")(scope, receive, send_in_time)
 
     async def _whole(self, generations: list[Generation]) -> bytes:
         def body() -> bytes:
-            choices = [self._job.choice(n, each, each.result()) for n, each in enumerate(generations)]
+            choices = [self._job.choice(n, each) for n, each in enumerate(generations)]
             return _to_json(self._head | {"choices": choices, "usage": self._usage(generations)}).encode()
 
-        with self._failing():
+        with self._service.failing(self._job):
             for generation in generations:
                 await asyncio.wrap_future(generation.request.done)
             return await asyncio.to_thread(body)  # Writing out log-probabilities takes a while.
@@ -76,7 +77,7 @@ class Reply(Response):
         head = self._head | ({"usage": None} if with_usage else {})
 
         async def send_choice(index: int, generation: Generation) -> None:
-            with self._failing():
+            with self._service.failing(self._job):
                 async for chunk in self._job.chunks(index, generation):
                     event = _event(head | {"choices": [chunk]})
                     await send({"type": "http.response.body", "body": event, "more_body": True})
@@ -91,13 +92,6 @@ class Reply(Response):
             return _event(for_client(errors).body())
         usage = _event(head | {"choices": [], "usage": self._usage(generations)}) if with_usage else b""
         return usage + b"data: [DONE]\n\n"
-
-    @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            raise ApiError(self._service.public(error), status=500) from None
 
     def _usage(self, generations: list[Generation]) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -5,13 +5,14 @@ import collections
 import contextlib
 import functools
 import os
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeAlias
 
 from nxgraph.api.generation import Generation
 from nxgraph.api.model import Model
 from nxgraph.api.settings import nth_seed
+from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 from nxgraph.errors import Error
 from nxgraph.integrations.server.errors import ApiError
 from nxgraph.integrations.server.job import Job
@@ -19,6 +20,7 @@ from nxgraph.integrations.server.limits import Limits
 from nxgraph.integrations.server.metrics import Metrics
 
 _SMALL_BODY = 8192
+Endpoint: TypeAlias = Callable[[bytes, str, FrozenTokenizer], Job]
 
 
 class Service:
@@ -27,11 +29,12 @@ class Service:
         folder = os.path.abspath(os.path.expanduser(model.name))
         is_local = os.path.exists(folder) or model.name.startswith(("/", ".", "~"))
         self.name = name or (os.path.basename(folder) if is_local else model.name)
-        self._paths = sorted({folder, os.path.realpath(folder), model.name}, key=len, reverse=True)
+        paths = {folder, os.path.realpath(folder), model.name} if is_local else set()
+        self._paths = sorted((path for path in paths if os.sep in path), key=len, reverse=True)
         if self.name in model.adapters:
             raise Error(f"the model and an adapter are both named {self.name!r}: give the model another name")
         self.names = (self.name, *model.adapters)
-        self._queued = 0
+        self._tokenizer, self._queued = FrozenTokenizer(model.tokenizer), 0
         # Each lane is one thread. The engine lets threads take turns, so no lane holds up another.
         self._lanes: dict[tuple[int, bool], ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(1, "nxgraph-submit")
@@ -44,18 +47,32 @@ class Service:
             raise ApiError(message, "model", status=404, code="model_not_found")
         return name or self.name
 
-    def public(self, error: Error) -> str:
+    def _public(self, error: Error) -> str:
         """The library's message, without the model's folder."""
         return functools.reduce(lambda text, path: text.replace(path, self.name), self._paths, str(error))
 
+    @contextlib.contextmanager
+    def failing(self, job: Job) -> Iterator[None]:
+        """Turn the failure of a running generation into an error for its client."""
+        try:
+            yield
+        except Error as error:
+            if job.constrained_by and str(error).startswith("the output cannot follow"):
+                raise ApiError(str(error), job.constrained_by) from None
+            raise ApiError(self._public(error), status=503 if self.model.engine.closed else 500) from None
+
+    def _lane(self, body: bytes, *, compiles: bool = False) -> ThreadPoolExecutor:
+        """Bodies within a factor of 16 in size share a lane, and schemas compile in lanes of their own."""
+        return self._lanes[((len(body) // _SMALL_BODY).bit_length() + 3) // 4, compiles]
+
+    async def make_job(self, kind: Endpoint, body: bytes, caller: str) -> Job:
+        with self._places(1):
+            return await asyncio.wrap_future(self._lane(body).submit(kind, body, caller, self._tokenizer))
+
     @contextlib.asynccontextmanager
-    async def running(self, job: Job, body_bytes: int) -> AsyncIterator[list[Generation]]:
+    async def running(self, job: Job, body: bytes, arrived_at: float) -> AsyncIterator[list[Generation]]:
         """Start a generation for each choice, and cancel those that are left when the block ends."""
-        arrived_at, generations = time.perf_counter(), list[Generation]()
-        # Bodies within a factor of 16 in size share a lane, and schemas compile in lanes of their own.
-        lane = self._lanes[
-            ((body_bytes // _SMALL_BODY).bit_length() + 3) // 4, bool(job.fields.constraints())
-        ]
+        lane, generations = self._lane(body, compiles=bool(job.constrained_by)), list[Generation]()
         with self._places(job.num_choices):
             try:
                 for index in range(job.num_choices):
@@ -97,7 +114,7 @@ class Service:
         except Error as error:
             if self.model.engine.closed:
                 raise ApiError("the model is closed", status=503) from None
-            raise ApiError(self.public(error), job.prompt_field) from None
+            raise job.refusal(self._public(error)) from None
 
 
 def _cancel(submitted: Future[Generation]) -> None:

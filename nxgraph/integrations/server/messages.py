@@ -1,0 +1,57 @@
+"""The messages of a chat request."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, TypeAdapter, field_validator
+
+from nxgraph.integrations.server.body import Fields
+
+
+class TextPart(Fields):
+    harmless = ("prompt_cache_breakpoint",)
+    type: Literal["text"]
+    text: str
+
+
+_PARTS = TypeAdapter(Annotated[list[TextPart], Field(fail_fast=True)])
+
+
+class CalledFunction(Fields):
+    harmless = ("parsed_arguments",)
+    name: str
+    arguments: Any
+
+
+class ToolCall(Fields):
+    harmless = ("index",)
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    """The harmless fields here are those that OpenAI's client adds to an answer."""
+
+    harmless = ("parsed",)
+    only: ClassVar = {"annotations": []}
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @field_validator("content")
+    @classmethod
+    def _text(cls, content: Any) -> Any:
+        if isinstance(content, str):
+            return content
+        if not isinstance(content, list) or not all(
+            isinstance(part, dict) and part.get("type") == "text" for part in content
+        ):
+            raise ValueError('must be a string or a list of parts of the type "text"')
+        return _PARTS.dump_python(_PARTS.validate_python(content))
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        return message | {"role": "system"} if self.role == "developer" else message
