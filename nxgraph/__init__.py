@@ -17,7 +17,8 @@ from nxgraph.graph.composite import composite
 from nxgraph.graph.custom_call import custom_call
 from nxgraph.graph.dtypes import bfloat16, float16, float32, int32
 from nxgraph.graph.sharding import heads, split
-from nxgraph.graph.tensor import Tensor, tap
+from nxgraph.graph.taps import tap
+from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.weights import Weights
 from nxgraph.ops.broadcasting import broadcast_to
 from nxgraph.ops.collectives import replicate, shard

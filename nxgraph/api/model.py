@@ -9,8 +9,9 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal, Unpack, overload
 
-from nxgraph.api import readouts
+from nxgraph.api import lens, readouts, scoring
 from nxgraph.api.completion import Completion
+from nxgraph.api.continuations import for_prompts
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import Lowered
 from nxgraph.api.preparing import Preparer
@@ -22,6 +23,7 @@ from nxgraph.api.text.prompts import ArrayLike, Prompt, Prompts, split_batch
 from nxgraph.checkpoint import save
 from nxgraph.engine.cache.manager import CacheUsage
 from nxgraph.engine.engine import Engine
+from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.util import keywords
@@ -31,10 +33,10 @@ from nxgraph.util.validation import boolean
 class Model:
     """A loaded model. Several threads may call it at once, and their requests then share batches.
 
-    A prompt is a string, a list of token ids or a list of chat messages. Where a method takes `prompts`,
-    a list of prompts gives a list of results in the same order. If a chat's last message is the
-    assistant's, `generate`, `submit` and `stream` continue it, and the other methods read it as written.
-    `adapter` is one of the names in `adapters`, None for the base model, or a list with one for each prompt.
+    A prompt is a string, a list of token ids, a list of chat messages, a tokenizer's output, or embeddings
+    as a float array `[tokens, hidden]`. Where a method takes `prompts`, a list of prompts gives a list of
+    results in the same order. If a chat's last message is the assistant's, `generate`, `submit`, `stream`
+    and `score` with `continuations` continue it, and the other methods read it as written.
     """
 
     def __init__(self, name: str, engine: Engine, tokenizer: Any, generation_config: dict[str, Any]) -> None:
@@ -46,6 +48,7 @@ class Model:
         self.dtype = programs.model.manifest.dtype.name
         self.kv_dtype = programs.pools.kv_dtype.name
         self.adapters = tuple(programs.model.manifest.adapter_names)
+        self.tap_names = tuple(programs.model.tap_names)
         self.tokenizer = tokenizer
 
     @property
@@ -139,6 +142,7 @@ class Model:
     def logits(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
     @overload
     def logits(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
+    @keywords.documented(PromptSettings)
     def logits(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
         """The logits at each token of a prompt, as float32 `[tokens, vocabulary]`."""
         return self._read(prompts, "logits", settings)
@@ -149,29 +153,96 @@ class Model:
     def hidden_states(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
     @overload
     def hidden_states(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
+    @keywords.documented(PromptSettings)
     def hidden_states(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
         """The hidden states after the last norm, as float32 `[tokens, hidden]`."""
         return self._read(prompts, "hidden", settings)
 
     @overload
-    def score(self, prompts: Prompt, **settings: Unpack[PromptSettings]) -> Array: ...
+    def score(
+        self, prompts: Prompt, *, continuations: None = None, **settings: Unpack[PromptSettings]
+    ) -> Array: ...
     @overload
-    def score(self, prompts: Prompts, **settings: Unpack[PromptSettings]) -> list[Array]: ...
+    def score(
+        self, prompts: Prompts, *, continuations: None = None, **settings: Unpack[PromptSettings]
+    ) -> list[Array]: ...
     @overload
-    def score(self, prompts: ArrayLike, **settings: Unpack[PromptSettings]) -> Any: ...
-    def score(self, prompts: Prompt | Prompts | ArrayLike, **settings: Unpack[PromptSettings]) -> Any:
-        """The log-probability of each token after the first, as float32 `[tokens - 1]`."""
-        return self._read(prompts, "score", settings)
+    def score(
+        self, prompts: Prompt, *, continuations: Sequence[Any], **settings: Unpack[PromptSettings]
+    ) -> list[Array]: ...
+    @overload
+    def score(
+        self, prompts: Prompts, *, continuations: Sequence[Any], **settings: Unpack[PromptSettings]
+    ) -> list[list[Array]]: ...
+    @overload
+    def score(
+        self,
+        prompts: ArrayLike,
+        *,
+        continuations: Sequence[Any] | None = None,
+        **settings: Unpack[PromptSettings],
+    ) -> Any: ...
+    @keywords.documented(PromptSettings)
+    def score(
+        self,
+        prompts: Prompt | Prompts | ArrayLike,
+        *,
+        continuations: Sequence[Any] | None = None,
+        **settings: Unpack[PromptSettings],
+    ) -> Any:
+        """The log-probability of each token after the first, as float32 `[tokens - 1]`.
 
+        With `continuations`, a list of strings or of lists of ids, the result has one array for each, with
+        the log-probabilities of its tokens after the prompt. The prompt is computed only once.
+        """
+        batch, is_batch = split_batch(prompts)
+        requests = self._make(batch, settings, continue_final_message=continuations is not None)
+        results: list[Any]
+        if continuations is None:
+            results = scoring.score(self.engine, requests)
+        else:
+            endings = for_prompts(continuations, len(batch), is_batch=is_batch)
+            questions = [
+                self._requests.question(*each) for each in zip(batch, requests, endings, strict=True)
+            ]
+            results = [
+                [x.logprobs for x in own] for own in scoring.score_continuations(self.engine, questions)
+            ]
+        return results if is_batch else results[0]
+
+    @keywords.documented(PromptSettings)
     def taps(
         self,
         prompt: Prompt | ArrayLike,
         names: str | Sequence[str] | None = None,
         **settings: Unpack[PromptSettings],
     ) -> dict[str, Array]:
-        """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt."""
-        (given,) = per_prompt(PromptSettings, settings, 1)
-        return readouts.read_taps(self.engine, self._requests.one(prompt, given), names)
+        """The tensors that the model names with `nx.tap`, and "logits", for each token of the prompt.
+
+        `names` chooses among `tap_names`. For a batch or an answer, pass `taps=` to `generate`.
+        """
+        return readouts.read_taps(self.engine, self._make([prompt], settings)[0], names)
+
+    @keywords.documented(PromptSettings)
+    def attention(
+        self,
+        prompt: Prompt | ArrayLike,
+        layers: Sequence[int] | None = None,
+        **settings: Unpack[PromptSettings],
+    ) -> list[Array]:
+        """The weights of each attention layer, or of these `layers`, as float32 `[heads, tokens, tokens]`."""
+        return readouts.read_attention(self.engine, self._make([prompt], settings)[0], layers)
+
+    def weight(self, name: str) -> Array:
+        """A copy of one of the checkpoint's tensors. Floats of 16 bits or more become float32."""
+        return lens.weight(self.engine, name)
+
+    def head(self, states: ArrayLike, *, norm: bool = False, adapter: str | None = None) -> Array:
+        """The logits of hidden states `[..., hidden]`. With `norm`, the model's last norm comes first.
+
+        `model.head(taps[name], norm=True)` is the logit lens at a layer's output.
+        """
+        return lens.head(self.engine, states, self._requests.adapter(adapter), norm=boolean("norm", norm))
 
     def encode(
         self,
@@ -236,8 +307,15 @@ class Model:
             self._preparer.prepare(batch, settings, self.generation_config, streaming=True)
         )[0]
 
+    def _make(
+        self, batch: Sequence[Any], settings: Mapping[str, Any], *, continue_final_message: bool = False
+    ) -> list[Request]:
+        each = per_prompt(PromptSettings, settings, len(batch))
+        return require_success(
+            self._requests.each(batch, each, continue_final_message=continue_final_message)
+        )
+
     def _read(self, prompts: Any, what: readouts.Readout, settings: Mapping[str, Any]) -> Array | list[Array]:
         batch, is_batch = split_batch(prompts)
-        requests = self._requests.each(batch, per_prompt(PromptSettings, settings, len(batch)))
-        results = readouts.read(self.engine, require_success(requests), what)
+        results = readouts.read(self.engine, self._make(batch, settings), what)
         return results if is_batch else results[0]

@@ -1,12 +1,29 @@
 """From a prompt and its settings to a request for the engine."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nxgraph.api.text.prompts import PromptEncoder
+from nxgraph.api import continuations, edits
+from nxgraph.api.scoring import Question
+from nxgraph.api.text.prompts import PromptEncoder, is_embeddings
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
+from nxgraph.graph.dtypes import float32
+from nxgraph.programs import memory
+
+
+def tap_bytes(request: Request) -> list[int]:
+    """The memory that each of the request's taps takes over its prompt."""
+    shapes = (tap.shape_for(request.prompt_length) for tap, _ in request.taps.values())
+    return [float32.itemsize * math.prod(shape) for shape in shapes]
+
+
+def _salt(salt: Any) -> str | None:
+    if salt is not None and not isinstance(salt, str):
+        raise Error(f"cache_salt is a string, not {salt!r:.80}")
+    return salt
 
 
 class RequestMaker:
@@ -23,18 +40,37 @@ class RequestMaker:
             tools=given.get("tools"),
             chat_template_kwargs=given.get("chat_template_kwargs"),
         )
-        if len(tokens) > self.engine.max_length:
+        self.require_room(len(tokens))
+        return tokens
+
+    def require_room(self, length: int, what: str = "the prompt") -> None:
+        if length > (limit := self.engine.programs.limits.max_length):
+            raise Error(f"{what} has {length} tokens, more than the limit of {limit}")
+        if length > self.engine.max_length:
             raise Error(
-                f"the prompt has {len(tokens)} tokens, and this machine's memory has room for the KV cache "
+                f"{what} has {length} tokens, and this machine's memory has room for the KV cache "
                 f"of {self.engine.max_length}"
             )
-        return tokens
 
     def one(self, prompt: Any, given: Mapping[str, Any], *, continue_final_message: bool = False) -> Request:
         """A request that has its prompt. The caller says what it generates or reads."""
-        adapter = self._adapter(given.get("adapter"))
+        model, embeddings = self._model, None
+        if is_embeddings(prompt):
+            if names := sorted(given.keys() & {"tools", "chat_template_kwargs", "prompt_logprobs"}):
+                raise Error(f"{names[0]} cannot be used with a prompt of embeddings")
+            self.require_room(len(prompt))
+            embeddings = edits.checked_embeddings(model, prompt)
+            tokens = [0] * len(embeddings)
+        else:
+            tokens = self.encode(prompt, given, continue_final_message=continue_final_message)
+        own = edits.of(model, given.get("steer"), given.get("patch"), len(tokens), embeddings)
         return Request(
-            self.encode(prompt, given, continue_final_message=continue_final_message), adapter=adapter
+            tokens,
+            taps={name: (model.taps[name], []) for name in edits.tap_names(model, given.get("taps", ()))},
+            adapter=self.adapter(given.get("adapter")),
+            salt=repr((_salt(given.get("cache_salt")), own and edits.digest(own))).encode(),
+            edits=own,
+            has_ids=embeddings is None,
         )
 
     def each(
@@ -46,7 +82,7 @@ class RequestMaker:
         return_errors: bool = False,
     ) -> list[Request | Error]:
         for given in settings:  # An unknown adapter is a mistake in the call, whatever the prompt.
-            self._adapter(given.get("adapter"))
+            self.adapter(given.get("adapter"))
         requests: list[Request | Error] = []
         for n, (prompt, given) in enumerate(zip(batch, settings, strict=True)):
             try:
@@ -55,9 +91,19 @@ class RequestMaker:
                 if not return_errors:
                     raise Error(f"prompt {n}: {error}" if len(batch) > 1 else str(error)) from None
                 requests.append(error)
+        if recording := [each for each in requests if isinstance(each, Request) and each.taps]:
+            memory.require_results([size for request in recording for size in tap_bytes(request)])
         return requests
 
-    def _adapter(self, name: Any) -> int:
+    def question(self, prompt: Any, context: Request, endings: list[Any]) -> Question:
+        """The request that was made from `prompt`, with the ids of its continuations."""
+        ids = continuations.encode(self.encoder, prompt, endings)
+        self.require_room(
+            len(context.tokens) + max(map(len, ids)), "the prompt with its longest continuation"
+        )
+        return context, ids
+
+    def adapter(self, name: Any) -> int:
         """The adapter's place among the model's from 1 on, or 0 for the base model."""
         names = self._model.manifest.adapter_names
         if name is not None and not (isinstance(name, str) and name in names):

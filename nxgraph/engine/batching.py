@@ -8,7 +8,6 @@ import numpy as np
 from nxgraph.engine import host_sampling
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.engine.request import Request
-from nxgraph.graph.dtypes import Array
 from nxgraph.nn.sampler import NOT_FINITE
 from nxgraph.programs.batch import Chunk, RowOutput, Sampling, SamplingRow, StepOutput
 
@@ -33,44 +32,76 @@ class ScheduledSequence(NamedTuple):
         if self.pending is not None:
             token_ids, start = [self.pending], start + 1
         tables, states = self.sequence.block_tables, self.sequence.states.slots
-        return Chunk(token_ids, start, request.rope_length, tables, states, request.adapter)
+        return Chunk(token_ids, start, request.rope_length, tables, states, request.adapter, request.edits)
 
-    def needed_tokens(self, offset: int) -> range:
-        """The step's tokens whose results a request with `reads` still needs. Its chunk is at `offset`."""
-        return range(
-            offset + max(0, self.request.read_from - self.sequence.num_computed), offset + self.num_tokens
-        )
+    @property
+    def _generates(self) -> bool:
+        """Whether the step chooses the request's next token."""
+        request = self.request
+        return request.budget > 0 and self.sequence.num_computed + self.num_tokens == len(request.tokens)
+
+    def _unread(self) -> range:
+        """The positions of the chunk's own tokens whose results the request has yet to read."""
+        start = self.sequence.num_computed
+        return range(max(start, self.request.read_from), start + self.num_tokens)
+
+    def _reading_rows(self) -> range:
+        """The positions that need the head for reading alone. A row that generates gives its taps too."""
+        request, unread = self.request, self._unread()
+        needs_all = request.reads == "logits" or any(tap.in_head for tap, _ in request.taps.values())
+        stop = unread.stop if needs_all else min(unread.stop, request.num_scored)
+        return range(unread.start, min(stop, unread.stop - self._generates))
 
     def sampling_rows(self, offset: int, vocab_size: int) -> list[SamplingRow]:
         """The rows that the head must compute for this request, whose chunk starts at `offset`."""
-        request, start = self.request, self.sequence.num_computed
+        request = self.request
         if self.pending is not None:
             return [next_token_row(request, offset, [self.pending], vocab_size)]
-        if not request.reads:
-            if start + self.num_tokens < len(request.tokens):
-                return []
+        rows = []
+        if request.is_reading:
+            shift = offset - self.sequence.num_computed
+            wanted = request.reads == "logits"
+            rows = [
+                SamplingRow(
+                    n + shift, return_logits=wanted, scored=request.scored(n), adapter=request.adapter
+                )
+                for n in self._reading_rows()
+            ]
+        if self._generates:
             last = offset + self.num_tokens - 1
-            return [
+            rows += [
                 next_token_row(request, last + n, self.drafts[:n], vocab_size)
                 for n in range(len(self.drafts) + 1)
             ]
-        if request.reads == "score":
-            # The last token has no successor. Its row is still computed, to show whether it is finite.
-            following = [*request.tokens[start + 1 : start + 1 + self.num_tokens], 0]
-            return [
-                SamplingRow(n, scored_token=following[n - offset], adapter=request.adapter)
-                for n in self.needed_tokens(offset)
-            ]
-        return [
-            SamplingRow(n, return_logits=True, adapter=request.adapter)
-            for n in self.needed_tokens(offset)
-            if request.reads == "logits"
-        ]
+        return rows
 
     def deliver(self, output: StepOutput, offset: int, rows: Sequence[RowOutput]) -> None:
         """Give the request its results. Raises `NotFinite`, or whatever the request's callbacks raise."""
-        if self.request.reads:
-            return self._deliver_reads(output, self.needed_tokens(offset), rows)
+        request = self.request
+        if not request.is_reading:
+            return self._accept(rows)
+        unread, length, count = self._unread(), len(request.tokens), len(self._reading_rows())
+        shift = offset - self.sequence.num_computed
+        if not request.allows_nan and any(row.token == NOT_FINITE for row in rows):
+            raise NotFinite
+        if request.reads and unread:
+            self._collect(output, range(unread.start + shift, unread.stop + shift), rows)
+        for row in rows[:count]:
+            if row.scores:
+                request.add_score(row.scores)
+        self._accept(rows[count:])
+        stop = unread.stop + max(0, len(request.tokens) - length - 1)  # with the drafts that were accepted
+        tokens = range(unread.start + shift, stop + shift)
+        for name, (tap, parts) in request.taps.items() if tokens else ():
+            if tap.in_head:
+                parts += [row.taps[name] for row in rows[: len(tokens)]]
+            else:
+                parts.append(tap.part(output.taps[name], tokens, stop))
+        request.read_from = max(request.read_from, stop)
+        if not request.params.max_new_tokens and (request.read_from == length or not request.is_reading):
+            request.finish_reason = "length"
+
+    def _accept(self, rows: Sequence[RowOutput]) -> None:
         request = self.request
         for n, (token, logits, _, _) in enumerate(rows):
             if n and (request.finish_reason or request.tokens[-1] != self.drafts[n - 1]):
@@ -81,26 +112,14 @@ class ScheduledSequence(NamedTuple):
                 token = host_sampling.choose(request, logits)
             request.accept(token, logits)
 
-    def _deliver_reads(self, output: StepOutput, needed: range, rows: Sequence[RowOutput]) -> None:
-        request = self.request
-        if not needed:
-            return
-        results: Array | Sequence[object]
-        if request.reads == "hidden":
-            assert output.hidden is not None
-            results = output.hidden[needed.start : needed.stop]
-            is_finite = bool(np.isfinite(results).all())
-        else:
-            results = [row.logprob if request.reads == "score" else row.logits for row in rows]
-            is_finite = all(row.token != NOT_FINITE for row in rows)
-        if not is_finite and request.taps is None:  # Taps are how users find where a NaN comes from.
+    def _collect(self, output: StepOutput, tokens: range, rows: Sequence[RowOutput]) -> None:
+        if self.request.reads == "logits":
+            return self.request.collect([row.logits for row in rows])
+        assert output.hidden is not None
+        hidden = output.hidden[tokens.start : tokens.stop]
+        if not (self.request.allows_nan or np.isfinite(hidden).all()):
             raise NotFinite
-        for name, (tap, parts) in (request.taps or {}).items():
-            if tap.in_head:
-                parts += [row.taps[name] for row in rows]
-            else:
-                parts.append(tap.part(output.taps[name], needed, len(request.tokens)))
-        request.collect(results)
+        self.request.collect(hidden)
 
 
 def next_token_row(
@@ -120,7 +139,7 @@ def next_token_row(
         token_index,
         sampling,
         params.repetition_penalty,
-        [*request.tokens, *drafts] if params.repetition_penalty != 1 else (),
+        [*request.known_prompt, *request.new_tokens, *drafts] if params.repetition_penalty != 1 else (),
         params.banned + params.eos if too_soon else params.banned,
         logits and (params.logprobs is not None or bool(params.processors)),
         adapter=request.adapter,

@@ -11,7 +11,7 @@ from nxgraph.engine.scheduler import Drafter, Scheduler
 from nxgraph.nn.state import SNAPSHOTS
 from nxgraph.programs.batch import Batch, PoolSizes, StepOutput
 from nxgraph.programs.programs import Programs
-from nxgraph.runner import Runner
+from nxgraph.runner import MissingProgram, Runner
 
 # The pools' initial size in host memory. Idle pages stay within it, and only running requests raise it.
 # A growing pool starts smaller, because all of it is resident.
@@ -90,7 +90,10 @@ class EngineCore:
         if batch:
             if self.on_step:
                 self.on_step(batch)
-            self._launched.append((batch, time.perf_counter(), self.runner.launch(batch)))
+            try:
+                self._launched.append((batch, time.perf_counter(), self.runner.launch(batch)))
+            except MissingProgram as missing:
+                self.scheduler.refuse_taps(missing.__cause__)
 
     def _finish(self, batch: Batch, start: float, wait: Callable[[], StepOutput]) -> None:
         output = wait()

@@ -13,7 +13,9 @@ import numpy as np
 
 from nxgraph.engine.cache.manager import CachedSequence
 from nxgraph.graph.dtypes import Array
-from nxgraph.nn.sampler import block_size, likeliest, token_logprobs
+from nxgraph.nn.sampler import block_size, logprobs_with_top
+from nxgraph.programs.batch import Scored, TokenScores
+from nxgraph.programs.edits import Edits
 from nxgraph.programs.taps import Tap
 
 _DRAWN_AT_ONCE = 16  # Noise is drawn for this many positions, as starting a generator is slow.
@@ -56,7 +58,9 @@ class SamplingParams:
 
 @dataclass(eq=False)
 class Request:
-    """A request generates tokens. With `reads`, it collects a result for each position from `read_from` on.
+    """A request generates tokens, or with `reads` collects an array with a row for each position.
+
+    Either kind may also record taps or the prompt's log-probabilities. All reading starts at `read_from`.
 
     With `keep`, a finished request stays in the cache until it is cancelled or its pages are needed, and
     a request that names it as `parent` starts from the tokens they have in common.
@@ -64,13 +68,17 @@ class Request:
 
     tokens: list[int]
     params: SamplingParams = SamplingParams()
-    reads: Literal["hidden", "logits", "score"] | None = None
+    reads: Literal["hidden", "logits"] | None = None
     read_from: int = 0
-    # For a request that reads taps: each tap with its parts so far. Its results need not be finite.
-    taps: dict[str, tuple[Tap, list[Array]]] | None = None
+    taps: dict[str, tuple[Tap, list[Array]]] = field(default_factory=dict)  # each with its parts so far
+    allows_nan: bool = False  # for `model.taps`, with which users find where a NaN comes from
+    last_scored: int | None = None  # a token that follows the prompt, and is scored but not computed
     parent: Request | None = None
     keep: bool = False
     adapter: int = 0  # numbered from 1, with 0 for the base model
+    salt: bytes = b""  # It stands for everything else that decides who may share the request's state.
+    edits: Edits | None = None
+    has_ids: bool = True  # If not, the prompt's tokens only hold the places of patched embeddings.
     constraint: Constraint | None = None
     # This is called with each new token on the engine's thread, and returns True to stop.
     watch: Callable[[int], bool] | None = None
@@ -85,6 +93,7 @@ class Request:
     # These have an entry for each token of the prompt after the first.
     prompt_logprobs: list[float] = field(default_factory=list, init=False)
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list, init=False)
+    prompt_is_greedy: bool = field(default=True, init=False)  # whether each of those was the likeliest
     result: Array | None = field(default=None, init=False)  # what `reads` collects, one row per position
     sequence: CachedSequence | None = field(default=None, init=False)
     cached_tokens: int = field(default=0, init=False)  # those of the prompt that it did not compute
@@ -93,7 +102,6 @@ class Request:
     started_at: float | None = field(default=None, init=False)
     first_token_at: float | None = field(default=None, init=False)
     ended_at: float | None = field(default=None, init=False)
-    recorded: dict[str, Array] | None = field(default=None, init=False)  # the whole taps, once it has ended
     # After a NaN that may not be its own, a request runs again with no shared prefix and no drafts.
     isolated: bool = field(default=False, init=False)
     # Whether its last token took a second program. The next one is likely to do so too.
@@ -118,12 +126,28 @@ class Request:
     @property
     def known_prompt(self) -> list[int]:
         """The prompt's ids. A prompt of embeddings has none."""
-        return self.tokens[: self.prompt_length]
+        return self.tokens[: self.prompt_length] if self.has_ids else []
 
     @property
     def cache_salt(self) -> bytes:
         """Requests share cached state only if their salts are equal."""
-        return f"adapter {self.adapter}".encode() if self.adapter else b""
+        return f"adapter {self.adapter} ".encode() + self.salt
+
+    @property
+    def recorded(self) -> dict[str, Array] | None:
+        """The taps of the tokens that have been computed, which are all but a generated last one."""
+        return {name: tap.joined(list(parts)) for name, (tap, parts) in self.taps.items() if parts} or None
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether it needs any result of the token at `read_from`, other than the next token."""
+        is_scoring = self.params.prompt_logprobs is not None and self.read_from < self.num_scored
+        return bool(self.reads or self.taps or is_scoring)
+
+    @property
+    def num_scored(self) -> int:
+        """How many of the first tokens have a successor whose log-probability is wanted."""
+        return 0 if self.params.prompt_logprobs is None else self.prompt_length - (self.last_scored is None)
 
     @property
     def budget(self) -> int:
@@ -138,7 +162,7 @@ class Request:
     @property
     def num_reusable(self) -> int:
         """The number of leading tokens that need not be computed if the cache has them."""
-        return 0 if self.isolated else self.read_from if self.reads else len(self.tokens) - 1
+        return 0 if self.isolated else self.read_from if self.is_reading else len(self.tokens) - 1
 
     def noise(self, position: int, vocab_size: int) -> Array:
         """The exponential noise that draws the token at `position`. Only that and the key decide it."""
@@ -176,27 +200,33 @@ class Request:
         self.tokens.append(token)
         self.first_token_at = self.first_token_at or time.perf_counter()
         if logits is not None and self.params.logprobs is not None:
-            best = likeliest(logits, self.params.logprobs).tolist()
-            own, *others = token_logprobs(logits, [token, *best])
+            own, top = logprobs_with_top(logits, token, self.params.logprobs)
             self.logprobs.append(own)
-            self.top_logprobs.append(dict(zip(best, others, strict=True)))
+            self.top_logprobs.append(top)
         if (self.watch and self.watch(token)) or token in self.params.eos or is_complete:
             self.finish_reason = "stop"
         elif not self.budget:
             self.finish_reason = "length"
 
     def collect(self, rows: Array | Sequence[Any]) -> None:
-        """Copy the hidden states, logits or scores of the next positions into `result`."""
+        """Copy the hidden states or logits of the next positions into `result`."""
         remaining = len(self.tokens) - self.read_from
         if self.result is None:
             self.result = np.empty((remaining, *np.shape(rows[0])), np.float32)
         for at, row in enumerate(rows, len(self.result) - remaining):
             self.result[at] = row
-        self.read_from += len(rows)
-        if self.read_from == len(self.tokens):
-            self.finish_reason = "length"
-            if self.reads == "score":  # The last token has no successor.
-                self.result = self.result[:-1]
+
+    def scored(self, position: int) -> Scored | None:
+        """The token after `position`, if its log-probability is wanted."""
+        if position >= self.num_scored:
+            return None
+        token = self.tokens[position + 1] if position + 1 < self.prompt_length else self.last_scored
+        return Scored(token or 0, self.params.prompt_logprobs or 0)
+
+    def add_score(self, scores: TokenScores) -> None:
+        self.prompt_logprobs.append(scores.logprob)
+        self.prompt_top_logprobs.append(scores.top)
+        self.prompt_is_greedy = self.prompt_is_greedy and scores.is_greedy
 
     def take_result(self) -> Array:
         """Wait for the end, and hand over what was read. A kept request then no longer holds it."""

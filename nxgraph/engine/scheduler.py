@@ -79,7 +79,7 @@ class Scheduler:
 
     def add(self, request: Request, caller: Hashable = None) -> None:
         """Queue a request. Different callers take turns."""
-        if request.reads or request.budget:
+        if request.is_reading or request.budget:
             self.waiting.add(request, caller)
         else:
             request.finish_reason = "length"
@@ -189,7 +189,7 @@ class Scheduler:
     def _can_run_ahead(self, request: Request) -> bool:
         params = request.params
         needs_tokens = request.constraint or params.processors or params.repetition_penalty != 1
-        needs_host = request.reads or request.was_late or needs_tokens
+        needs_host = request.reads or request.taps or request.was_late or needs_tokens
         return not needs_host and request.num_uncomputed == self.cache.rope.room(len(request.tokens), 1) == 1
 
     def update(self, output: StepOutput) -> None:
@@ -218,6 +218,14 @@ class Scheduler:
                 self._keep(request)
                 self.paused.add(request)
 
+    def refuse_taps(self, error: BaseException | None) -> None:
+        """Take back the newest batch, which has not run. Its requests with taps or edits fail."""
+        for request in self._steps.pop():
+            if request.taps or request.edits:
+                self.cancel(request, error)
+            else:
+                self._preempt(request)
+
     def reset(self, error: BaseException) -> None:
         """Fail the requests of a step that has failed, and forget everything in the cache."""
         # If scheduling itself failed with nothing running, the waiting requests would only fail it again.
@@ -240,7 +248,7 @@ class Scheduler:
             step[each.request] = _InFlight(each, num_tokens, slice(len(rows), len(rows) + len(own)))
             rows += own
             num_tokens += len(chunk.token_ids)
-        readers = [each.request for each in scheduled if each.request.reads]
+        readers = [each.request for each in scheduled if each.request.reads or each.request.taps]
         counts = [len(chunk.token_ids) for chunk in chunks]
         lengths = [chunk.start + count for chunk, count in zip(chunks, counts, strict=True)]
         return Batch(
@@ -252,7 +260,7 @@ class Scheduler:
             self.cache.pool_sizes(),
             self.cache.take_copies(),
             return_hidden=any(request.reads == "hidden" for request in readers),
-            taps=tuple(sorted({name for request in readers for name in request.taps or ()})),
+            taps=tuple(sorted({name for request in readers for name in request.taps})),
         )
 
     def _schedule_decoding(self) -> list[ScheduledSequence]:
@@ -276,7 +284,7 @@ class Scheduler:
     def _room_to_draft(self, request: Request, most: int) -> int:
         return (
             0
-            if request.reads or request.isolated
+            if not request.budget or request.isolated
             else self.cache.rope.room(len(request.tokens), min(most, request.budget - 1))
         )
 

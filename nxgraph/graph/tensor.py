@@ -15,7 +15,7 @@ from nxgraph.graph import advice, dtypes, primitives
 from nxgraph.graph.dtypes import Array, DType
 from nxgraph.graph.node import Node, Shape, Spec, ordered, with_size
 from nxgraph.graph.sharding import Sharding
-from nxgraph.graph.trace import current, mistake, op, tracing
+from nxgraph.graph.trace import current, mistake, tracing
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -263,12 +263,3 @@ def axes_of(x: Tensor, axes: Axes) -> list[int]:
     if len(set(found)) < len(found):
         raise Error(f"axes {axes} of {x} repeat")
     return found
-
-
-@op
-def tap(name: str, x: Tensor) -> Tensor:
-    """Name a tensor, so that `model.taps` and `nx.check` can read it. It costs nothing otherwise."""
-    if name in current().taps:
-        raise Error(f"two tensors are tapped as {name!r}: put the layer's number in the name")
-    current().taps[name] = tensor(x)
-    return x

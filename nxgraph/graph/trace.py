@@ -35,6 +35,8 @@ class Trace:
         self.lookups: list[Lookup] = []
         self.location: Location | None = None
         self.taps: dict[str, Any] = {}  # The values are Tensors, which are built on this module.
+        self.is_model = False  # whether this is a model's body or head
+        self.attention: list[Any] = []  # for each call of `cache.attend`, what its weights follow from
         self.bodies: dict[Hashable, Body] = {}
         self.angles: dict[Hashable, Any] = {}  # the cosines and sines that `nn.rotary` has computed
         self.adapters: Any = None  # each token's adapter, in a model that has some to choose from

@@ -86,6 +86,7 @@ class Manifest:
     declared: dict[str, Stored] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     transposed: set[str] = field(default_factory=set)  # the declared matrices that are [inputs, outputs]
+    tied: dict[str, str] = field(default_factory=dict)  # the declared name of a tied embedding or head
     adapters: Sequence[Adapter] = ()  # those that layers apply unmerged, numbered from 1
     always_adapted: bool = False  # whether there is one adapter, and every request has it
 
@@ -252,6 +253,7 @@ class Weights:
             return self[embedding], self[head]
         self.ignore(*names)
         kept = self[head] if names[1] in self and not both else self[embedding]
+        self.manifest.tied |= {self[name].path: kept["weight"].path for name in names}
         return replace(kept, tied_as=self[embedding].path), replace(kept, tied_as=self[head].path)
 
     def ignore(self, *names: str) -> None:

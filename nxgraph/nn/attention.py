@@ -1,7 +1,7 @@
 """The arithmetic of attention. Scores are float32, whatever the type of the queries and keys."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -179,13 +179,33 @@ def _softmax_with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
     return weights / (weights.sum(-1, keepdims=True) + exp(sinks - top))
 
 
+def _softmax_of_visible(scores: Tensor, visible: Tensor | None, sinks: Tensor | None) -> Tensor:
+    scores = scores if visible is None else where(visible, scores, MASKED)
+    return softmax(scores) if sinks is None else _softmax_with_sinks(scores, sinks)
+
+
+@op
+def attention_weights(
+    parts: Mapping[str, Operand], scale: float, mask: Mask, softcap: float | None
+) -> Tensor:
+    """One whole sequence's [heads, queries, keys]. `parts` has `q` and `k` or `scores`, and any others."""
+    q, k, scores, slopes, sinks = (
+        tensor(parts[name]) if name in parts else None for name in ("q", "k", "scores", "slopes", "sinks")
+    )
+    k_pos = arange(len(k) if k is not None else tensor(parts["scores"]).shape[-1])
+    distances = (q_pos := k_pos.reshape(1, 1, -1, 1)) - k_pos
+    if q is not None and k is not None:
+        scores = attention_scores(q, k[None], distances, slopes, scale, softcap)
+    assert scores is not None
+    return _softmax_of_visible(scores, mask.visible(q_pos, k_pos, distances), sinks)[0]
+
+
 def weighted_values(scores: Tensor, v: Tensor, visible: Tensor | None, sinks: Tensor | None) -> Tensor:
     """The softmax of the visible scores, applied to `v`, which is [sequences, keys, heads, width]."""
     (sequences, q_heads, queries, keys), kv_heads = scores.shape, v.shape[2]
+    weights = _softmax_of_visible(scores, visible, sinks)
     if visible is not None:
-        scores = where(visible, scores, MASKED)
         v = where(visible.any((1, 2))[..., None, None], v, 0)  # 0 times a stale NaN would be NaN
-    weights = softmax(scores) if sinks is None else _softmax_with_sinks(scores, sinks)
     probabilities = weights.astype(v.dtype).reshape(sequences, kv_heads, q_heads // kv_heads, queries, keys)
     return einsum("rhgqk,rkhd->rqhgd", probabilities, v).reshape(sequences * queries, q_heads, -1)
 

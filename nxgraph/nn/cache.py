@@ -34,6 +34,13 @@ class _Stored(NamedTuple):
     reach: int | None  # the most tokens that the pool keeps
 
 
+class AttentionParts(NamedTuple):
+    """The arguments of `attention_weights` for one layer."""
+
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+
+
 def _values_last(x: Tensor, channels: slice) -> Tensor:
     """Order a latent's channels, or a query's, as a pool needs them: at least one other, then the values."""
     start, stop, _ = channels.indices(width := x.shape[2])
@@ -99,6 +106,7 @@ class Cache:
         )
         if not len(q) == len(k) == len(self.positions):
             raise Error(f"q and k must have a row for each token of {self.positions}, but are {q} and {k}")
+        current().attention.append(_attention_parts(local))
         if isinstance(v, slice):
             local = local._replace(q=_values_last(local.q, v))
         if stored:
@@ -202,18 +210,38 @@ class Cache:
         scores_spec = Spec((*spec.shape[:2], 1, self.num_keys), float32)
         scores = read(SCORES, scores_spec, local.options, q=local.q, slopes=local.slopes)
         changed = self._trace_score(scores, local.score_function, local.mask)
+        visible = self._zero_hidden(Tensor(changed.node, local.sharding), local.mask)
+        current().attention[-1].tensors["scores"] = visible
         return read(VALUES, spec, {"mask": local.mask}, scores=changed, sinks=local.sinks)
 
     def _trace_score(self, scores: Node, score_function: Callable[..., Tensor], mask: Mask) -> Tensor:
         """Trace a score function, which sees [tokens, heads, 1, keys] in every bucket."""
-        q_pos = self.positions[:, None, None, None]
-        k_pos = Tensor(emit(KEY_POSITIONS, (), Spec((self.num_keys,), int32), mask=mask))
         taps, earlier = current().taps, len(current().taps)
-        changed = score_function(Tensor(scores), q_pos, k_pos)
+        changed = score_function(Tensor(scores), *self._positions(mask))
         for name, x in list(taps.items())[earlier:]:
-            if self.num_keys in x.shape:  # A hidden key is whatever its page held before.
-                taps[name] = where(mask.visible(q_pos, k_pos, q_pos - k_pos), x, False)
+            if self.num_keys in x.shape:
+                taps[name] = self._zero_hidden(x, mask)
         return changed
+
+    def _positions(self, mask: Mask) -> tuple[Tensor, Tensor]:
+        """The positions of the queries and of the keys, as a score function gets them."""
+        k_pos = Tensor(emit(KEY_POSITIONS, (), Spec((self.num_keys,), int32), mask=mask))
+        return self.positions[:, None, None, None], k_pos
+
+    def _zero_hidden(self, scores: Tensor, mask: Mask) -> Tensor:
+        """A hidden key is whatever its page held before, so its score must not be shown."""
+        q_pos, k_pos = self._positions(mask)
+        return where(mask.visible(q_pos, k_pos, q_pos - k_pos), scores, False)
+
+
+def _attention_parts(local: LocalHeads) -> AttentionParts:
+    by_head = local.sharding and local.sharding.at(0)
+    parts = {"sinks": (local.sinks, by_head)}
+    if not local.score_function:
+        parts |= {"q": (local.q, local.sharding), "k": (local.k, local.kv_sharding)}
+        parts["slopes"] = local.slopes, by_head
+    tensors = {name: Tensor(x.node, sharding) for name, (x, sharding) in parts.items() if x is not None}
+    return AttentionParts(tensors, local.options)
 
 
 def _require_readable(stored: _Stored, local: LocalHeads, q: Tensor) -> None:

@@ -126,8 +126,11 @@ def token_logprobs(logits: Array, tokens: list[int]) -> list[float]:
     return result
 
 
-def token_logprob(logits: Array, token: int) -> float:
-    return token_logprobs(logits, [token])[0]
+def logprobs_with_top(logits: Array, token: int, count: int) -> tuple[float, dict[int, float]]:
+    """The log-probability of a token, and those of the `count` likeliest."""
+    best = likeliest(logits, count).tolist()
+    own, *others = token_logprobs(logits, [token, *best])
+    return own, dict(zip(best, others, strict=True))
 
 
 def likeliest(logits: Array, count: int) -> Array:

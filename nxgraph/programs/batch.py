@@ -20,6 +20,7 @@ from nxgraph.nn.state import SNAPSHOTS, Policy
 from nxgraph.ops.elementwise import maximum, where
 from nxgraph.ops.indexing import gather
 from nxgraph.programs.buckets import Bucket, HeadBucket
+from nxgraph.programs.edits import Edits, Span
 from nxgraph.util.arithmetic import ceil_div
 
 PoolSizes: TypeAlias = Mapping[Policy, int]  # in pages, the scratch page included
@@ -46,6 +47,7 @@ class Chunk(NamedTuple):
     # writes those within the chunk and at its end.
     states: Mapping[int, int] = {}
     adapter: int = 0  # numbered from 1, with 0 for the base model
+    edits: Edits | None = None
 
 
 class Sampling(NamedTuple):
@@ -58,6 +60,19 @@ class Sampling(NamedTuple):
     noise: Array  # exponential, 2 * block_size(vocab_size) values
 
 
+class Scored(NamedTuple):
+    """A token whose log-probability a row returns, with those of the likeliest few."""
+
+    token: int
+    alternatives: int
+
+
+class TokenScores(NamedTuple):
+    logprob: float
+    top: dict[int, float]
+    is_greedy: bool
+
+
 class SamplingRow(NamedTuple):
     """A token of the step whose logits are computed, and from which the next token is chosen."""
 
@@ -67,7 +82,7 @@ class SamplingRow(NamedTuple):
     penalized: Sequence[int] = ()
     banned: Sequence[int] = ()
     return_logits: bool = False
-    scored_token: int | None = None  # the token whose log-probability is returned
+    scored: Scored | None = None
     adapter: int = 0
     forbidden: Array | None = None  # for each id, whether a constraint bans it
 
@@ -94,11 +109,23 @@ class Batch(NamedTuple):
     taps: tuple[str, ...] = ()
     draft: bool = False  # whether it runs on the 4-bit copy of the weights
 
+    @property
+    def num_tokens(self) -> int:
+        return sum([len(chunk.token_ids) for chunk in self.chunks])
+
+    def edited_spans(self) -> list[Span]:
+        spans, offset = [], 0
+        for chunk in self.chunks:
+            if chunk.edits:
+                spans.append(Span(chunk.edits, offset, chunk.start, len(chunk.token_ids)))
+            offset += len(chunk.token_ids)
+        return spans
+
 
 class RowOutput(NamedTuple):
     token: int  # or the sampler's NOT_FINITE
     logits: Array | None = None
-    logprob: float | None = None
+    scores: TokenScores | None = None
     taps: Mapping[str, Array] = {}  # those of the head
 
 
@@ -162,7 +189,7 @@ class StepLayout:
             integers[field.start + offset : field.start + offset + len(values)] = array("i", values)
 
         at, listed = 0, dict.fromkeys(self._lists, 0)
-        for row, (ids, start, rope_length, tables, states, adapter) in enumerate(chunks):
+        for row, (ids, start, rope_length, tables, states, adapter, _) in enumerate(chunks):
             positions = range(start, start + len(ids))
             put(self._ids, at, ids)
             put(self._positions, at, positions)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from nxgraph.backends.protocol import Bucketing, Platform
-from nxgraph.graph.dtypes import DType, int32
+from nxgraph.graph.dtypes import DType, float32, int32
 from nxgraph.graph.node import Spec
 from nxgraph.graph.tensor import Tensor, placeholder
 from nxgraph.graph.trace import Trace
@@ -20,9 +20,10 @@ from nxgraph.ops.collectives import replicate
 from nxgraph.ops.shapes import pad
 from nxgraph.programs.batch import HeadLayout, PoolSizes, StepLayout, resolve_pending
 from nxgraph.programs.buckets import Bucket, Buckets, HeadBucket
+from nxgraph.programs.edits import UNEDITED, Edited, EditLayout
 from nxgraph.programs.limits import SCORED_LENGTHS, LimitOptions, Limits
 from nxgraph.programs.pools import Pools
-from nxgraph.programs.traced_model import TracedModel
+from nxgraph.programs.traced_model import Edit, TracedModel
 from nxgraph.programs.tracing import Sizes
 
 
@@ -81,6 +82,18 @@ class Programs:
     def head_layout(self, bucket: HeadBucket) -> HeadLayout:
         return HeadLayout(bucket, self.model.vocab_size, has_adapters=self.model.head_has_adapters)
 
+    def edit_layout(self, bucket: Bucket | HeadBucket, edited: Edited) -> EditLayout:
+        if isinstance(bucket, HeadBucket):
+            return EditLayout(self.model.taps, edited, bucket.batch_size, 0)
+        return EditLayout(self.model.taps, edited, bucket.num_tokens, self._num_keys(bucket))
+
+    def _edit(self, bucket: Bucket | HeadBucket, edited: Edited) -> tuple[list[Tensor], Edit | None]:
+        """The input that a program has last if it edits any tap, and the function that applies it."""
+        if not edited:
+            return [], None
+        table = placeholder((layout := self.edit_layout(bucket, edited)).spec)
+        return [table], functools.partial(layout.apply, table)
+
     def _num_keys(self, bucket: Bucket) -> int:
         return self.step_layout(bucket).table_width * self.pools.page_size
 
@@ -93,7 +106,8 @@ class Programs:
         self,
         bucket: Bucket,
         sizes: PoolSizes | None,
-        taps: Sequence[str] = (),
+        taps: Sequence[str],
+        edit: Edit | None,
         previous: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs and the outputs of `step`, in the current trace."""
@@ -105,21 +119,37 @@ class Programs:
             inputs = inputs._replace(ids=resolve_pending(inputs.ids, previous))
         kind = PagedState if self.is_ragged else ListedState
         state = kind(inputs, before, places, pools.page_size, self._num_keys(bucket))
-        hidden, *tapped = self.model.forward(state, taps)
+        hidden, *tapped = self.model.forward(state, taps, edit)
         return [integers, *before], [hidden, *state.written(hidden), *tapped]
 
-    def step(self, bucket: Bucket, sizes: PoolSizes | None = None, taps: Sequence[str] = ()) -> Module:
+    def step(
+        self,
+        bucket: Bucket,
+        sizes: PoolSizes | None = None,
+        taps: Sequence[str] = (),
+        edited: Edited = UNEDITED,
+    ) -> Module:
         """(the step's integers, *pools) -> (hidden states, *pools, *taps)."""
         with Trace(self.model.tp):
-            inputs, outputs = self._forward(bucket, sizes, taps)
-            return self._lower(_name(bucket, taps), inputs, outputs, _in_place(inputs[1:]))
+            edits, edit = self._edit(bucket, edited)
+            inputs, outputs = self._forward(bucket, sizes, taps, edit)
+            return self._lower(
+                _name(bucket.name, taps, edited), inputs + edits, outputs, _in_place(inputs[1:])
+            )
 
     @property
     def tokens_spec(self) -> Spec:
         """The tokens of a decode program off the CPU kernels. One size lets any bucket follow any other."""
         return Spec((self.buckets.step_sizes[-1],), int32)
 
-    def decode(self, bucket: Bucket, sizes: PoolSizes | None = None, *, samples: bool = True) -> Module:
+    def decode(
+        self,
+        bucket: Bucket,
+        sizes: PoolSizes | None = None,
+        *,
+        samples: bool = True,
+        edited: Edited = UNEDITED,
+    ) -> Module:
         """A step and its head as one program, which chooses a token to follow each of the step's tokens.
 
         On the CPU kernels:
@@ -131,10 +161,11 @@ class Programs:
         layout = self.head_layout(HeadBucket(bucket.num_tokens, samples))
         with Trace(self.model.tp):
             previous = [] if self.is_ragged else [placeholder(self.tokens_spec)]
-            inputs, (hidden, *pools) = self._forward(bucket, sizes, (), *previous)
+            edits, edit = self._edit(bucket, edited)
+            inputs, (hidden, *pools) = self._forward(bucket, sizes, (), edit, *previous)
             table, mask = placeholder(layout.params_spec), placeholder(layout.mask_spec)
             is_masked, penalty, params, noise = layout.unpack(table)
-            (logits,) = self.model.logits(hidden, layout.adapters(table))
+            (logits,) = self.model.logits(hidden, layout.adapters(table), (), edit)
             if self.is_ragged:
                 tokens, last = sampler.choose_with_margins(replicate(logits), mask, penalty, params, noise)
             else:
@@ -145,18 +176,29 @@ class Programs:
                 )
                 tokens, last = pad(tokens, [(0, len(previous[0]) - len(tokens))]), hidden
             name = f"decode_{bucket.name}" if samples else f"greedy_decode_{bucket.name}"
-            inputs, outputs = [*inputs, table, mask, *previous], [tokens, *pools, logits, last]
-            return self._lower(name, inputs, outputs, _in_place(pools))
+            inputs, outputs = [*inputs, table, mask, *previous, *edits], [tokens, *pools, logits, last]
+            return self._lower(_name(name, (), edited), inputs, outputs, _in_place(pools))
 
-    def head(self, bucket: HeadBucket, taps: Sequence[str] = ()) -> Module:
+    def head(self, bucket: HeadBucket, taps: Sequence[str] = (), edited: Edited = UNEDITED) -> Module:
         """(hidden states, sampling parameters, token mask) -> (tokens, logits, *taps)."""
         model, layout = self.model, self.head_layout(bucket)
         with Trace(model.tp):
             hidden = placeholder(Spec((bucket.batch_size, model.hidden_size), model.hidden_dtype))
             table, mask = placeholder(layout.params_spec), placeholder(layout.mask_spec)
-            logits, *tapped = model.logits(hidden, layout.adapters(table), taps)
+            edits, edit = self._edit(bucket, edited)
+            logits, *tapped = model.logits(hidden, layout.adapters(table), taps, edit)
             tokens = sampler.choose(logits, mask, *layout.unpack(table)[1:])
-            return self._lower(_name(bucket, taps), [hidden, table, mask], [tokens, logits, *tapped], {})
+            name = _name(bucket.name, taps, edited)
+            return self._lower(name, [hidden, table, mask, *edits], [tokens, logits, *tapped], {})
+
+    def last_norm(self, rows: int) -> Module:
+        """(values of the model's `last_tap`, each row's adapter) -> (hidden states)."""
+        name = self.model.last_tap
+        assert name
+        with Trace(self.model.tp):
+            x = placeholder(Spec((rows, self.model.taps[name].entries), float32))
+            adapters = placeholder(Spec((rows,), int32))
+            return self._lower(f"last_norm_{rows}", [x, adapters], [self.model.last_norm(x, adapters)], {})
 
     def copy_page(self, policy: Policy, sizes: PoolSizes) -> Module:
         """([source, destination], *the policy's pools) -> (the pair, *those pools).
@@ -201,8 +243,8 @@ class Programs:
         return {bucket: self.generation_module(bucket) for bucket in self.generation_buckets().values()}
 
 
-def _name(bucket: Bucket | HeadBucket, taps: Sequence[str]) -> str:
-    return f"{bucket.name}_with_taps" if taps else bucket.name
+def _name(plain: str, taps: Sequence[str], edited: Edited) -> str:
+    return plain + "_with_taps" * bool(taps) + "_with_edits" * bool(edited)
 
 
 def _in_place(pools: Sequence[Tensor]) -> dict[int, int]:

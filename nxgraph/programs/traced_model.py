@@ -1,26 +1,34 @@
 """A model as the graph that its function gave at load. The function itself never runs after that."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 from nxgraph.errors import Error
 from nxgraph.graph import resizing
 from nxgraph.graph.node import Node, ordered
 from nxgraph.graph.recipes import weights_of
+from nxgraph.graph.taps import PARTIAL, REST, TAP
 from nxgraph.graph.tensor import Tensor
 from nxgraph.graph.trace import Trace, current
 from nxgraph.graph.weights import Manifest
 from nxgraph.nn.cache import CACHE_OPS
 from nxgraph.nn.step_state import StepState
+from nxgraph.ops import collectives
+from nxgraph.ops.elementwise import where
+from nxgraph.ops.shapes import zeros_like
 from nxgraph.programs import mixing
 from nxgraph.programs.lookups import Table
 from nxgraph.programs.taps import Tap
-from nxgraph.programs.tracing import Graph, Sizes, Traced, trace_model
+from nxgraph.programs.tracing import LOGITS, Graph, Sizes, Traced, trace_model
 from nxgraph.registry import Architecture, Config
 
 # These primes are above the largest step. The spare ones serve a model that has a multiple of the first.
 _SIZES, _PROOF, _SPARE = Sizes(1031, 1039), Sizes(1033, 1049), Sizes(1051, 1061)
 _SMALL = (Sizes(13, 1039), Sizes(17, 1039))
+
+# A function of a tap's mark and its operand, which returns what the graph uses in the mark's place.
+Edit: TypeAlias = Callable[[Node, Tensor], Tensor]
 
 
 def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
@@ -58,6 +66,9 @@ class TracedModel:
             # for an axis of tokens. So a trace for one device, with other primes, decides.
             traced = self._trace(1, _SPARE)
             self.taps = self._separate(traced, self._compare(traced, 1)[1])
+        self.attention = traced.attention
+        hidden = {LOGITS, *(name for layer in self.attention for name in layer.taps.values())}
+        self.tap_names = [name for name in self.taps if name not in hidden]  # those that the function named
         if not self._resizable:
             self._check_small_steps()
         self._tables = [Table(lookup, *traced.body.inputs[:3]) for lookup in traced.lookups]
@@ -124,11 +135,18 @@ class TracedModel:
                 raise Error("the model's attention layers and taps must not depend on the number of tokens")
 
     def _instantiate(
-        self, sizes: Sizes, inputs: Sequence[Tensor | None], taps: Sequence[str], state: StepState | None
+        self,
+        sizes: Sizes,
+        inputs: Sequence[Tensor | None],
+        taps: Sequence[str],
+        edit: Edit | None,
+        state: StepState | None = None,
+        *,
+        in_head: bool = False,
     ) -> list[Node]:
-        """The result and the taps of the body, or without `state` of the head, in the current trace."""
+        """The result and the taps of the body or the head, in the current trace."""
         traced = self._traced if self._resizable else self._specialized[self._key(sizes)]
-        graph: Graph = traced.body if state else traced.head
+        graph: Graph = traced.head if in_head else traced.body
         given = {old: new.node for old, new in zip(graph.inputs, inputs, strict=False) if new is not None}
         trace = current()
 
@@ -136,6 +154,8 @@ class TracedModel:
             trace.location = node.location
             if state and node.op in CACHE_OPS:
                 return state.expand(node, [Tensor(operand) for operand in operands]).node
+            if node.op == TAP:
+                return edit(node, Tensor(operands[0])).node if edit else operands[0]
             return given.get(node)
 
         resizer = _resizer(traced.sizes, sizes) if self._resizable else resizing.Resizer({})
@@ -148,13 +168,63 @@ class TracedModel:
         in_head = tuple(name for name in names if self.taps[name].in_head)
         return tuple(name for name in names if name not in in_head), in_head
 
-    def forward(self, state: StepState, taps: Sequence[str] = ()) -> list[Tensor]:
+    def forward(self, state: StepState, taps: Sequence[str] = (), edit: Edit | None = None) -> list[Tensor]:
         """Return the hidden states, then the taps."""
         inputs = [*state.inputs[:3], state.inputs.adapters]
-        nodes = self._instantiate(Sizes(len(state.inputs.ids), state.num_keys), inputs, taps, state)
+        nodes = self._instantiate(Sizes(len(state.inputs.ids), state.num_keys), inputs, taps, edit, state)
         return [Tensor(node) for node in nodes]
 
-    def logits(self, hidden: Tensor, adapters: Tensor | None, taps: Sequence[str] = ()) -> list[Tensor]:
+    def logits(
+        self, hidden: Tensor, adapters: Tensor | None, taps: Sequence[str] = (), edit: Edit | None = None
+    ) -> list[Tensor]:
         """The logits, then the taps."""
-        logits, *tapped = self._instantiate(Sizes(len(hidden), 0), [hidden, adapters], taps, None)
+        logits, *tapped = self._instantiate(
+            Sizes(len(hidden), 0), [hidden, adapters], taps, edit, in_head=True
+        )
         return [Tensor(logits, self.logits_sharding), *map(Tensor, tapped)]
+
+    def last_norm(self, x: Tensor, adapters: Tensor) -> Tensor:
+        """The hidden states that follow from `x` in the place of `last_tap`."""
+
+        def edit(mark: Node, old: Tensor) -> Tensor:
+            if mark.attrs["name"] != self.last_tap:
+                return old
+            own = collectives.resharded(x, mark.attrs["sharding"]).local.astype(old.dtype)
+            if mark.attrs["term"] == REST:
+                return zeros_like(own)
+            return where(collectives.rank() == 0, own, 0) if mark.attrs["term"] == PARTIAL else own
+
+        return Tensor(self._instantiate(Sizes(len(x), 0), [None, None, None, adapters], (), edit)[0])
+
+    @functools.cached_property
+    def editable(self) -> set[str]:
+        """The taps that a request can steer and patch."""
+        marks = (node for node in ordered(self._traced.outputs) if node.op == TAP)
+        return {mark.attrs["name"] for mark in marks if self.taps[mark.attrs["name"]].layout}
+
+    def _reached(self, outputs: Sequence[Node], stop: str | None = None) -> set[Node]:
+        """The step's inputs and cache operations that `outputs` need, other than through the tap `stop`."""
+        nodes = ordered(outputs, lambda node: node.op == TAP and node.attrs["name"] == stop)
+        return {node for node in nodes if node in self._traced.body.inputs[:3] or node.op in CACHE_OPS}
+
+    def _matrices(self) -> list[str]:
+        """The body's editable taps that are [tokens, width]."""
+        taps = {name: self.taps[name] for name in self._traced.body.taps if name in self.editable}
+        return [name for name, tap in taps.items() if tap.shape[:-1] == (tap.sizes.tokens,)]
+
+    @functools.cached_property
+    def embedding_tap(self) -> str | None:
+        """The first tap, if it follows from the ids alone, and nothing else reads them."""
+        body = self._traced.body
+        for name in self._matrices()[:1]:
+            ids, results = body.inputs[0], [body.result, *body.reads]
+            if self._reached([body.taps[name]]) == {ids} and ids not in self._reached(results, name):
+                return name
+        return None
+
+    @functools.cached_property
+    def last_tap(self) -> str | None:
+        """The last tap from which alone the hidden states follow. A tap of those themselves comes second."""
+        body = self._traced.body
+        names = sorted(reversed(self._matrices()), key=lambda name: body.taps[name] is body.result)
+        return next((name for name in names if not self._reached([body.result], name)), None)

@@ -1,7 +1,7 @@
 """Running a model function on tensors, for one number of tokens."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nxgraph.errors import Error
 from nxgraph.graph import dtypes
@@ -14,6 +14,8 @@ from nxgraph.nn.cache import Cache
 from nxgraph.nn.state import CacheSpec
 from nxgraph.ops import collectives
 from nxgraph.registry import Architecture, Config
+
+LOGITS = "logits"  # Every model has this tap, which can only be read.
 
 
 class Sizes(NamedTuple):
@@ -39,6 +41,13 @@ class Graph(NamedTuple):
         return [self.result, *self.reads, *self.taps.values()]
 
 
+class AttentionLayer(NamedTuple):
+    """The arguments of `attention_weights`. Each tensor is recorded by a tap that users do not see."""
+
+    taps: dict[str, str]  # by argument
+    options: dict[str, Any]
+
+
 class Traced(NamedTuple):
     sizes: Sizes
     body: Graph
@@ -46,6 +55,7 @@ class Traced(NamedTuple):
     logits_sharding: Sharding | None
     cache_spec: CacheSpec
     lookups: list[Lookup]
+    attention: list[AttentionLayer]
 
     @property
     def outputs(self) -> list[Node]:
@@ -54,6 +64,15 @@ class Traced(NamedTuple):
 
 def _taps(trace: Trace) -> dict[str, Node]:
     return {name: collectives.replicate(x).node for name, x in trace.taps.items()}
+
+
+def _tap_attention(trace: Trace) -> list[AttentionLayer]:
+    layers = []
+    for n, (tensors, options) in enumerate(trace.attention):
+        names = {part: f"<{part} of attention {n}>" for part in tensors}
+        trace.taps |= {names[part]: x for part, x in tensors.items()}
+        layers.append(AttentionLayer(names, options))
+    return layers
 
 
 def _adapters(trace: Trace, manifest: Manifest, tokens: int) -> list[Node]:
@@ -77,6 +96,7 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
             raise Error(f"{name} needs {error.name!r}, which the config lacks") from error
 
     with Trace(tp, symbols) as trace:
+        trace.is_model = True
         ids, positions, lengths = inputs = [
             placeholder(Spec((sizes.tokens,), dtypes.int32)) for _ in range(3)
         ]
@@ -89,6 +109,7 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
                 raise Error(f"{name} must return (hidden states, a function from them to logits, the cache)")
         if hidden.ndim != 2 or len(hidden) != len(ids):
             raise Error(f"{name} must return hidden states as [tokens, width], not {hidden}")
+        attention = _tap_attention(trace)
         body = Graph(nodes, collectives.replicate(hidden).node, _taps(trace), cache.reads)
     for node in ordered(body.outputs) if cache.spec.is_recurrent else ():
         if node.op == "input" and node not in body.inputs:
@@ -96,6 +117,7 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
                 node.location, "a tensor from the step of cache.scan is used outside it: return it"
             )
     with Trace(tp, symbols) as head_trace:
+        head_trace.is_model = True
         hidden = placeholder(body.result.spec)
         nodes = [hidden.node, *_adapters(head_trace, manifest, sizes.tokens)]
         logits = call(head, hidden)
@@ -104,5 +126,6 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
         logits = logits.astype(dtypes.float32)
         if logits.sharding and logits.sharding.axis == 0:
             logits = collectives.replicate(logits)
+        head_trace.taps[LOGITS] = logits
         projection = Graph(nodes, logits.node, _taps(head_trace))
-    return Traced(sizes, body, projection, logits.sharding, cache.spec, trace.lookups)
+    return Traced(sizes, body, projection, logits.sharding, cache.spec, trace.lookups, attention)

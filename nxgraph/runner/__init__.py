@@ -1,5 +1,5 @@
 """Running batches. This package owns the weights, the pools and the compiled programs."""
 
-from nxgraph.runner.runner import Runner
+from nxgraph.runner.runner import MissingProgram, Runner
 
-__all__ = ["Runner"]
+__all__ = ["MissingProgram", "Runner"]

@@ -12,13 +12,14 @@ import numpy as np
 
 from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, Executable, PoolMemory
 from nxgraph.checkpoint.shards import Reader, assemble
+from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
 from nxgraph.graph.node import Spec
 from nxgraph.graph.recipes import Source
 from nxgraph.graph.weights import is_vector
 from nxgraph.hlo import Module
 from nxgraph.nn.candidates import UNDECIDED
-from nxgraph.nn.sampler import token_logprob
+from nxgraph.nn.sampler import logprobs_with_top
 from nxgraph.programs.batch import (
     Batch,
     PageCopy,
@@ -26,11 +27,17 @@ from nxgraph.programs.batch import (
     RowOutput,
     SamplingRow,
     StepOutput,
+    TokenScores,
 )
 from nxgraph.programs.buckets import Bucket, HeadBucket
+from nxgraph.programs.edits import UNEDITED, Edited, Span, picked
 from nxgraph.programs.programs import Programs
 from nxgraph.runner.draft_weights import Activity, DraftWeights
 from nxgraph.runner.weights import WeightStore
+
+
+class MissingProgram(Exception):
+    """A program for taps or edits could not be built, and the step has not run. Its cause says why."""
 
 
 class _Program(NamedTuple):
@@ -58,9 +65,10 @@ class Runner:
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
         self._lazy = programs.platform.pool_memory is PoolMemory.LAZY
-        self._compiled: dict[tuple[Hashable, tuple[str, ...]], _Program] = {}  # by bucket and taps
+        self._compiled: dict[tuple[Hashable, tuple[str, ...], Edited], _Program] = {}  # by bucket and taps
         self._step_layout = functools.cache(programs.step_layout)
         self._head_layout = functools.cache(programs.head_layout)
+        self._edit_layout = functools.cache(programs.edit_layout)
         self._written: dict[str, Module] = {}  # by name: the modules that loading wrote, until they compile
         self._empty_masks: dict[Spec, Buffer] = {}
         self._greedy_params: dict[HeadBucket, Buffer] = {}
@@ -71,7 +79,7 @@ class Runner:
             modules = programs.for_generation()
             for bucket, program in zip(modules, self._build(list(modules.values())), strict=True):
                 is_decode = isinstance(bucket, Bucket) and not bucket.is_prefill
-                self._compiled[("decode", bucket, True) if is_decode else bucket, ()] = program
+                self._compiled[("decode", bucket, True) if is_decode else bucket, (), UNEDITED] = program
         else:
             # A norm that is fused away here may be on its own in another program, which must not need the
             # checkpoint again.
@@ -95,56 +103,83 @@ class Runner:
         self.resize(batch.pool_sizes)
         for copy in batch.page_copies:
             self._copy_page(copy)
-        bucket, programs = batch.bucket, self.programs
+        bucket, programs, spans = batch.bucket, self.programs, batch.edited_spans()
+        edited = Edited.by(spans) if spans else UNEDITED
         if self._is_decode(batch):
-            return self._launch_decode(batch)
+            return self._launch_decode(batch, spans, edited)
         body_taps, head_taps = programs.model.split_taps(batch.taps) if batch.taps else ((), ())
-        step = self._program(bucket, body_taps, lambda: programs.step(bucket, self._sizes, body_taps))
-        hidden, *outputs = step(self._step_layout(bucket).pack(batch.chunks), *self.pools)
+        edited = edited and edited.within(programs.model.taps, in_head=False)
+        step = self._program(
+            bucket, body_taps, edited, lambda: programs.step(bucket, self._sizes, body_taps, edited)
+        )
+        heads = self._heads(batch.rows, head_taps, spans)
+        integers = self._step_layout(bucket).pack(batch.chunks)
+        hidden, *outputs = step(integers, *self.pools, *self._edits(batch, spans, edited))
         self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
 
         # Buffers are arguments, not closure variables, which the traceback of a failure would keep alive.
         def wait(hidden: Buffer, tapped: list[Buffer]) -> StepOutput:
             states = self.backend.get(hidden) if batch.rows or batch.return_hidden else None
-            rows = [] if states is None else self._run_heads(states, batch.rows, head_taps)
+            rows = [] if states is None else heads(states)
             taps = dict(zip(body_taps, map(self.backend.get, tapped), strict=True))
             return StepOutput(rows, states if batch.return_hidden else None, taps)
 
         return functools.partial(wait, hidden, tapped)
+
+    def _edits(self, batch: Batch, spans: Sequence[Span], edited: Edited) -> list[Array]:
+        """The last input of a step that edits taps."""
+        if not edited:
+            return []
+        real = batch.num_tokens if self.programs.is_ragged else None
+        return [self._edit_layout(batch.bucket, edited).pack(spans, real)]
+
+    def project(self, x: Array, adapter: int, *, norm: bool) -> list[Array | None]:
+        """The logits of each hidden state. With `norm`, `x` holds values of the model's `last_tap`."""
+        size, count = self.programs.buckets.head(len(x)).batch_size, len(x)
+        if norm:
+            program = self._program(("norm", size), (), UNEDITED, lambda: self.programs.last_norm(size))
+            (hidden,) = program(
+                np.pad(x, [(0, size - count), (0, 0)], "edge"), np.full(size, adapter, np.int32)
+            )
+            x = self.backend.get(hidden)
+        rows = [SamplingRow(n, return_logits=True, adapter=adapter) for n in range(count)]
+        return [row.logits for row in self._heads(rows, (), ())(x.astype(self.programs.model.hidden_dtype))]
 
     def _is_decode(self, batch: Batch) -> bool:
         """Whether one program runs the batch's step and its head."""
         if not self.programs.is_ragged:
             return not (batch.bucket.is_prefill or batch.taps)
         fits = batch.bucket.num_tokens <= self.programs.buckets.head_sizes[-1]
-        all_rows = len(batch.rows) == sum([len(chunk.token_ids) for chunk in batch.chunks])
+        all_rows = len(batch.rows) == batch.num_tokens
         return fits and all_rows and not (batch.taps or batch.return_hidden)
 
-    def _decode_program(self, bucket: Bucket, *, samples: bool, draft: bool) -> _Program:
+    def _decode_program(self, bucket: Bucket, edited: Edited, *, samples: bool, draft: bool) -> _Program:
         def write() -> Module:
-            written = self._written.pop(f"decode_{bucket.name}", None) if samples else None
-            return written or self.programs.decode(bucket, self._sizes, samples=samples)
+            written = self._written.pop(f"decode_{bucket.name}", None) if samples and not edited else None
+            return written or self.programs.decode(bucket, self._sizes, samples=samples, edited=edited)
 
-        program = self._program(("decode", bucket, samples), (), write)
-        if draft and (key := (("draft", bucket), ())) not in self._compiled:
+        program = self._program(("decode", bucket, samples), (), edited, write)
+        if draft and (key := (("draft", bucket), (), edited)) not in self._compiled:
             assert self.draft_weights
             weights = self.weights.place(program.recipes, self.draft_weights.copies)
             self._compiled[key] = program._replace(weights=weights)
         return self._compiled[key] if draft else program
 
-    def _launch_decode(self, batch: Batch) -> Callable[[], StepOutput]:
+    def _launch_decode(self, batch: Batch, spans: Sequence[Span], edited: Edited) -> Callable[[], StepOutput]:
         bucket, rows, programs = batch.bucket, batch.rows, self.programs
         # A platform that compiles on use has a quicker program for greedy steps.
         samples = programs.platform.bucketing is not Bucketing.PADDED or any(row.sampling for row in rows)
         head = HeadBucket(bucket.num_tokens, samples)
         if not (programs.is_ragged or self._previous):
             self._previous = [self._replicate(np.zeros(*programs.tokens_spec))]
-        tokens, *self.pools, logits, last = self._decode_program(bucket, samples=samples, draft=batch.draft)(
+        program = self._decode_program(bucket, edited, samples=samples, draft=batch.draft)
+        tokens, *self.pools, logits, last = program(
             self._step_layout(bucket).pack(batch.chunks),
             *self.pools,
             self._params(head, rows),
             self._mask(head, rows),
             *self._previous,
+            *self._edits(batch, spans, edited),
         )
         self._previous = [] if programs.is_ragged else [tokens]
 
@@ -156,7 +191,7 @@ class Runner:
             if not (late or batch.return_hidden):
                 return StepOutput(outputs)
             hidden = self.backend.get(last)
-            for n, output in zip(late, self._run_heads(hidden, [rows[n] for n in late], ()), strict=True):
+            for n, output in zip(late, self._heads([rows[n] for n in late], (), spans)(hidden), strict=True):
                 outputs[n] = output
             return StepOutput(outputs, hidden, late_rows=late)
 
@@ -199,9 +234,16 @@ class Runner:
             for run, module in zip(self.backend.compile(modules, keep=keep), modules, strict=True)
         ]
 
-    def _program(self, bucket: Hashable, taps: tuple[str, ...], write: Callable[[], Module]) -> _Program:
-        if not (program := self._compiled.get((bucket, taps))):
-            program = self._compiled[bucket, taps] = self._build([write()])[0]
+    def _program(
+        self, bucket: Hashable, taps: tuple[str, ...], edited: Edited, write: Callable[[], Module]
+    ) -> _Program:
+        if not (program := self._compiled.get((bucket, taps, edited))):
+            try:
+                program = self._compiled[bucket, taps, edited] = self._build([write()])[0]
+            except Error as error:
+                if taps or edited:
+                    raise MissingProgram from error
+                raise
         return program
 
     def _copy_page(self, copy: PageCopy) -> None:
@@ -210,29 +252,39 @@ class Runner:
         if isinstance(self.backend, CopiesRows):
             return self.backend.copy_row(pools, copy.source, copy.destination)
         program = self._program(
-            ("copy", copy.policy), (), lambda: self.programs.copy_page(copy.policy, self._sizes)
+            ("copy", copy.policy), (), UNEDITED, lambda: self.programs.copy_page(copy.policy, self._sizes)
         )
         _, *copied = program(np.array([copy.source, copy.destination], np.int32), *pools)
         for index, pool in zip(indices, copied, strict=True):
             self.pools[index] = pool
 
-    def _run_heads(
-        self, hidden: Array, rows: Sequence[SamplingRow], taps: tuple[str, ...]
-    ) -> list[RowOutput]:
-        """Run the head on a few rows at a time, to bound the memory that logits take."""
+    def _heads(
+        self, rows: Sequence[SamplingRow], taps: tuple[str, ...], spans: Sequence[Span]
+    ) -> Callable[[Array], list[RowOutput]]:
+        """A function that runs the head on a step's hidden states, a few rows at a time to save memory."""
         size = self.programs.buckets.head_sizes[-1]
-        parts = (rows[at : at + size] for at in range(0, len(rows), size))
-        return [output for part in parts for output in self._run_head(hidden, part, taps)]
+        parts = [self._head(rows[at : at + size], taps, spans) for at in range(0, len(rows), size)]
+        return lambda hidden: [output for part in parts for output in part(hidden)]
 
-    def _run_head(self, hidden: Array, rows: Sequence[SamplingRow], taps: tuple[str, ...]) -> list[RowOutput]:
+    def _head(
+        self, rows: Sequence[SamplingRow], taps: tuple[str, ...], spans: Sequence[Span]
+    ) -> Callable[[Array], list[RowOutput]]:
         """The host picks the rows' hidden states, which spares a head program for each size of step."""
         bucket = self.programs.buckets.head(len(rows), samples=any(row.sampling for row in rows))
         indices = [row.token_index for row in rows]
-        hidden = hidden[indices + indices[-1:] * (bucket.batch_size - len(rows))]
         rows = [row._replace(token_index=n) for n, row in enumerate(rows)]
-        head = self._program(bucket, taps, lambda: self.programs.head(bucket, taps))
-        tokens, logits, *tapped = head(hidden, self._params(bucket, rows), self._mask(bucket, rows))
-        return self._row_outputs(rows, taps, tokens, logits, tapped)
+        edited = Edited.by(spans).within(self.programs.model.taps, in_head=True) if spans else UNEDITED
+        head = self._program(bucket, taps, edited, lambda: self.programs.head(bucket, taps, edited))
+        edits = [self._edit_layout(bucket, edited).pack(picked(spans, indices))] if edited else []
+
+        def run(hidden: Array) -> list[RowOutput]:
+            hidden = hidden[indices + indices[-1:] * (bucket.batch_size - len(rows))]
+            tokens, logits, *tapped = head(
+                hidden, self._params(bucket, rows), self._mask(bucket, rows), *edits
+            )
+            return self._row_outputs(rows, taps, tokens, logits, tapped)
+
+        return run
 
     def _row_outputs(
         self,
@@ -243,7 +295,7 @@ class Runner:
         tapped: list[Buffer],
     ) -> list[RowOutput]:
         chosen = self.backend.get(tokens).tolist()
-        if not any(row.return_logits or row.scored_token is not None for row in rows):
+        if not (taps or any(row.return_logits or row.scored for row in rows)):
             return [RowOutput(chosen[row.token_index]) for row in rows]
         table, arrays = self._assemble(logits), dict(zip(taps, map(self.backend.get, tapped), strict=True))
         return [
@@ -255,7 +307,9 @@ class Runner:
         return RowOutput(
             token,
             logits if row.return_logits else None,
-            None if row.scored_token is None or token < 0 else token_logprob(logits, row.scored_token),
+            TokenScores(*logprobs_with_top(logits, *row.scored), token == row.scored.token)
+            if row.scored and token >= 0
+            else None,
             {name: self.programs.model.taps[name].part(x, own, 0) for name, x in taps.items()},
         )
 

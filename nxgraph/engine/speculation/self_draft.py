@@ -85,7 +85,7 @@ class SelfDraft(Drafter):
         return {draft.request: draft.tokens for draft in drafts}
 
     def timed(self, batch: Batch, seconds: float) -> None:
-        tokens = sum([len(chunk.token_ids) for chunk in batch.chunks])
+        tokens = batch.num_tokens
         if len(batch.chunks) == len(self._drafts) and tokens == self._step_tokens():  # It held no prompt.
             self._costs.record(tokens, seconds)
 
@@ -188,7 +188,9 @@ class SelfDraft(Drafter):
             assert request.sequence
             last = (draft.tokens or request.tokens)[-1]
             tables, states = request.sequence.block_tables, request.sequence.states.slots
-            chunks.append(Chunk([last], position, request.rope_length, tables, states, request.adapter))
+            chunks.append(
+                Chunk([last], position, request.rope_length, tables, states, request.adapter, request.edits)
+            )
             rows.append(next_token_row(request, n, draft.tokens, programs.model.vocab_size, logits=False))
         bucket = programs.buckets.step(len(drafts), 1 + max([chunk.start for chunk in chunks]))
         sizes, copies = self._cache.pool_sizes(), self._cache.take_copies()
