@@ -1,5 +1,7 @@
 """`steer`, `patch`, `taps=`, embeddings as a prompt and `cache_salt`, against torch's hooks."""
 
+import itertools
+
 import harness
 import hooks
 import matrix
@@ -253,7 +255,7 @@ def test_a_tap_of_any_layout_can_be_edited(monkeypatch, tp, kernels):
 
         # Each tap of another prompt, patched in, carries that prompt's value to the next tap.
         theirs, names = model.taps(PROMPT[::-1]), ["split", "heads first", "flat", "scores"]
-        for name, later in [*zip(names, names[1:], strict=False), ("in head", "logits")]:
+        for name, later in [*itertools.pairwise(names), ("in head", "logits")]:
             harness.assert_close(model.taps(PROMPT, later, patch={name: theirs[name]})[later], theirs[later])
         weights = model.attention(PROMPT, patch={"scores": theirs["scores"]})
         harness.assert_close(weights, model.attention(PROMPT[::-1]))

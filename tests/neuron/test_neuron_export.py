@@ -70,6 +70,11 @@ def test_a_folder_from_another_process_loads_anywhere_and_compiles_nothing(
         assert model.generate(PROMPT, max_new_tokens=4).tokens == tiny.greedy(reference, PROMPT, 4)
         with pytest.raises(nx.Error, match="has no program 'prefill_64x64_with_taps'"):
             model.taps(PROMPT)
+        steer = [None, {"model.layers.0": 1}, None]
+        prompts = [PROMPT, PROMPT[:1], PROMPT[:1]]
+        first, refused, third = model.generate(prompts, max_new_tokens=4, steer=steer, return_errors=True)
+        assert "has no program" in str(refused) and first.tokens == tiny.greedy(reference, PROMPT, 4)
+        assert third.tokens == tiny.greedy(reference, PROMPT[:1], 4)
 
 
 def test_kv_dtype_is_planned_compiled_and_recorded(stand_ins, checkpoint, compiled, tmp_path):
