@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _KEPT_GRAMMARS = 16
+# llguidance allows all the tokens of a slice at once where it can. Its own slices suit only JSON's strings.
+_WORD_SLICES = ["[a-z]{1,10}", " [a-z]{1,10}", "[a-zA-Z ]{1,10}"]
 
 
 class Constraints:
@@ -53,8 +56,11 @@ class _Compiler:
 
         spellings, self.at_start = read_vocabulary(tokenizer, vocab_size)
         self.vocab_size = vocab_size
-        self.textless = [token for token, spelling in enumerate(spellings) if not spelling]
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenTable(spellings)))
+        has_text = np.array([bool(spelling) for spelling in spellings])
+        self.usable_bits = functools.lru_cache(_KEPT_GRAMMARS)(functools.partial(_usable_bits, has_text))
+        table = llguidance.TokenizerWrapper(_TokenTable(spellings))
+        slices = _WORD_SLICES + llguidance.LLTokenizer.general_slices()
+        self._tokenizer = llguidance.LLTokenizer(table, slices=slices)
         self._compiled: dict[Grammar, LLMatcher] = {}  # the least recently used first
         self._lock = threading.Lock()
 
@@ -86,6 +92,13 @@ class _Compiler:
 
         limits = llguidance.LLParserLimits(verbose_errors=False)  # They would quote the text.
         return llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
+
+
+def _usable_bits(has_text: Array, excluded: tuple[int, ...]) -> Array:
+    """A bit for each id, which is set if the token may be part of a text."""
+    usable = has_text.copy()
+    usable[[token for token in excluded if token < len(usable)]] = False
+    return np.packbits(usable, bitorder="little")
 
 
 class _TokenTable:
@@ -123,16 +136,12 @@ class _GrammarConstraint:
     ) -> None:
         self._compiler, self._grammar, size = compiler, grammar, compiler.vocab_size
         self._stops = [token for token in params.eos if token < size and token not in params.banned]
-        self._never = np.zeros(size, bool)  # as text
-        self._never[
-            [token for token in (*compiler.textless, *params.eos, *params.banned) if token < size]
-        ] = 1
-        self._usable_bits = np.packbits(np.append(~self._never, False), bitorder="little")
+        self._usable_bits = compiler.usable_bits(params.eos + params.banned)
         self._state = _State(compiler.shared(grammar), [], starts_text)
 
     def forbidden(self, drafts: Sequence[int]) -> Array:
         state, count = self._after(drafts)
-        return self._mask(state) if count == len(drafts) else np.ones_like(self._never)
+        return self._mask(state) if count == len(drafts) else np.ones(self._compiler.vocab_size, bool)
 
     def num_valid(self, drafts: Sequence[int]) -> int:
         return self._after(drafts)[1]
@@ -141,7 +150,7 @@ class _GrammarConstraint:
         state = self._state
         if self._mask(state)[token]:  # The sampler chooses such a token only if all are banned.
             reason = state.matcher.get_error() or "the tokenizer and the other settings allow no next token"
-            raise Error(f"the output cannot follow {self._grammar.setting}: {reason:.600}")
+            raise Error(f"the output cannot follow {self._grammar.setting}: {self._grammar.explain(reason)}")
         if token in self._stops:
             return True
         self._state = state.following.get(token) or self._advance(state, state.matcher, state.tokens, token)
@@ -175,10 +184,10 @@ class _GrammarConstraint:
             state.matcher.consume_tokens(state.tokens)
             bits = state.matcher.compute_bitmask()
         usable = np.frombuffer(bits, np.uint8, len(self._usable_bits)) & self._usable_bits
-        forbidden = np.unpackbits(~usable, count=len(self._never), bitorder="little").view(bool)
+        forbidden = np.unpackbits(~usable, count=self._compiler.vocab_size, bitorder="little").view(bool)
         if state.starts_text:  # A token that would lose its space may come only if nothing is left of it.
             for token, text in self._compiler.at_start.items():
-                forbidden[token] = bool(text) or self._never[token]
+                forbidden[token] = bool(text) or not self._usable_bits[token // 8] >> token % 8 & 1
         if state.matcher.is_accepting():
             state.is_complete = not usable.any()
             forbidden[self._stops] = False

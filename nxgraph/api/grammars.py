@@ -11,18 +11,34 @@ from nxgraph.api.text.prompts import to_python
 from nxgraph.errors import Error
 
 SETTINGS = ("json_schema", "regex", "choices", "grammar")
-MAX_CHARACTERS = 100_000
+MAX_CHARACTERS = dict.fromkeys(SETTINGS, 100_000) | {"regex": 10_000}
 # llguidance would allow only the tokenizer's own spelling of fixed text, which a setting may have banned.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_RULE_OPTION = re.compile(r"^[ \t]*[?!]?[\w.-]+[ \t]*\[[^\n]{0,200}?\b(stop|max_tokens|temperature) *=", re.M)
+# Strings, regular expressions and comments in Lark, which are searched for none of the syntax below.
+_QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?://|#)[^\n]*|/(?:\\.|[^/\\])*+/?', re.DOTALL)
+_EXTENSION = re.compile(r"%json|%llguidance|\b(?:stop|max_tokens|temperature)\s*=")
+_MAX_RULES = 1500  # llguidance follows rules and groups by recursion, and a long chain overflows its stack.
+_PLAINER = {
+    "NoExtensionBias": "no text can satisfy it from here",
+    "oneOf constraints are not supported": "the options of a oneOf may overlap: use anyOf",
+    "no tokenizer": "it names a token, and only text can be constrained",
+}
 
 
 class Grammar(NamedTuple):
     setting: str  # the one that it was made from
     lark: str
 
-    def refusal(self, reason: str) -> Error:
-        return Error(f"{self.setting} is invalid or not supported: {reason.strip():.600}")
+    def explain(self, message: str) -> str:
+        """llguidance's message, without its quotation of a grammar that the user did not write."""
+        message = re.split(r"\n +\d+ \||\n<non-verbose/>", message)[0].strip()
+        if self.setting != "grammar":
+            message = re.sub(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+        message = message if len(message) < 600 else f"{message[:300]} ... {message[-200:]}"
+        return next((plain for start, plain in _PLAINER.items() if message.startswith(start)), message)
+
+    def refusal(self, message: str) -> Error:
+        return Error(f"{self.setting} is invalid or not supported: {self.explain(message)}")
 
 
 def from_settings(given: Mapping[str, Any]) -> Grammar | None:
@@ -36,8 +52,8 @@ def from_settings(given: Mapping[str, Any]) -> Grammar | None:
     if given.get("stop"):
         raise Error(f"stop cannot be used with {name}, as it could cut the text short")
     text = _to_text(name, given[name])
-    if len(text) > MAX_CHARACTERS:
-        raise Error(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    if len(text) > MAX_CHARACTERS[name]:
+        raise Error(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS[name]:,}")
     return _checked(name, text)
 
 
@@ -63,16 +79,26 @@ def _checked(name: str, text: str) -> Grammar:
     if name == "json_schema":
         lark = f"start: %json {json_schemas.for_llguidance(text)}"
     elif name == "regex":
+        if text.replace("\\\\", "").endswith("\\"):
+            raise Error("regex ends with a lone backslash")
         lark = f"start: /{llguidance.regex_to_lark(text, 'dws') or '()'}/"
     elif name == "choices":
         lark = "start: CHOICE\nCHOICE: " + text.replace("\x7f", "\\u007f")
     else:
         lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        _require_plain_lark(lark)
     grammar = Grammar(name, lark + _OPTIONS)
-    if name == "grammar" and (option := _RULE_OPTION.search(lark)):
-        raise grammar.refusal(f"a rule has the option {option[1]}")
     # A warning says that a part of the grammar would be ignored.
     _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(grammar.lark)
     if problems:
         raise grammar.refusal(problems[0])
     return grammar
+
+
+def _require_plain_lark(lark: str) -> None:
+    """Refuse the extensions of llguidance with which the text might not follow the grammar."""
+    syntax = _QUOTED.sub(" ", lark)
+    if extension := _EXTENSION.search(syntax):
+        raise Error(f"grammar uses {extension[0]}, which is not Lark and is not supported")
+    if (count := sum(map(syntax.count, ":(["))) > _MAX_RULES:
+        raise Error(f"grammar has {count:,} rules, terminals and groups, and the limit is {_MAX_RULES:,}")

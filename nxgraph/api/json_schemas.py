@@ -4,6 +4,8 @@ llguidance refuses most keywords that it lacks. This refuses or tightens those t
 """
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +24,15 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _UNSUPPORTED = ("x-guidance", "dependencies", "$recursiveRef")
 _LARGEST = 2**53 - 1  # llguidance reads every number as a float.
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_MAX_REFERRING = 800  # llguidance follows references by recursion, and a long chain overflows its stack.
+_TYPES = ["null", "boolean", "number", "string", "array", "object"]
+
+# Without \u, llguidance drops these characters from fixed text. It leaves them out of a range correctly.
+_CONTROL = re.compile("[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_ESCAPED_CONTROL = re.compile(
+    r"\\[av]|\\(?i:(x|u00|u0{6})(0[0-7bef]|1[0-9a-f]|7f)|[xu]\{0*([0-7bef]|1.|7f)\})"
+)
+_CHARACTER_SET = re.compile(r"\[(\^|[^\]\[-]*-)[^\]\[]*\]")
 
 # llguidance's own formats allow the year 0, February 29 in any year, and a leap second in any minute.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -54,6 +65,10 @@ def for_llguidance(text: str) -> str:
         schema = json.loads(text)
         if not isinstance(schema := {} if schema is True else schema, dict):
             raise Error(f"json_schema must be a JSON object, not {text!r:.80}")
+        if _num_referring(schema) > _MAX_REFERRING:
+            raise Error(
+                f"json_schema has over {_MAX_REFERRING} objects that contain a $ref, which is the limit"
+            )
         return json.dumps(_tightened(schema) | {"x-guidance": _OPTIONS}, allow_nan=False)
     except RecursionError:
         raise Error("json_schema is nested too deeply") from None
@@ -70,6 +85,7 @@ def _tightened(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     _require_supported(schema)
+    _require_writable(schema)
     result = {}
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
@@ -78,6 +94,15 @@ def _tightened(schema: Any) -> Any:
             result[key] = -_LARGEST if key in _LOWER else _LARGEST
         else:
             result[key] = value if key in _DATA else _tightened(value)
+    for (inclusive, exclusive), sign in ((_LOWER, 1), (_UPPER, -1)):
+        # A decimal that is very close to an exclusive bound would be read as the bound itself.
+        if type(bound := result.get(exclusive)) in (int, float) and bound:
+            inner, given = math.nextafter(bound, sign * math.inf), result.get(inclusive)
+            if given is None or (isinstance(given, int | float) and sign * given < sign * inner):
+                result[inclusive] = inner
+    if isinstance(options := result.get("oneOf"), list) and len(options) > 1:
+        # With a type beside it, llguidance reads a $ref's target, and can see that the options are disjoint.
+        result["oneOf"] = [{"type": _TYPES} | x if isinstance(x, dict) else x for x in options]
     pattern, others = _FORMATS.get(str(schema.get("format"))), result.get("allOf", [])
     if pattern and isinstance(others, list):
         result["allOf"] = [*others, {"pattern": pattern}]
@@ -94,18 +119,38 @@ def _require_supported(schema: Mapping[str, Any]) -> None:
     named = set(map(str, required)) if isinstance(required, list) else set()
     if isinstance(least, int | float) and least > len(named) + 1:  # A grammar cannot keep extra keys apart.
         raise Error("json_schema's minProperties may be at most one more than the number of required keys")
-    too_large = [
-        *(x for key in _LOWER if isinstance(x := schema.get(key), int | float) and x > _LARGEST),
-        *(x for key in _UPPER if isinstance(x := schema.get(key), int | float) and x < -_LARGEST),
-        *(x for x in _numbers([schema.get("const"), schema.get("enum")]) if abs(x) > _LARGEST),
-    ]
-    if too_large:
-        raise Error(
-            f"json_schema needs the number {too_large[0]!r:.80}, and only those below 2**53 are exact"
-        )
 
 
-def _numbers(value: Any) -> list[float]:
+def _require_writable(schema: Mapping[str, Any]) -> None:
+    """Raise if the schema asks for a number or a character that llguidance would write wrongly."""
+    fixed = _scalars([schema.get("const"), schema.get("enum")])
+    lower, upper = ([schema.get(key) for key in keys] for keys in (_LOWER, _UPPER))
+    for values, sign in ((fixed + lower, 1), (fixed + upper, -1)):
+        for value in values:
+            if isinstance(value, int | float) and sign * value > _LARGEST:
+                raise Error(
+                    f"json_schema needs the number {value!r:.80}, and only those below 2**53 are exact"
+                )
+    by_pattern = schema.get("patternProperties")
+    patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
+    found = [text for text in fixed if isinstance(text, str) and _CONTROL.search(text)]
+    for pattern in patterns:
+        if isinstance(pattern, str):
+            literal = _CHARACTER_SET.sub("", pattern.replace("\\\\", ""))
+            found += [pattern] if _CONTROL.search(literal) or _ESCAPED_CONTROL.search(literal) else []
+    if found:
+        raise Error(f"json_schema needs a control character that JSON writes with \\u, in {found[0]!r:.80}")
+
+
+def _scalars(value: Any) -> list[Any]:
     if isinstance(value, dict | list):
-        return [x for each in (value.values() if isinstance(value, dict) else value) for x in _numbers(each)]
-    return [value] if isinstance(value, int | float) else []
+        return [x for each in (value.values() if isinstance(value, dict) else value) for x in _scalars(each)]
+    return [value]
+
+
+def _num_referring(value: Any) -> int:
+    """The number of objects that have a `$ref` in them, at any depth. No chain of schemas is longer."""
+    if not isinstance(value, dict):
+        return sum(map(_num_referring, value)) if isinstance(value, list) else 0
+    inner = sum(map(_num_referring, value.values()))
+    return inner + bool(inner or "$ref" in value)
