@@ -4,7 +4,6 @@ llguidance refuses most keywords that it lacks. This refuses or tightens those t
 """
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +23,7 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _UNSUPPORTED = ("x-guidance", "dependencies", "$recursiveRef")
 _LARGEST = 2**53 - 1  # llguidance reads every number as a float.
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_MARGIN = 1e-13  # of an exclusive bound. llguidance reads only about 15 digits of a float exactly.
 _MAX_REFERRING = 800  # llguidance follows references by recursion, and a long chain overflows its stack.
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 
@@ -86,7 +86,7 @@ def _tightened(schema: Any) -> Any:
         return schema
     _require_supported(schema)
     _require_writable(schema)
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
             result[key] = {name: _tightened(each) for name, each in value.items()}
@@ -96,8 +96,13 @@ def _tightened(schema: Any) -> Any:
             result[key] = value if key in _DATA else _tightened(value)
     for (inclusive, exclusive), sign in ((_LOWER, 1), (_UPPER, -1)):
         # A decimal that is very close to an exclusive bound would be read as the bound itself.
-        if type(bound := result.get(exclusive)) in (int, float) and bound:
-            inner, given = math.nextafter(bound, sign * math.inf), result.get(inclusive)
+        # llguidance also allows 0 itself in some ranges that exclude it.
+        bound: Any = result.get(exclusive)
+        if type(bound) in (int, float) and abs(bound) < 0.1 / _MARGIN:
+            inner, given = (
+                float(f"{bound + sign * (abs(bound) or _MARGIN) * _MARGIN:.15g}"),
+                result.get(inclusive),
+            )
             if given is None or (isinstance(given, int | float) and sign * given < sign * inner):
                 result[inclusive] = inner
     if isinstance(options := result.get("oneOf"), list) and len(options) > 1:
@@ -131,6 +136,8 @@ def _require_writable(schema: Mapping[str, Any]) -> None:
                 raise Error(
                     f"json_schema needs the number {value!r:.80}, and only those below 2**53 are exact"
                 )
+    if long := [x for x in fixed if isinstance(x, float) and abs(x - float(f"{x:.15g}")) > 0]:
+        raise Error(f"json_schema needs the number {long[0]}, and only those of up to 15 digits are exact")
     by_pattern = schema.get("patternProperties")
     patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
     found = [text for text in fixed if isinstance(text, str) and _CONTROL.search(text)]

@@ -68,7 +68,10 @@ class Preparer:
             self._tokenizer,
             stops,
             streaming=streaming,
-            stop_tokens=set(to_python(given.get("stop_token_ids", ()))),
+            # A constraint does not count the text of an EOS either, if that is an ordinary token.
+            stop_tokens=set(
+                request.params.eos if request.constraint else to_python(given.get("stop_token_ids", ()))
+            ),
             make_parser=self._parser_for(prompt, request, given),
         )
         return Generation(self._engine, output)

@@ -120,6 +120,8 @@ def test_the_text_of_a_stop_token_is_no_part_of_the_output(model):
     stop = token(model, "x")
     found = model.generate("a", regex="[0-9]{2,}", stop_token_ids=[stop], logit_bias={stop: 100})
     assert re.fullmatch("[0-9]{2}", found.text) and found.tokens[2:] == [stop]
+    model.generation_config["eos_token_id"] = stop
+    assert model.generate("a", regex="[0-9]{2,}", logit_bias={stop: 100}) == found
 
 
 @matrix.parametrize(["metaspace"], kind=["metaspace", "prepend", "unigram"])
@@ -253,7 +255,10 @@ def allows(constraint, text):
         ({"format": "time"}, '"10:00:59Z"', '"10:00:60Z"'),
         ({"format": "date-time"}, '"2023-02-28T10:00:00Z"', '"2023-02-29T10:00:00Z"'),
         ({"format": "hostname"}, '"a.b"', json.dumps("a." * 127 + "a")),
-        ({"exclusiveMaximum": 1}, "0.999", "0." + "9" * 20),
+        ({"exclusiveMinimum": 0, "maximum": 0.1}, "0.001", "0"),
+        ({"exclusiveMinimum": -1, "exclusiveMaximum": 0}, "-0.5", "-0"),
+        ({"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 2}, "1", "0"),
+        ({"exclusiveMaximum": 1}, "0.9990", "0." + "9" * 20),
         ({"exclusiveMinimum": 2.5, "minimum": 0}, "2.501", "2.5" + "0" * 20 + "1"),
         ({"type": "integer", "maximum": 2**63 - 1}, str(2**53 - 1), str(2**63)),
         ({"pattern": r"^[^\x00-\x1f]\\a$"}, r'"b\\a"', r'"\n\\a"'),
@@ -316,6 +321,7 @@ REFUSED = [
     (dict(json_schema={"$ref": "#/other/a", "other": {"a": {"minProperties": 2}}}), "minProperties"),
     (dict(json_schema={"dependencies": {"a": ["b"]}}), "dependencies"),
     (dict(json_schema={"enum": [2**53 + 1]}), "are exact"),
+    (dict(json_schema={"const": 11.363831776059241}), "15 digits"),
     (dict(json_schema={"enum": ["a\x01"]}), "control character"),
     (dict(json_schema={"pattern": r"^a\x01$"}), "control character"),
     (dict(json_schema={"minimum": 2, "maximum": 1, "type": "integer"}), "Unsatisfiable"),

@@ -24,7 +24,8 @@ def read_vocabulary(tokenizer: FrozenTokenizer, size: int) -> Vocabulary:
     if (backend := tokenizer.backend) is None:
         raise Error("constrained output needs a tokenizer from the tokenizers library, not one in Python")
     decode = backend.decoder.decode if backend.decoder else " ".join
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    characters = bytes_to_unicode()  # type: ignore[no-untyped-call]
+    byte_of = {character: byte for byte, character in characters.items()}
     is_byte_level = decode(["Ã©"]) == "é"
     vocabulary = Vocabulary([b""] * size, {})
     for token in filter(tokenizer.has_text, range(size)):
