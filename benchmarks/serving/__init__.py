@@ -1,0 +1,1 @@
+"""Benchmarks of `nxgraph serve`. Each starts its own servers, and talks to them on loopback."""
