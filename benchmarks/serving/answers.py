@@ -45,7 +45,7 @@ def _add(choice: Choice, part: dict[str, Any], *, is_chat: bool) -> None:
 def received(call: Good, body: bytes) -> Answer:
     parts = events(body) if call.stream else [json.loads(body)]
     choices = [Choice() for _ in call.prompts]
-    for part in (choice for part in parts for choice in part["choices"]):
+    for part in (choice for each in parts for choice in each["choices"]):
         _add(choices[part["index"]], part, is_chat=call.post.path == CHAT)
     if not call.settings["logprobs"]:  # OpenAI's completions still list the chosen token.
         choices = [dataclasses.replace(choice, best=[]) for choice in choices]

@@ -132,7 +132,7 @@ def measure(count: int, seconds: float) -> results.Figures:
 
 
 def _memory(figures: results.Figures) -> list[int]:
-    """Resident bytes when the cache was first full, halfway, and at the end. It is empty if it filled later."""
+    """Resident bytes once the cache was full, halfway and at the end, or none if it filled later."""
     readings = figures["readings"]
     half = len(readings) // 2
     full = [each for each in readings[: half + 1] if not each["free_pages"]]

@@ -60,7 +60,7 @@ async def _stream(session: aiohttp.ClientSession, prompt: list[int], new_tokens:
 
 
 async def _run(server: Server, prompts: list[list[int]], new_tokens: int) -> Sample:
-    connector, timeout = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout(_SECONDS)
+    connector, timeout = aiohttp.TCPConnector(force_close=True, limit=0), aiohttp.ClientTimeout(_SECONDS)
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as session:
         start = time.perf_counter()
         answers = await asyncio.gather(*(_stream(session, prompt, new_tokens) for prompt in prompts))

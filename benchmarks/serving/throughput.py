@@ -32,6 +32,7 @@ SERVER, LIBRARY, PEER = "nxgraph serve", "model.generate", "llama-server"
 STREAMS = 32
 _PAUSE = 0.2  # seconds, in which the last contestant's threads stop spinning
 _SAME_START = 4  # characters
+_NEW_START = 8  # tokens, which are fewer than a page holds
 
 
 def generate(model: Model, prompts: list[list[int]], new_tokens: int) -> Sample:
@@ -62,7 +63,7 @@ def contestants(name: str, binary: Path | None, count: int) -> Iterator[dict[str
 
 
 def require_agreement(samples: Mapping[str, Sample]) -> None:
-    """The server must write the library's texts. A peer rounds differently, so most of its must start alike."""
+    """The server must write the library's texts. A peer rounds differently, so half must start alike."""
     expected = samples[LIBRARY].texts
     if samples[SERVER].texts != expected:
         raise SystemExit(f"{SERVER} and {LIBRARY} wrote different texts")
@@ -125,6 +126,19 @@ def render(folder: Path) -> str:
     )
 
 
+def new_passages(count: int, length: int, seen: set[tuple[int, ...]]) -> list[list[int]]:
+    """Passages of the book that start as none in `seen` does, so that no cache holds a page of them."""
+    passages = []
+    for _ in text.book(common.SMOL):
+        (passage,) = text.passages(common.SMOL, 1, length)
+        if (start := tuple(passage[:_NEW_START])) not in seen:
+            seen.add(start)
+            passages.append(passage)
+        if len(passages) == count:
+            return passages
+    raise SystemExit("the book has too few passages: ask for fewer streams or rounds")
+
+
 def _version(binary: Path) -> str:
     command = [binary.absolute(), "--version"]
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).splitlines()[0]
@@ -139,10 +153,11 @@ def main() -> None:
     if binary and not os.access(binary, os.X_OK):
         parser.error(f"{binary} is not a program")
     about = {"streams": count, PEER: binary and _version(binary)}
+    seen = set[tuple[int, ...]]()
     with contestants(common.SMOL, binary, count) as runs:
         for name in options.rows:
             row = ROWS[name]
-            prompts = functools.partial(text.passages, common.SMOL, count, row.prompt_tokens)
+            prompts = functools.partial(new_passages, count, row.prompt_tokens, seen)
             figures = measure(runs, prompts, row.new_tokens, options.rounds) | row._asdict() | about
             results.store(options.results, "serving", common.SMOL, name, figures, "fastapi", "uvicorn")
     print(render(options.results))
