@@ -96,7 +96,7 @@ async def _load(server: servers.Server, count: int, seconds: float) -> tuple[Loa
             return load, {"seconds": spent} | await load.drained()
 
 
-def _differences(folder: Path, received: dict[int, answers.Answer]) -> dict[int, str]:
+def differences(folder: Path, received: dict[int, answers.Answer]) -> dict[int, str]:
     """The answers that differ from those of a model that reuses no prefix and has room for every request."""
     with (
         nx.load(folder, max_length=workload.MAX_LENGTH, prefix_reuse=False) as model,
@@ -120,7 +120,7 @@ def measure(count: int, seconds: float) -> results.Figures:
         with servers.nxgraph(folder, *options, keys=workload.KEYS) as server:
             load, figures = asyncio.run(_load(server, count, seconds))
             log = server.log.read_text()
-        wrong = load.wrong | _differences(folder, load.received)
+        wrong = load.wrong | differences(folder, load.received)
     readings = sorted(load.readings, key=lambda reading: reading["request"])
     return figures | {
         "sent": dict(load.sent),
