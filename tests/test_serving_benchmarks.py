@@ -46,7 +46,7 @@ def test_a_short_endurance_run_loses_nothing(endured, tmp_path):
     [
         ({}, [300, 400, 404], 0, None),
         ({}, [300, 400, 440], 0, "resident memory grew by 10.0% in the second half"),
-        ({}, [300, 400, 400], 9, "the cache was not full by halfway"),
+        ({}, [300, 400, 400], 99, "the cache was not full by halfway"),
         ({"held_pages": 2}, [400] * 3, 0, "held_pages is 2"),
         ({"lost": {7: "no answer"}}, [400] * 3, 0, "request 7 was lost: no answer"),
     ],

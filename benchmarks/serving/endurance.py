@@ -22,6 +22,7 @@ REQUESTS, CLIENTS = 10_000, 32
 KV_TOKENS = 8192  # The cache fills early, and then evicts and preempts.
 CLIENT_TIMEOUT = 3  # the seconds after which the server drops a stalled client
 MAX_GROWTH = 0.02  # of resident memory, over the second half of the requests
+_NEARLY_FULL = 32  # free pages, of 512. A request that ends frees its last page, so a few always are.
 _READINGS = 40
 _DRAIN_SECONDS = 30
 
@@ -135,7 +136,7 @@ def _memory(figures: results.Figures) -> list[int]:
     """Resident bytes once the cache was full, halfway and at the end, or none if it filled later."""
     readings = figures["readings"]
     half = len(readings) // 2
-    full = [each for each in readings[: half + 1] if not each["free_pages"]]
+    full = [each for each in readings[: half + 1] if each["free_pages"] <= _NEARLY_FULL]
     return [each["resident"] for each in (full[0], readings[half], readings[-1])] if full else []
 
 
