@@ -35,8 +35,9 @@ class DeltaReader:
         content, reasoning = self._parsed(text)
         if not (text or content or reasoning or tokens):
             return None
-        scores = (logprobs, top) if self._is_scored else (None, None)
-        return Delta(text, content, reasoning, tokens, *scores, texts, top_texts)
+        if not self._is_scored:
+            return Delta(text, content, reasoning, tokens)
+        return Delta(text, content, reasoning, tokens, logprobs, top, texts, top_texts)
 
     def _parsed(self, text: str) -> tuple[str, str]:
         """The content and the reasoning that are new."""

@@ -185,6 +185,11 @@ def test_a_continued_message_holds_what_is_new(model, start, reply, expected):
             "<|channel>thought <|tool_call>",
             "<|channel>thought\nHm<channel|>Ok<|tool_call>call:add{a:1}<tool_call|>",
         ),
+        (
+            "</think> <tool_call> <arg_key>",
+            "<think>Hm</think>Ok<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+        ),
+        ("</think> <|tool_call_start|>", "<think>Hm</think>Ok<|tool_call_start|>[add(a=1)]<|tool_call_end|>"),
         ("</think> [TOOL_CALLS]", '<think>Hm</think>Ok[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]'),
         (
             "<|channel|>analysis <|channel|>commentary <|channel|>final",
@@ -198,6 +203,14 @@ def test_each_known_format(model, signs, reply):
     assert answer(model, reply + END).message == message("Ok", "Hm", [PARSED])
     cut = answer(model, reply[: reply.rindex("1") + 1]).message
     assert "tool_calls" not in cut and cut["content"].endswith("1")
+
+
+def test_a_call_may_be_the_whole_answer(model):
+    model.tokenizer = tokenizer_for('"parameters": dictionary')
+    call = '{"name": "add", "parameters": {"a": 1}}'
+    assert answer(model, call + END).message == message(calls=[PARSED])
+    for text in ('{"name": "Ada", "age": 36}', f"Such as {call}", "{}"):
+        assert answer(model, text + END).message == message(text)
 
 
 def test_a_tokenizers_own_template_gives_transformers_message(model):

@@ -55,8 +55,27 @@ _CALLS: dict[str, dict[str, Any]] = {
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
         "transform": _NAMED_CALL,
     },
+    "<arg_key>": {
+        "open_pattern": r"<tool_call>(?P<name>[\w.-]+)",
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+        },
+        "transform": _NAMED_CALL,
+    },
     "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "transform": _CALL},
     "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json"},
+    "<|tool_call_start|>": {
+        "open": "<|tool_call_start|>",
+        "close": "<|tool_call_end|>",
+        "content": "python-call-list",
+    },
+    # Llama 3's call is its whole answer.
+    '"parameters": dictionary': {
+        "open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")',
+        "content": "json",
+    },
 }
 _CONTENT: dict[str, dict[str, Any]] = {
     "<|channel|>final": {"close_pattern": _CHANNEL + r"(?:final|commentary)<\|message\|>"},
