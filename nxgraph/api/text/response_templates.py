@@ -25,6 +25,7 @@ _TURN_STARTS = [
 ]
 _CALL = {"type": "function", "function": "{content}"}
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_PYTHON_CALLS = {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"}
 _CHANNEL = r"(?:<\|start\|>assistant)?<\|channel\|>"
 
 # Each format is the text that shows it in a chat template, and its field. The first that fits is used.
@@ -66,11 +67,8 @@ _CALLS: dict[str, dict[str, Any]] = {
     },
     "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "transform": _CALL},
     "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "content": "json"},
-    "<|tool_call_start|>": {
-        "open": "<|tool_call_start|>",
-        "close": "<|tool_call_end|>",
-        "content": "python-call-list",
-    },
+    "<|tool_call_start|>": _PYTHON_CALLS,
+    "<|tool_list_start|>": _PYTHON_CALLS,
     # Llama 3's call is its whole answer.
     '"parameters": dictionary': {
         "open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")',
