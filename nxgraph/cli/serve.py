@@ -8,7 +8,7 @@ import click
 
 from nxgraph.cli.errors import print_line
 from nxgraph.cli.loading import loaded
-from nxgraph.cli.options import JsonObject, load_options
+from nxgraph.cli.options import generation_config_option, load_options
 from nxgraph.cli.startup import skip_torch
 from nxgraph.errors import Error
 
@@ -35,9 +35,7 @@ _LIMIT = click.IntRange(min=1)
 @click.option("--max-choices", type=_LIMIT, help="The most choices of one request: n times its prompts.")
 @click.option("--max-queue", type=_LIMIT, help="The most choices that may be running or waiting.")
 @click.option("--client-timeout", type=float, help="Drop a client that stalls for this many seconds.")
-@click.option(
-    "--override-generation-config", type=JsonObject(), help="Replace values of the generation config."
-)
+@generation_config_option
 @load_options
 def serve(
     source: str,

@@ -43,6 +43,7 @@ F = TypeVar("F", bound=Fields)
 
 
 async def read(request: Request, limits: Limits) -> bytes:
+    """The body. FastAPI can limit its size too, but refuses in plain text."""
     # A web page can post other types without its browser asking the server first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError("the Content-Type must be application/json", status=415)

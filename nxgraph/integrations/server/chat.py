@@ -86,7 +86,7 @@ class ChatJob(Job):
         self.settings["tools"] = [tool for tool in self.fields.tools if tool["function"]["name"] in names]
         advice = 'set tool_choice to "required", to a function or to "none"'
         if must_call:
-            self.constrain("tool_choice", "grammar", tools.grammar(functions))
+            self.constrain("tool_choice", "json_schema", tools.call_schema(functions))
         elif self.constrained_by:
             raise ApiError(f"with {self.constrained_by}, no tool can be called: leave one out", "tools")
         elif any(function.strict for function in functions):

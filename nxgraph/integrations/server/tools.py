@@ -1,14 +1,12 @@
 """The tools of a chat request, and the calls of its answer."""
 
-import json
+import re
 import secrets
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from nxgraph.api import json_schemas
 from nxgraph.api.text.tools import arguments_as_string
-from nxgraph.errors import Error
 from nxgraph.integrations.server.body import Fields
 from nxgraph.integrations.server.errors import ApiError
 from nxgraph.integrations.server.job import Json
@@ -57,31 +55,27 @@ def choose(tools: list[Tool], choice: str | ToolChoice) -> tuple[list[Function],
     return [function for name, function in functions.items() if name in names], is_required
 
 
-def grammar(functions: list[Function]) -> str:
-    """A grammar for `{"name": ..., "arguments": ...}`. Each schema stays a root, so its `$ref`s hold."""
-    rules = ["start: " + " | ".join(f"call_{n}" for n in range(len(functions)))]
+def call_schema(functions: list[Function]) -> Json:
+    """The schema of a call of one of these functions."""
+    calls = []
     for n, function in enumerate(functions):
-        schema = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
-        try:
-            if schema["type"] != "object":
-                raise Error('they must have the type "object"')
-            arguments = json_schemas.for_llguidance(json_schemas.to_text(schema))
-        except Error as error:
-            raise ApiError(
-                f"the parameters of {function.name} cannot be enforced: {error}", "tools"
-            ) from None
-        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-        rules += [f'call_{n}: {opening} arguments_{n} "}}"', f"arguments_{n}: %json {arguments}"]
-    return "\n".join(rules)
+        # With an id, the parameters stay the root that their own references start from.
+        arguments = {"type": "object", "$id": f"urn:nxgraph:{n}"} | (function.parameters or _NO_PARAMETERS)
+        if arguments["type"] != "object":
+            raise ApiError(f'the parameters of {function.name} must have the type "object"', "tools")
+        properties = {"name": {"const": function.name}, "arguments": arguments}
+        calls.append({"properties": properties, "required": list(properties)} | _NO_PARAMETERS)
+    return {"anyOf": calls}
 
 
 def required_call(text: str) -> Json:
-    """The call in a text that follows `grammar`. Its arguments stay as they were written."""
-    opening, _, arguments = text.partition(', "arguments": ')
-    return {"function": json.loads(opening + "}") | {"arguments": arguments.removesuffix("}")}}
+    """The call in a text that follows `call_schema`. Its arguments stay as they were written."""
+    found = re.fullmatch(r'{\s*"name":\s*"(.*?)",\s*"arguments":\s*(.*)}', text, re.DOTALL)
+    assert found
+    return {"function": {"name": found[1], "arguments": found[2]}}
 
 
-def for_client(call: Json) -> dict[str, Any]:
+def for_client(call: Json) -> Json:
     function = {
         "name": call["function"]["name"],
         "arguments": arguments_as_string(call["function"]["arguments"]),
