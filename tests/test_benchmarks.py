@@ -40,6 +40,22 @@ def test_an_architecture_is_set_beside_its_llama_and_the_faster_peer(tmp_path):
     assert "| LFM2-350M | decode, one row | 45.0 | 50.0 | 0.90x | 36.0 BF16 | 1.25x |" in text
 
 
+@pytest.mark.matrix
+def test_an_evaluation_checks_its_scores_and_is_set_beside_the_tuned_peer(tmp_path, monkeypatch):
+    import chats
+    import tiny
+
+    from benchmarks import evaluation, results, text
+
+    (tokenizer := chats.new_tokenizer()).save_pretrained(tmp_path)
+    tiny.save(tmp_path, **tiny.LLAMA | {"vocab_size": len(tokenizer)})
+    monkeypatch.setattr(text, "paragraphs", lambda: list(map(str, range(100))))
+    figures = evaluation.measure(str(tmp_path), evaluation.Case("", questions=2, shots=1), rounds=1)
+    assert figures["float32"]["difference"] < 1e-3 < figures["bfloat16"]["difference"]
+    results.store(tmp_path, "evaluation", "tiny", "few-shot", figures)
+    assert "| tiny | five examples | float32 |" in " ".join(evaluation.render(tmp_path).split())
+
+
 def test_each_architectures_llama_does_as_much_work():
     from benchmarks import architectures, random_models
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from benchmarks import results
 from benchmarks.common import timed, wait_until_idle
-from benchmarks.features import dsl, interfaces, library
+from benchmarks.features import controls, dsl, interfaces, library
 from benchmarks.features.case import Case, Setup
 from benchmarks.tables import table
 
-CASES = dsl.CASES | library.CASES | interfaces.CASES
+CASES = dsl.CASES | library.CASES | controls.CASES | interfaces.CASES
 
 
 def measure(model: str, case: Case, rounds: int, seconds: float) -> results.Figures:

@@ -35,9 +35,9 @@ class Setup(ExitStack):
         """The checkpoint, or random weights for a config. It has no EOS, and no draft unless one is given."""
         return self.enter_context(_load(source or self.folder, **options))
 
-    def plain(self) -> Model:
+    def plain(self, draft: str | None = None) -> Model:
         """The same as `load`, but shared by all cases, which saves loading and compiling it again."""
-        return _load_once(self.folder)
+        return _load_once(self.folder, draft=draft)
 
     def passages(self, rows: int, length: int) -> list[list[int]]:
         return text.passages(self.name, rows, length)

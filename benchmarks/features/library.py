@@ -63,6 +63,16 @@ def endings(setup: Setup) -> Pair:
     return partial(score, 8), partial(score, 1)
 
 
+def continuations(setup: Setup) -> Pair:
+    """Each call has a new context, so that none of it is cached."""
+    model = setup.plain()
+
+    def score(count: int) -> object:
+        return model.score(setup.passages(1, 400)[0], continuations=setup.passages(count, 4))
+
+    return partial(score, 8), partial(score, 1)
+
+
 def quoting(setup: Setup) -> Pair:
     passage = next(paragraph for paragraph in text.paragraphs() if 350 < len(paragraph) < 500)
     chat = [{"role": "user", "content": f"Repeat this text word for word:\n\n{passage}"}]
@@ -93,6 +103,7 @@ CASES = {
     ),
     "taps": Case("`taps`, 100 tokens", "`hidden_states`", taps),
     "endings": Case("`score`, 8 endings of a 400-token context", "one ending", endings),
+    "continuations": Case("the same with `continuations=`", "one ending", continuations),
     "quoting": Case('`draft="lookup"`, an answer that quotes its prompt', "`draft=None`", quoting),
     "load-auto": Case(
         'loading with `draft="auto"`', "`draft=None`", partial(loading, draft="auto"), collect=True
