@@ -21,6 +21,7 @@ import nxgraph as nx
 from nxgraph.api import constraints, settings
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 from nxgraph.engine.request import Request, SamplingParams
+from nxgraph.runner import Runner
 
 VOCAB_SIZE = 400  # Every tokenizer here is smaller.
 INTEGER = {"type": "integer", "minimum": -17, "exclusiveMaximum": 120}
@@ -111,6 +112,12 @@ def test_hundreds_of_samples_are_valid(model):
     assert len({each.text for each in found}) > 200
 
 
+def test_a_constraint_compiles_no_program(model, monkeypatch):
+    model.generate("a", max_new_tokens=4, min_new_tokens=4)
+    monkeypatch.setattr(Runner, "_build", None)
+    assert re.fullmatch("[0-9]{3}", model.generate("a", regex="[0-9]{3}").text)
+
+
 def test_choices_stay_text(model):
     found = model.generate(["a"] * len(CHOICES), choices=[[choice] for choice in CHOICES])
     assert [each.text for each in found] == CHOICES
@@ -130,7 +137,7 @@ def test_sentencepiece_with_and_without_text_before(folder, kind):
     with nx.load(folder, tokenizer=tokenizer) as model:
         model.generation_config["eos_token_id"] = tokenizer.eos_token_id
         spaces = dict.fromkeys(tokenizer.convert_tokens_to_ids(["▁", "▁a"]), 4)
-        for prompt in ("a", [tokenizer.bos_token_id], [token(model, "<0xE6>")]):
+        for prompt in ("a", [tokenizer.bos_token_id], [token(model, "<0xE6>")], np.ones((2, 36), np.float32)):
             assert " a" in {each.text for each in sample(model, 15, prompt, logit_bias=spaces)}
 
 

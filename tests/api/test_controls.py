@@ -135,6 +135,15 @@ def test_a_processor_is_called_once_for_each_token(saved, model, how):
         assert run(other) == run(model)
 
 
+def test_processors_see_no_ids_of_a_prompt_of_embeddings(saved, model):
+    seen = []
+    embeddings = saved[1].get_input_embeddings().weight.detach().numpy()[PROMPT]
+    options = dict(logits_processor=lambda tokens, logits: seen.append(tokens) or logits, max_new_tokens=30)
+    tokens = model.generate(embeddings, frequency_penalty=0.7, **options).tokens
+    assert tokens == by_the_formula(saved[1], frequency_penalty=0.7)
+    assert seen == [tokens[:n] for n in range(30)]
+
+
 def test_a_processor_may_keep_its_array_and_return_infinity(model):
     kept = np.zeros(model.vocab_size, np.float32)
     kept[5] = np.inf

@@ -85,7 +85,7 @@ class DraftModel(Drafter):
         )
         constraint = request.constraint and _DraftConstraint(request.constraint, self._own_vocab_size)
         tokens, parent = self._readable(request.tokens), self._latest.get(request)
-        return Request(tokens, params, parent=parent, keep=True, constraint=constraint)
+        return Request(tokens, params, parent=parent, keep=True, constraint=constraint, salt=request.salt)
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """The tokens, with 0 for each that the draft lacks. That can only make its proposals worse."""
