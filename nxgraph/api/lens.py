@@ -39,6 +39,8 @@ def head(engine: Engine, states: Any, adapter: int, *, norm: bool) -> Array:
     memory.require_results([float32.itemsize * model.vocab_size * len(rows)])
     logits = np.empty((len(rows), model.vocab_size), float32)
     for at in range(0, len(rows), size):  # Other requests take a step between the parts.
-        project = functools.partial(engine.core.runner.project, rows[at : at + size], adapter, norm=norm)
+        project = functools.partial(
+            engine.core.runner.heads.project, rows[at : at + size], adapter, norm=norm
+        )
         logits[at : at + size] = engine.call(project).result()
     return logits.reshape(*x.shape[:-1], model.vocab_size)

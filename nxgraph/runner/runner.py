@@ -3,55 +3,29 @@
 from __future__ import annotations
 
 import functools
-import math
-import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, Executable, PoolMemory
-from nxgraph.checkpoint.shards import Reader, assemble
-from nxgraph.errors import Error
+from nxgraph.backends.protocol import Backend, Bucketing, Buffer, CopiesRows, PoolMemory
+from nxgraph.checkpoint.shards import Reader
 from nxgraph.graph.dtypes import Array
-from nxgraph.graph.node import Spec
-from nxgraph.graph.recipes import Source
 from nxgraph.graph.weights import is_vector
 from nxgraph.hlo import Module
 from nxgraph.nn.candidates import UNDECIDED
-from nxgraph.nn.sampler import logprobs_with_top
 from nxgraph.programs.batch import (
     Batch,
     PageCopy,
     PoolSizes,
-    RowOutput,
-    SamplingRow,
     StepOutput,
-    TokenScores,
 )
 from nxgraph.programs.buckets import Bucket, HeadBucket
-from nxgraph.programs.edits import UNEDITED, Edited, Span, picked
+from nxgraph.programs.edits import UNEDITED, Edited, Span
 from nxgraph.programs.programs import Programs
+from nxgraph.runner.compiled import Compiled, Key, Program
 from nxgraph.runner.draft_weights import Activity, DraftWeights
+from nxgraph.runner.heads import Heads
 from nxgraph.runner.weights import WeightStore
-
-
-class MissingProgram(Exception):
-    """A program for taps or edits could not be built, and the step has not run. Its cause says why."""
-
-
-class _Program(NamedTuple):
-    executable: Executable
-    weights: list[Buffer]
-    recipes: Mapping[Source, Spec]
-    activity: Activity
-
-    def __call__(self, *inputs: Buffer | Array) -> list[Buffer]:
-        self.activity.last_run = math.inf
-        try:
-            return self.executable([*inputs, *self.weights])
-        finally:
-            self.activity.last_run = time.perf_counter()
 
 
 class Runner:
@@ -65,21 +39,19 @@ class Runner:
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
         self._lazy = programs.platform.pool_memory is PoolMemory.LAZY
-        self._compiled: dict[tuple[Hashable, tuple[str, ...], Edited], _Program] = {}  # by bucket and taps
+        self.compiled = Compiled(backend, self.weights, self.activity)
+        self.heads = Heads(programs, backend, self.compiled)
         self._step_layout = functools.cache(programs.step_layout)
-        self._head_layout = functools.cache(programs.head_layout)
         self._edit_layout = functools.cache(programs.edit_layout)
         self._written: dict[str, Module] = {}  # by name: the modules that loading wrote, until they compile
-        self._empty_masks: dict[Spec, Buffer] = {}
-        self._greedy_params: dict[HeadBucket, Buffer] = {}
         self._previous: list[Buffer] = []  # off the CPU kernels, the tokens of the last decode step
         # Whether a token's result is the same in every bucket, bit for bit. XLA's own sums are not.
         self.is_batch_invariant = programs.is_ragged
         if programs.platform.bucketing is Bucketing.AHEAD_OF_TIME:
             modules = programs.for_generation()
-            for bucket, program in zip(modules, self._build(list(modules.values())), strict=True):
+            for bucket, program in zip(modules, self.compiled.build(list(modules.values())), strict=True):
                 is_decode = isinstance(bucket, Bucket) and not bucket.is_prefill
-                self._compiled[("decode", bucket, True) if is_decode else bucket, (), UNEDITED] = program
+                self.compiled[Key(("decode", bucket, True) if is_decode else bucket)] = program
         else:
             # A norm that is fused away here may be on its own in another program, which must not need the
             # checkpoint again.
@@ -108,11 +80,12 @@ class Runner:
         if self._is_decode(batch):
             return self._launch_decode(batch, spans, edited)
         body_taps, head_taps = programs.model.split_taps(batch.taps) if batch.taps else ((), ())
-        edited = edited and edited.within(programs.model.taps, in_head=False)
-        step = self._program(
-            bucket, body_taps, edited, lambda: programs.step(bucket, self._sizes, body_taps, edited)
+        key = self.compiled.covering(
+            Key(bucket, body_taps, edited.within(programs.model.taps, in_head=False))
         )
-        heads = self._heads(batch.rows, head_taps, spans)
+        edited = key.edited
+        step = self.compiled.program(key, lambda: programs.step(bucket, self._sizes, body_taps, edited))
+        heads = self.heads.prepare(batch.rows, head_taps, spans)
         integers = self._step_layout(bucket).pack(batch.chunks)
         hidden, *outputs = step(integers, *self.pools, *self._edits(batch, spans, edited))
         self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
@@ -133,18 +106,6 @@ class Runner:
         real = batch.num_tokens if self.programs.is_ragged else None
         return [self._edit_layout(batch.bucket, edited).pack(spans, real)]
 
-    def project(self, x: Array, adapter: int, *, norm: bool) -> list[Array | None]:
-        """The logits of each hidden state. With `norm`, `x` holds values of the model's `last_tap`."""
-        size, count = self.programs.buckets.head(len(x)).batch_size, len(x)
-        if norm:
-            program = self._program(("norm", size), (), UNEDITED, lambda: self.programs.last_norm(size))
-            (hidden,) = program(
-                np.pad(x, [(0, size - count), (0, 0)], "edge"), np.full(size, adapter, np.int32)
-            )
-            x = self.backend.get(hidden)
-        rows = [SamplingRow(n, return_logits=True, adapter=adapter) for n in range(count)]
-        return [row.logits for row in self._heads(rows, (), ())(x.astype(self.programs.model.hidden_dtype))]
-
     def _is_decode(self, batch: Batch) -> bool:
         """Whether one program runs the batch's step and its head."""
         if not self.programs.is_ragged:
@@ -153,17 +114,17 @@ class Runner:
         all_rows = len(batch.rows) == batch.num_tokens
         return fits and all_rows and not (batch.taps or batch.return_hidden)
 
-    def _decode_program(self, bucket: Bucket, edited: Edited, *, samples: bool, draft: bool) -> _Program:
+    def _decode_program(self, bucket: Bucket, edited: Edited, *, samples: bool, draft: bool) -> Program:
         def write() -> Module:
             written = self._written.pop(f"decode_{bucket.name}", None) if samples and not edited else None
             return written or self.programs.decode(bucket, self._sizes, samples=samples, edited=edited)
 
-        program = self._program(("decode", bucket, samples), (), edited, write)
-        if draft and (key := (("draft", bucket), (), edited)) not in self._compiled:
+        program = self.compiled.program(Key(("decode", bucket, samples), (), edited), write)
+        if draft and (key := Key(("draft", bucket), (), edited)) not in self.compiled:
             assert self.draft_weights
             weights = self.weights.place(program.recipes, self.draft_weights.copies)
-            self._compiled[key] = program._replace(weights=weights)
-        return self._compiled[key] if draft else program
+            self.compiled[key] = program._replace(weights=weights)
+        return self.compiled[key] if draft else program
 
     def _launch_decode(self, batch: Batch, spans: Sequence[Span], edited: Edited) -> Callable[[], StepOutput]:
         bucket, rows, programs = batch.bucket, batch.rows, self.programs
@@ -171,27 +132,31 @@ class Runner:
         samples = programs.platform.bucketing is not Bucketing.PADDED or any(row.sampling for row in rows)
         head = HeadBucket(bucket.num_tokens, samples)
         if not (programs.is_ragged or self._previous):
-            self._previous = [self._replicate(np.zeros(*programs.tokens_spec))]
+            self._previous = [self.heads.replicate(np.zeros(*programs.tokens_spec))]
+        if edited:
+            edited = self.compiled.covering(Key(("decode", bucket, samples), (), edited)).edited
         program = self._decode_program(bucket, edited, samples=samples, draft=batch.draft)
         tokens, *self.pools, logits, last = program(
             self._step_layout(bucket).pack(batch.chunks),
             *self.pools,
-            self._params(head, rows),
-            self._mask(head, rows),
+            self.heads.params(head, rows),
+            self.heads.mask(head, rows),
             *self._previous,
             *self._edits(batch, spans, edited),
         )
         self._previous = [] if programs.is_ragged else [tokens]
 
         def wait(tokens: Buffer, logits: Buffer, last: Buffer) -> StepOutput:
-            outputs = self._row_outputs(rows, (), tokens, logits, [])
+            outputs = self.heads.outputs(rows, (), tokens, logits, [])
             if programs.is_ragged:
                 return StepOutput(outputs, margins=self.backend.get(last).tolist() if batch.draft else ())
             late = [n for n, output in enumerate(outputs) if output.token == UNDECIDED]
             if not (late or batch.return_hidden):
                 return StepOutput(outputs)
             hidden = self.backend.get(last)
-            for n, output in zip(late, self._heads([rows[n] for n in late], (), spans)(hidden), strict=True):
+            for n, output in zip(
+                late, self.heads.prepare([rows[n] for n in late], (), spans)(hidden), strict=True
+            ):
                 outputs[n] = output
             return StepOutput(outputs, hidden, late_rows=late)
 
@@ -204,13 +169,15 @@ class Runner:
         programs = self.programs
         sizes = programs.pool_sizes if self._lazy else sizes
         if self._sizes and sizes != self._sizes:  # Every program but the heads has the pools in its shape.
-            self._compiled = {key: p for key, p in self._compiled.items() if isinstance(key[0], HeadBucket)}
+            for key in [key for key in self.compiled if not isinstance(key.shape, HeadBucket)]:
+                del self.compiled[key]
         if not self.pools:
             self.pools = [self.backend.allocate(spec) for spec in programs.pools.specs(sizes)]
         else:
             changes = list(zip(programs.pools.specs(self._sizes), programs.pools.specs(sizes), strict=True))
             growers = {
-                change: self._build([programs.grow(*change)], keep=False)[0] for change in set(changes)
+                change: self.compiled.build([programs.grow(*change)], keep=False)[0]
+                for change in set(changes)
             }
             for index, change in enumerate(changes):
                 (self.pools[index],) = growers[change](self.pools[index])
@@ -224,118 +191,19 @@ class Runner:
         if self.draft_weights:
             self.draft_weights.close()
         self.weights.close()
-        self.pools, self._compiled, self._empty_masks = [], {}, {}
-        self._greedy_params, self._previous = {}, []
+        self.compiled.clear()
+        self.heads.close()
+        self.discard_pools()
         self.backend.close()
-
-    def _build(self, modules: Sequence[Module], *, keep: bool = True) -> list[_Program]:
-        return [
-            _Program(run, self.weights.place(module.weights), module.weights, self.activity)
-            for run, module in zip(self.backend.compile(modules, keep=keep), modules, strict=True)
-        ]
-
-    def _program(
-        self, bucket: Hashable, taps: tuple[str, ...], edited: Edited, write: Callable[[], Module]
-    ) -> _Program:
-        if not (program := self._compiled.get((bucket, taps, edited))):
-            try:
-                program = self._compiled[bucket, taps, edited] = self._build([write()])[0]
-            except Error as error:
-                if taps or edited:
-                    raise MissingProgram from error
-                raise
-        return program
 
     def _copy_page(self, copy: PageCopy) -> None:
         indices = self.programs.pools.arrange(self._sizes).buffers_of(copy.policy)
         pools = [self.pools[index] for index in indices]
         if isinstance(self.backend, CopiesRows):
             return self.backend.copy_row(pools, copy.source, copy.destination)
-        program = self._program(
-            ("copy", copy.policy), (), UNEDITED, lambda: self.programs.copy_page(copy.policy, self._sizes)
+        program = self.compiled.program(
+            Key(("copy", copy.policy)), lambda: self.programs.copy_page(copy.policy, self._sizes)
         )
         _, *copied = program(np.array([copy.source, copy.destination], np.int32), *pools)
         for index, pool in zip(indices, copied, strict=True):
             self.pools[index] = pool
-
-    def _heads(
-        self, rows: Sequence[SamplingRow], taps: tuple[str, ...], spans: Sequence[Span]
-    ) -> Callable[[Array], list[RowOutput]]:
-        """A function that runs the head on a step's hidden states, a few rows at a time to save memory."""
-        size = self.programs.buckets.head_sizes[-1]
-        parts = [self._head(rows[at : at + size], taps, spans) for at in range(0, len(rows), size)]
-        return lambda hidden: [output for part in parts for output in part(hidden)]
-
-    def _head(
-        self, rows: Sequence[SamplingRow], taps: tuple[str, ...], spans: Sequence[Span]
-    ) -> Callable[[Array], list[RowOutput]]:
-        """The host picks the rows' hidden states, which spares a head program for each size of step."""
-        bucket = self.programs.buckets.head(len(rows), samples=any(row.sampling for row in rows))
-        indices = [row.token_index for row in rows]
-        rows = [row._replace(token_index=n) for n, row in enumerate(rows)]
-        edited = Edited.by(spans).within(self.programs.model.taps, in_head=True) if spans else UNEDITED
-        head = self._program(bucket, taps, edited, lambda: self.programs.head(bucket, taps, edited))
-        edits = [self._edit_layout(bucket, edited).pack(picked(spans, indices))] if edited else []
-
-        def run(hidden: Array) -> list[RowOutput]:
-            hidden = hidden[indices + indices[-1:] * (bucket.batch_size - len(rows))]
-            tokens, logits, *tapped = head(
-                hidden, self._params(bucket, rows), self._mask(bucket, rows), *edits
-            )
-            return self._row_outputs(rows, taps, tokens, logits, tapped)
-
-        return run
-
-    def _row_outputs(
-        self,
-        rows: Sequence[SamplingRow],
-        taps: Sequence[str],
-        tokens: Buffer,
-        logits: Buffer,
-        tapped: list[Buffer],
-    ) -> list[RowOutput]:
-        chosen = self.backend.get(tokens).tolist()
-        if not (taps or any(row.return_logits or row.scored for row in rows)):
-            return [RowOutput(chosen[row.token_index]) for row in rows]
-        table, arrays = self._assemble(logits), dict(zip(taps, map(self.backend.get, tapped), strict=True))
-        return [
-            self._row_output(row, chosen[row.token_index], table[row.token_index], arrays) for row in rows
-        ]
-
-    def _row_output(self, row: SamplingRow, token: int, logits: Array, taps: dict[str, Array]) -> RowOutput:
-        own = range(row.token_index, row.token_index + 1)
-        return RowOutput(
-            token,
-            logits if row.return_logits else None,
-            TokenScores(*logprobs_with_top(logits, *row.scored), token == row.scored.token)
-            if row.scored and token >= 0
-            else None,
-            {name: self.programs.model.taps[name].part(x, own, 0) for name, x in taps.items()},
-        )
-
-    def _params(self, bucket: HeadBucket, rows: Sequence[SamplingRow]) -> Buffer | Array:
-        """Pack the sampling parameters. Plain greedy ones never change, so their buffer is reused."""
-        layout = self._head_layout(bucket)
-        is_adapted = self.programs.model.head_has_adapters and any(row.adapter for row in rows)
-        if is_adapted or any(row.sampling or row.repetition_penalty != 1 for row in rows):
-            return layout.pack_params(rows)
-        if bucket not in self._greedy_params:
-            self._greedy_params[bucket] = self._replicate(layout.pack_params([]))
-        return self._greedy_params[bucket]
-
-    def _mask(self, bucket: HeadBucket, rows: Sequence[SamplingRow]) -> Buffer | Array:
-        layout = self._head_layout(bucket)
-        if (mask := layout.pack_mask(rows)) is not None:
-            return mask
-        if layout.mask_spec not in self._empty_masks:
-            self._empty_masks[layout.mask_spec] = self._replicate(np.zeros(*layout.mask_spec))
-        return self._empty_masks[layout.mask_spec]
-
-    def _replicate(self, array: Array) -> Buffer:
-        return self.backend.put([array] * self.programs.model.tp)
-
-    def _assemble(self, logits: Buffer) -> Array:
-        model = self.programs.model
-        if not model.logits_sharding:
-            return self.backend.get(logits)
-        return assemble([self.backend.get(logits, rank) for rank in range(model.tp)], model.logits_sharding)

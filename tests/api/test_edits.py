@@ -121,8 +121,20 @@ def test_other_values_compile_nothing(model):
         edits = dict(steer={LAYER: noise(WIDTH, seed)}, patch={MLP: noise((len(PROMPT), WIDTH), seed)})
         return model.generate(PROMPT, max_new_tokens=3, logprobs=0, **edits).logprobs
 
-    first, programs = run(10), dict(model.engine.core.runner._compiled)
-    assert run(11) != first and model.engine.core.runner._compiled == programs
+    first, programs = run(10), dict(model.engine.core.runner.compiled)
+    assert run(11) != first and model.engine.core.runner.compiled == programs
+
+
+def test_a_batch_does_not_compile_again_as_its_edited_requests_end(llama):
+    with harness.load(llama[0], draft=None) as model:
+        steer = [{name: noise(WIDTH)} for name in model.tap_names]
+        lengths = list(range(3, 3 + len(steer)))
+        together = model.generate([OTHER] * len(steer), max_new_tokens=lengths, steer=steer)
+        shapes = [key.shape for key in model.engine.core.runner.compiled]
+        assert len(shapes) == len(set(shapes))
+    for edits, completion in zip(steer, together, strict=True):
+        with hooks.edited(llama[1], edits):
+            assert completion.tokens == tiny.greedy(llama[1], OTHER, len(completion.tokens))
 
 
 def test_state_is_shared_only_between_equal_edits_and_salts(llama):

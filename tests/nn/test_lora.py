@@ -165,9 +165,9 @@ def test_transformers_drives_the_base_model(llama):
 def test_choosing_an_adapter_compiles_nothing(llama):
     model, _ = llama
     decoded(model, PROMPTS[1:2], None)
-    before = dict(model.engine.core.runner._compiled)
+    before = dict(model.engine.core.runner.compiled)
     decoded(model, PROMPTS[1:2], "one")
-    assert model.engine.core.runner._compiled == before
+    assert model.engine.core.runner.compiled == before
 
 
 def test_a_bad_adapter_setting_is_refused(llama, saved):
