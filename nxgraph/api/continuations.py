@@ -4,10 +4,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from nxgraph.api.text.chat_template import is_message
-from nxgraph.api.text.escaping import Escaper
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
-from nxgraph.api.text.prompts import PromptEncoder, to_python
+from nxgraph.api.text.prompts import PromptEncoder, is_chat, to_python
 from nxgraph.errors import Error
 
 _ANCHOR = "\n"
@@ -33,14 +31,12 @@ def for_prompts(continuations: Any, count: int, *, is_batch: bool) -> list[list[
 def encode(encoder: PromptEncoder, prompt: Any, continuations: list[Any]) -> list[list[int]]:
     """Text is tokenised apart from the prompt. After a chat, a special token's text stays text."""
     tokenizer = encoder.tokenizer
-    is_chat = isinstance(prompt, list | tuple) and is_message(prompt[0])
-    escaper = Escaper(tokenizer) if tokenizer and is_chat else None
 
     def tokenize(text: str) -> list[int]:
         require_tokenizer(tokenizer, "continuations must be token ids")
         assert tokenizer
-        if escaper:
-            return escaper.encode(escaper.escape(text))
+        if is_chat(prompt):
+            return encoder.escaper.encode(encoder.escaper.escape(text))
         return tokenizer.encode(text, add_special_tokens=False)
 
     results = []
@@ -49,9 +45,9 @@ def encode(encoder: PromptEncoder, prompt: Any, continuations: list[Any]) -> lis
             if not isinstance(each, str | list | tuple):
                 raise Error(f"it must be a string or a list of token ids, not {each!r:.80}")
             if isinstance(each, str):
-                encoder._check_text(each)
+                encoder.check_text(each)
                 each = _within_text(tokenize, each)
-            results.append(encoder._checked_ids(each) if each else [])
+            results.append(encoder.checked_ids(each) if each else [])
         except Error as error:
             raise Error(f"continuation {n}: {error}") from None
     return results

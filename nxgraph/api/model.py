@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
 
 from nxgraph.api import lens, readouts, scoring
 from nxgraph.api.completion import Completion
+from nxgraph.api.completions import Completions
 from nxgraph.api.continuations import for_prompts
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import Lowered
@@ -116,9 +117,10 @@ class Model:
         prepared = self._preparer.prepare(
             batch, settings, self.generation_config, streaming=False, return_errors=return_errors
         )
-        valid = [item for item in prepared if isinstance(item, Generation)]
-        finished = iter(run_all(self.engine, [g.request for g in valid], lambda n: valid[n].result()))
-        outcomes = [item if isinstance(item, Error) else next(finished) for item in prepared]
+        requests = [item.request if isinstance(item, Generation) else item for item in prepared]
+        outcomes = run_all(
+            self.engine, requests, lambda n: cast(Generation, prepared[n]).result(), Completions
+        )
         if not return_errors:
             require_success(outcomes)
         return outcomes if is_batch else outcomes[0]
@@ -299,7 +301,7 @@ class Model:
 
     def _prepare_one(self, prompt: Any, settings: Mapping[str, Any]) -> Generation:
         batch, is_batch = split_batch(prompt)
-        if is_batch:
+        if len(batch) > 1 or (is_batch and not isinstance(prompt, Mapping)):  # A tokenizer wraps one prompt.
             raise Error(
                 "submit and stream take one prompt: call submit for each, or pass the list to generate"
             )

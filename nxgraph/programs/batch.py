@@ -298,12 +298,12 @@ class HeadLayout:
         table = np.zeros(*self.mask_spec)
         for row in rows:
             line = table[row.token_index]
-            if row.penalized:
-                line[list(row.penalized)] = SEEN
+            if row.forbidden is not None:
+                np.multiply(row.forbidden.view(uint8), BANNED, out=line)
+            if seen := list(row.penalized):
+                line[seen] = np.maximum(line[seen], SEEN)
             if row.banned:
                 line[[token for token in row.banned if token < self._vocab_size]] = BANNED
-            if row.forbidden is not None:
-                np.maximum(line, row.forbidden * np.uint8(BANNED), out=line)
         return table
 
     def adapters(self, table: Tensor) -> Tensor | None:

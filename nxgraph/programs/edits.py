@@ -12,8 +12,8 @@ from nxgraph.graph.node import Node, Spec
 from nxgraph.graph.taps import PARTIAL, REST
 from nxgraph.graph.tensor import Tensor
 from nxgraph.ops import collectives
+from nxgraph.ops.broadcasting import broadcast_to
 from nxgraph.ops.elementwise import where
-from nxgraph.ops.shapes import broadcast_to
 from nxgraph.programs.taps import Tap
 
 _NOTHING = -0.0  # Adding this changes no bit of any number, as adding 0.0 would of -0.0.
@@ -28,12 +28,12 @@ class Edits(NamedTuple):
 
 
 class Span(NamedTuple):
-    """`count` of a program's tokens from `offset` on, whose first is at `position` in its sequence."""
+    """`size` of a program's tokens from `offset` on, whose first is at `position` in its sequence."""
 
     edits: Edits
     offset: int
     position: int
-    count: int
+    size: int
 
 
 def picked(spans: Iterable[Span], indices: Sequence[int]) -> list[Span]:

@@ -45,3 +45,12 @@ def test_embeddings_stay_arrays(zeros):
         prompts, came_as_batch = split_batch(given)
         assert ([prompt.shape for prompt in prompts], came_as_batch) == (shapes, is_batch)
     assert split_batch([one, "text"])[0][0] is one
+
+
+def test_submit_takes_a_tokenizers_batch_of_one():
+    tokenizer = make_tokenizer()
+    with nx.from_config({"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "vocab_size": 400}) as model:
+        ours = model.submit(tokenizer(TEXTS[0], return_tensors="np"), max_new_tokens=3).result()
+        assert ours == model.generate(tokenizer.encode(TEXTS[0]), max_new_tokens=3)
+        with pytest.raises(nx.Error, match="take one prompt"):
+            model.submit(tokenizer(TEXTS))

@@ -1,5 +1,6 @@
 """`score` with continuations, and `prompt_logprobs`."""
 
+import chats
 import harness
 import matrix
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 import tiny
 
 import nxgraph as nx
+from nxgraph.api import continuations
 from nxgraph.api.scoring import score_continuations
+from nxgraph.api.text.prompts import PromptEncoder
 from nxgraph.engine.request import Request
 
 PROMPT = tiny.prompt(41)
@@ -83,7 +86,7 @@ def test_prompt_logprobs_come_with_an_answer_or_without(saved, options):
 
 
 @pytest.mark.parametrize(
-    ("continuations", "message"),
+    ("given", "message"),
     [
         ("text", "is a list of strings"),
         ([], "is a list of strings"),
@@ -93,6 +96,26 @@ def test_prompt_logprobs_come_with_an_answer_or_without(saved, options):
         ([tiny.prompt(24)], "longest continuation has 65 tokens, more than the limit of 64"),
     ],
 )
-def test_bad_continuations_are_refused(saved, continuations, message):
+def test_bad_continuations_are_refused(saved, given, message):
     with harness.load(saved("llama")[0]) as model, pytest.raises(nx.Error, match=message):
-        model.score(PROMPT, continuations=continuations)
+        model.score(PROMPT, continuations=given)
+
+
+@pytest.mark.parametrize("kind", chats.KINDS)
+def test_text_continues_the_prompt_with_no_space_added(kind):
+    tokenizer = chats.make_tokenizer(kind)
+    encoder = PromptEncoder(tokenizer, len(tokenizer), 99)
+    texts, start = ["a", " a", "  a b", "\na", ""], encoder.encode("b")
+    for text, ids in zip(texts, continuations.encode(encoder, "b", texts), strict=True):
+        assert tokenizer.decode(start + ids) == tokenizer.decode(start) + text
+
+
+def test_a_special_tokens_text_stays_text_after_a_chat():
+    tokenizer = chats.make_tokenizer()
+    encoder, special = PromptEncoder(tokenizer, len(tokenizer), 99), "<|close|>"
+    (raw,), (ids,) = (
+        continuations.encode(encoder, prompt, [special])
+        for prompt in ("a", [{"role": "user", "content": "a"}])
+    )
+    assert raw == [tokenizer.convert_tokens_to_ids(special)]
+    assert raw[0] not in ids and tokenizer.decode(ids) == special

@@ -139,9 +139,9 @@ class PromptEncoder:
         if not prompt:
             raise Error("the prompt is empty")
         if isinstance(prompt, str):
-            return self._checked_ids(self._encode_string(prompt))
+            return self.checked_ids(self._encode_string(prompt))
         if not is_chat(prompt):
-            return self._checked_ids(prompt)
+            return self.checked_ids(prompt)
 
         def render(escape: Callable[[str], str]) -> str:
             return chat_template.render(
@@ -152,7 +152,7 @@ class PromptEncoder:
                 continue_final_message=continue_final_message,
             )
 
-        escaper, risky = self._escaper, list[str]()
+        escaper, risky = self.escaper, list[str]()
 
         def escape(text: str) -> str:
             if (escaped := escaper.escape(text)) != escaper.defuse(text):
@@ -160,14 +160,14 @@ class PromptEncoder:
             return escaped
 
         text = render(escape)
-        self._check_text(text.replace(ESCAPE, ""))
+        self.check_text(text.replace(ESCAPE, ""))
         # A template that deletes words from a message could join what is left into a special token.
         if risky and escaper.count(text) > escaper.count(render(escaper.defuse)):
             raise Error("the model's chat template would edit the text of a message into a special token")
-        return self._checked_ids(escaper.encode(text))
+        return self.checked_ids(escaper.encode(text))
 
     @cached_property
-    def _escaper(self) -> Escaper:
+    def escaper(self) -> Escaper:
         return Escaper(self._required_tokenizer())
 
     def _required_tokenizer(self) -> FrozenTokenizer:
@@ -177,11 +177,11 @@ class PromptEncoder:
 
     def _encode_string(self, text: str) -> list[int]:
         tokenizer = self._required_tokenizer()
-        self._check_text(text)
+        self.check_text(text)
         has_bos = bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
         return tokenizer.encode(text, add_special_tokens=not has_bos)
 
-    def _check_text(self, text: str) -> None:
+    def check_text(self, text: str) -> None:
         if len(text) > self._limit * _MAX_CHARACTERS_PER_TOKEN:
             raise Error(
                 f"the prompt has {len(text)} characters, far more than the limit of {self._limit} tokens"
@@ -191,7 +191,7 @@ class PromptEncoder:
         except UnicodeEncodeError as error:
             raise Error(f"the prompt is not valid text: {error}") from None
 
-    def _checked_ids(self, ids: Any) -> list[int]:
+    def checked_ids(self, ids: Any) -> list[int]:
         if not ids:
             raise Error("the prompt has no tokens")
         if len(ids) > self._limit:
