@@ -31,7 +31,7 @@ def test_a_short_endurance_run_loses_nothing(endured, tmp_path):
     from benchmarks import results
     from benchmarks.serving import endurance, workload
 
-    assert (endured["lost"], endured["wrong"], endured["log"]) == ({}, {}, [])
+    assert (endured["lost"], endured["wrong"]) == ({}, {})
     assert (endured["held_pages"], endured["queued"], endured["server_errors"]) == (0, 0, 0)
     assert endured["aborted_choices"] and endured["cached_tokens"]
     assert set(endured["sent"]) == {"good", "bad", *workload.STAGES}

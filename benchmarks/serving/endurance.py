@@ -128,7 +128,7 @@ def measure(count: int, seconds: float) -> results.Figures:
         "lost": load.lost,
         "wrong": wrong,
         "readings": readings,
-        "log": log.splitlines()[1:],  # The first line has its address.
+        "log": collections.Counter(log.splitlines()[1:]),  # The first line has its address.
     }
 
 
