@@ -3,13 +3,15 @@
 Each question is a passage of the book, and its choices are the words that follow and three other endings.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import functools
 import logging
 import statistics
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -25,7 +27,8 @@ class Case(NamedTuple):
 
 CASES = {"short": Case("no examples", 32), "few-shot": Case("five examples", 8, 5)}
 _CONTEXT, _ENDING, _CHOICES = 24, 6, 4  # The first two count words.
-_DTYPES, _BATCH_SIZES = ("float32", "bfloat16"), (1, 4, 16, 64)
+_DTYPES: Final = ("float32", "bfloat16")
+_BATCH_SIZES = (1, 4, 16, 64)
 _WARM_ROUNDS = 2  # New questions give steps of new sizes, which compile.
 _TOLERANCE = 0.01  # between two float32 log-likelihoods of an ending
 

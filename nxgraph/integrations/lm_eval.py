@@ -3,6 +3,8 @@
 `python -m nxgraph.integrations.lm_eval` is the harness's own command line, with `--model nxgraph` added.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import contextlib
 import functools
 import hashlib
@@ -208,8 +210,8 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
     def _score(self, pairs: Sequence[_Pair], disable_tqdm: bool) -> Iterator[tuple[int, tuple[float, bool]]]:
         """Yield each pair's index and result. Each context is computed once."""
         groups = defaultdict[tuple[int, ...], list[int]](list)
-        for n, (context, _) in enumerate(pairs):
-            groups[tuple(context)].append(n)
+        for n, (ids, _) in enumerate(pairs):
+            groups[tuple(ids)].append(n)
         contexts = sorted(groups)  # Those with a common prefix then run while it is cached.
         with progress_bar("Scoring", len(pairs), "request", show=not disable_tqdm) as bar:
             for start in range(0, len(contexts), _CONTEXTS_AT_ONCE):
