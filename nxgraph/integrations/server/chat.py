@@ -14,7 +14,7 @@ from nxgraph.integrations.server.body import parse
 from nxgraph.integrations.server.errors import ApiError
 from nxgraph.integrations.server.fields import Alternatives, Count, SharedFields
 from nxgraph.integrations.server.job import Job, Json
-from nxgraph.integrations.server.limits import MAX_TOOLS
+from nxgraph.integrations.server.limits import MAX_MESSAGES, MAX_TOOLS
 from nxgraph.integrations.server.logprobs import for_chat
 from nxgraph.integrations.server.messages import Message
 from nxgraph.integrations.server.tools import Tool, ToolChoice
@@ -29,7 +29,7 @@ class ChatFields(SharedFields):
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     only: ClassVar = {"store": False, "modalities": ["text"], "verbosity": "medium"}
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

@@ -51,6 +51,15 @@ def for_client(error: BaseException) -> ApiError:
     return ApiError("the server failed: its log says where", status=500)
 
 
+def _release(error: BaseException | None) -> None:
+    """Drop the tracebacks. Their frames form cycles that would keep a body until garbage is collected."""
+    if error and error.__traceback__:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
+        for other in (error.__context__, *getattr(error, "exceptions", ())):
+            _release(other)
+
+
 async def routing_error(request: Request, error: Exception) -> JSONResponse:
     """The response to an unknown path or method."""
     assert isinstance(error, HTTPException)
@@ -82,6 +91,7 @@ class ErrorMiddleware:
             await self._app(scope, receive, watched)
         except Exception as error:
             failure = for_client(error)
+            _release(error)
             if not has_begun:
                 with contextlib.suppress(OSError):
                     await failure.response()(scope, receive, watched)

@@ -1,6 +1,7 @@
 """What an endpoint makes of a request."""
 
 import abc
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -41,14 +42,13 @@ class Job(abc.ABC):
 
     def refusal(self, message: str) -> ApiError:
         """The library's refusal, with the request's names for settings. Its first words name the cause."""
-        named = [
-            word for word in message.replace("=", " ").replace("'", " ").split()[:4] if word in self.settings
-        ]
-        param = self._field_of.get(named[0], named[0]) if named else self.prompt_field
-        for setting, field in self._field_of.items():
-            message = message.replace(setting, field, 1) if named else message
-        is_too_long = not named and message.startswith("the prompt has") and "no tokens" not in message
-        return ApiError(message, param, code="context_length_exceeded" if is_too_long else None)
+        if setting := next((word for word in re.findall(r"\w+", message)[:4] if word in self.settings), None):
+            for name, field in self._field_of.items():
+                message = message.replace(name, field, 1)
+            return ApiError(message, self._field_of.get(setting, setting))
+        if re.match(r"the prompt has \d", message):
+            return ApiError(message, self.prompt_field, code="context_length_exceeded")
+        return ApiError(message, "tools" if "would drop tool" in message else self.prompt_field)
 
     @abc.abstractmethod
     def choice(self, index: int, generation: Generation) -> Json:

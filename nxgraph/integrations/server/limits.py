@@ -6,7 +6,7 @@ from nxgraph.util.validation import real_number, whole_number
 
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-MAX_TOOLS = 128
+MAX_MESSAGES, MAX_TOOLS = 4096, 128
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,10 +97,8 @@ class Reply(Response):
         """A prompt counts once, however many choices it has."""
         requests = [generation.request for generation in generations]
         prompts = requests[:: self._job.fields.n]
-        prompt, new = (
-            sum(each.prompt_length for each in prompts),
-            sum(len(each.new_tokens) for each in requests),
-        )
+        prompt = sum(each.prompt_length for each in prompts)
+        new = sum(len(each.new_tokens) for each in requests)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,

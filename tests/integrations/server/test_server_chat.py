@@ -167,6 +167,10 @@ def test_calls_that_could_not_be_recognised_are_refused(server, template):
     with pytest.raises(openai.BadRequestError, match="no known way to mark a tool call"):
         chat(server, tools=[NOW])
     assert calls(chat(server, tools=[NOW], tool_choice="required")[0].message) == [("now", {})]
+    template(PLAIN)
+    with pytest.raises(openai.BadRequestError, match="would drop tool") as raised:
+        chat(server, tools=[NOW], tool_choice="required")
+    assert raised.value.param == "tools"
 
 
 def test_response_formats(model, server):

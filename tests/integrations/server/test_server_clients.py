@@ -1,8 +1,12 @@
 """Clients that leave, stall or crowd each other."""
 
 import contextlib
+import gc
+import http.client
+import json
 import socket
 import threading
+import tracemalloc
 
 import openai
 import pytest
@@ -125,3 +129,35 @@ def test_a_closed_model_is_unhealthy(checkpoint):
     with nx.load(checkpoint, draft=None) as model, serving(model) as server:
         model.close()
         assert server.http.get("/health").status_code == post(server).status_code == 503
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"n": 0}, {"n": 999}, {"prompt": ""}, {"user": "x" * 2_000_000}, LONG]
+)
+def test_bodies_do_not_wait_for_the_garbage_collector(model, fields):
+    """It counts objects and not bytes, so it could leave gigabytes of them."""
+    body = {"prompt": "a", "max_tokens": 1, "user": "x" * 1_000_000} | fields
+
+    def send():
+        if fields is LONG:
+            with server.send(body):
+                wait_until(lambda: held_pages(model))
+            wait_until(lambda: not held_pages(model))
+        else:
+            data = json.dumps(body).encode()
+            client = http.client.HTTPConnection("127.0.0.1", server.port)
+            client.request("POST", "/v1/completions", iter([data]), {"Content-Type": "application/json"})
+            client.getresponse().read()
+            client.close()
+
+    with serving(model, limits=Limits(max_body_bytes=1_500_000)) as server:
+        send()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(10):
+                send()
+            assert tracemalloc.get_traced_memory()[0] < 6_000_000
+        finally:
+            tracemalloc.stop()
+            gc.enable()

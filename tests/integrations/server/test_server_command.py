@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from serving import connected
 
@@ -69,6 +70,8 @@ def test_sigterm_finishes_running_requests_and_nothing_is_logged(checkpoint):
                     stream_options={"include_usage": True},
                     extra_body={"ignore_eos": True},
                 )
+                sockets = psutil.Process(process.pid).net_connections()
+                assert {each.laddr for each in sockets} == {("127.0.0.1", server.port)}
                 process.send_signal(signal.SIGTERM)
                 assert list(stream)[-1].usage.total_tokens == 512
             assert (process.stdout.read(), process.wait()) == ("", 0)

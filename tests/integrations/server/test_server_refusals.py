@@ -93,6 +93,7 @@ def test_a_completions_field_is_named(server, fields, param, stream):
     ("fields", "param"),
     [
         (dict(messages=[]), "messages"),
+        (dict(messages=CHAT * 4097), "messages"),
         (dict(messages=["a"]), "messages[0]"),
         (dict(messages=[{"role": "user"}]), "messages"),
         (dict(messages=[{"role": "function", "content": "a"}]), "messages[0].role"),
