@@ -176,6 +176,7 @@ class Jitted:
         self._programs: _LruCache[Callable[[list[dtypes.Array]], Any]] = _LruCache()
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The HLO for arguments of these shapes and types. Nothing is compiled."""
         return Lowered(self._trace(args, kwargs)[0])
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,7 @@ def check(
     It is compared with transformers, or with `reference`, a torch module whose submodules are named as the
     taps are. A config takes the weights of `reference`, or random ones. `tp=1` leaves sharding unchecked.
     The function is judged in float32, and `dtype`, `kv_dtype` and `quantize` are then compared with that.
+    The other options are those of `nx.load`.
     """
     tp = whole_number("tp", tp, 1, backends.MAX_TP)
     if reference is not None:

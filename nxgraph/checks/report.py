@@ -26,7 +26,10 @@ def layer_of(name: str, taps: Collection[str]) -> str:
 
 @dataclass
 class Report:
-    """Each list of comparisons is in the model's order, and ends with the logits.
+    """What `nx.check` found. Print it for a summary. It is true if it is `ok`.
+
+    Each list of comparisons is in the model's order, and ends with the logits. An entry has a tap's `name`,
+    its relative `error` at the worst token, and a `tolerance`.
 
     `layers`, `cached` and `sharded` come from float32 runs. `doubts` say why the check cannot tell whether
     the model is right, and a report that has any is not ok.
@@ -79,6 +82,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        """The result in words: "ok", "MISMATCH" or "CANNOT TELL"."""
         return "ok" if self.ok else "CANNOT TELL" if self.first_departure is None else "MISMATCH"
 
     def __bool__(self) -> bool:

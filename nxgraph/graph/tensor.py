@@ -42,6 +42,7 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     def apply(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return _ops()[name](self, *args, **kwargs)
 
+    apply.__doc__ = f"Apply nx's `{name}` to this tensor."
     return apply
 
 
@@ -53,13 +54,14 @@ def add_terms(a: Node | None, b: Node | None) -> Node | None:
 
 
 class Tensor:
-    """An array that is being traced: a shape, a dtype and a sharding, but no values.
+    """An array that is being traced: a `shape`, a `dtype` and a `sharding`, but no values.
 
-    A contraction over a split axis leaves each device with a `partial` sum. The all-reduce waits until
-    the value is needed, so that partial sums that are added together share one. Rounding to 16 bits waits
-    too. Until then the value is `reduced + all_reduce(partial)`, where either term may be None.
+    It is immutable, and has numpy's operators and indexing. Its `shape` is that of all devices together.
     """
 
+    # A contraction over a split axis leaves each device with a `partial` sum. The all-reduce waits until
+    # the value is needed, so that partial sums that are added together share one. Rounding to 16 bits waits
+    # too. Until then the value is `reduced + all_reduce(partial)`, where either term may be None.
     __slots__ = ("dtype", "partial", "reduced", "shape", "sharding", "trace")
 
     def __init__(self, node: Node, sharding: Sharding | None = None, *, partial: bool = False) -> None:
@@ -89,14 +91,17 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of entries, over all devices."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
         return _ops()["transpose"](self)
 
     def __repr__(self) -> str:
@@ -153,9 +158,11 @@ class Tensor:
         raise mistake(f"{self} is immutable: build a new tensor with nx.where, nx.scatter or nx.concatenate")
 
     def astype(self, dtype: npt.DTypeLike) -> Tensor:
+        """Apply nx's `astype` to this tensor."""
         return _ops()["astype"](self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """Apply nx's `reshape` to this tensor."""
         return _ops()["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def flatten(self, start: int = 0) -> Tensor:
@@ -163,18 +170,23 @@ class Tensor:
         return _ops()["reshape"](self, (*self.shape[:start], math.prod(self.shape[start:])))
 
     def transpose(self, *axes: Any) -> Tensor:
+        """Apply nx's `transpose` to this tensor."""
         return _ops()["transpose"](self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """Apply nx's `swapaxes` to this tensor."""
         return _ops()["swapaxes"](self, axis1, axis2)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
+        """Apply nx's `squeeze` to this tensor."""
         return _ops()["squeeze"](self, axis)
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        """Apply nx's `clip` to this tensor."""
         return _ops()["clip"](self, min, max)
 
     def round(self, decimals: int = 0) -> Tensor:
+        """Apply nx's `round` to this tensor."""
         return _ops()["round"](self, decimals)
 
     __round__ = round

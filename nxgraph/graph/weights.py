@@ -139,7 +139,11 @@ class Rename(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """The checkpoint's tensors under one name: `w["layers"][0]["mlp"]`, or `w["layers.0.mlp"]`."""
+    """The checkpoint's tensors under one name: `w["layers"][0]["mlp"]`, or `w["layers.0.mlp"]`.
+
+    `path` is that name in the checkpoint, and `module` is the name before any renaming, which names a tap.
+    `name in w` is short for `w.has(name, default=False)`.
+    """
 
     manifest: Manifest
     path: str = ""  # in the checkpoint
@@ -194,7 +198,10 @@ class Weights:
         init: Init = "normal",
         dtype: npt.DTypeLike | None = None,
     ) -> Tensor:
-        """Declare a weight, in the compute type unless `dtype` is given. One size may be an `nx.split`."""
+        """Declare a weight, in the compute type unless `dtype` is given. One size may be an `nx.split`.
+
+        `init` is "normal", "ones" or "zeros", and says how `nx.from_config` fills it.
+        """
         if init not in get_args(Init):
             raise Error(f"init is one of {', '.join(get_args(Init))}, not {init!r}")
         sizes, sharding = sizes_and_sharding(shape if isinstance(shape, Sequence) else [shape])

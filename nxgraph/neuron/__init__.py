@@ -36,12 +36,12 @@ def plan(source: Any, target: str, **options: Any) -> Estimate:
 
 
 def export(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
-    """Write each program as NAME.hlo.pb in `out`, with a manifest, and return the paths. It needs no SDK."""
+    """Write each program as `NAME.hlo.pb` in `out`, with a manifest, and return the paths, with no SDK."""
     return _write(source, _instance(target), out, None, options)
 
 
 def compile(source: Any, target: str, out: str | os.PathLike[str], **options: Any) -> list[Path]:
-    """Export, build each NAME.neff for `nx.load(..., compiled=out)`, and return their paths."""
+    """Export, build each `NAME.neff` for `nx.load(..., compiled=out)`, and return their paths."""
     instance = _instance(target)
     return _write(source, instance, out, Compiler(instance.chip), options)
 

@@ -17,7 +17,7 @@ _WIDTH = 110  # of a line of text
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
-    """Sizes are in bytes per core. Nothing here is measured."""
+    """What a model would need on a Neuron instance. Sizes are in bytes per core. Nothing here is measured."""
 
     instance: str
     tp: int
@@ -38,6 +38,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
+        """Whether the weights, the cache and the working space fit in a core's memory."""
         return Footprint(self.weights, self.cache, self.working).fits(self.memory)
 
     @property

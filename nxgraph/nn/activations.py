@@ -73,10 +73,12 @@ def gelu(x: Operand) -> Tensor:
 
 
 def silu(x: Operand) -> Tensor:
+    """Compute `x * sigmoid(x)`."""
     return activation("silu", x)
 
 
 def relu(x: Operand) -> Tensor:
+    """Compute `maximum(x, 0)`."""
     return activation("relu", x)
 
 
@@ -102,6 +104,7 @@ def _minus_max(x: Tensor, axis: int) -> Tensor:
 
 @op
 def softmax(x: Operand, axis: int = -1) -> Tensor:
+    """Compute `exp(x) / sum(exp(x))` along `axis`, in float32 and without overflow."""
     x = floats(x)
     exponentials = exp(_minus_max(x, axis))
     return (exponentials / exponentials.sum(axis, keepdims=True)).astype(x.dtype)
@@ -109,6 +112,7 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
 
 @op
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """Compute the logarithm of `softmax`, without underflow."""
     x = floats(x)
     shifted = _minus_max(x, axis)
     return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(x.dtype)

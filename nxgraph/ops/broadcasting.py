@@ -21,6 +21,7 @@ def common_shape(*tensors: Tensor) -> Shape:
 
 @op
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
+    """Repeat `x` to fill `shape`, by numpy's rules of broadcasting."""
     x, shape = tensor(x), as_shape(shape)
     if x.shape == shape:
         return x

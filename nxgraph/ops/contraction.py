@@ -98,6 +98,7 @@ def einsum(equation: str, *operands: Operand, dtype: npt.DTypeLike | None = None
 
 @op
 def matmul(a: Operand, b: Operand) -> Tensor:
+    """Compute `a @ b`. Floats accumulate in float32."""
     a, b = tensor(a), tensor(b)
     if not a.ndim or not b.ndim:
         raise Error(f"cannot multiply {a} and {b} as matrices: use * for a scalar")
@@ -108,4 +109,5 @@ def matmul(a: Operand, b: Operand) -> Tensor:
 
 @op
 def outer(a: Operand, b: Operand) -> Tensor:
+    """Multiply each entry of `a` by each entry of `b`, giving a matrix."""
     return tensor(a).reshape(-1)[:, None] * tensor(b).reshape(-1)

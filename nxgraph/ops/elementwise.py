@@ -26,6 +26,7 @@ _PYTHON_NUMBERS = {bool: dtypes.bool_, int: dtypes.int32, float: dtypes.float32,
 
 @op
 def astype(x: Operand, dtype: npt.DTypeLike) -> Tensor:
+    """Convert `x` to another type."""
     x = tensor(x)
     dtype = x.dtype if dtype is x.dtype else dtypes.canonical(dtype)  # A pool's uint16 is not canonical.
     if x.dtype == dtype:
@@ -84,6 +85,7 @@ def typed(name: str, takes: _Kind, *operands: Operand) -> list[Tensor]:
 
 def _named_op(name: str, function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Apply numpy's `{name}` to each entry."
     return op(function)
 
 
@@ -124,6 +126,9 @@ _floor = _unary("floor", "floor")
 _ceil = _unary("ceil", "ceil")
 _abs = _unary("abs", "abs", "numbers")
 _sign = _unary("sign", "sign", "numbers")
+rsqrt.__doc__ = "Compute 1 / sqrt(x)."
+sigmoid.__doc__ = "Compute 1 / (1 + exp(-x))."
+erf.__doc__ = "Apply the error function to each entry."
 
 subtract = _binary("subtract", "subtract", "numbers")
 multiply = _binary("multiply", "multiply", "numbers")
@@ -143,24 +148,28 @@ greater_equal = _comparison("greater_equal", "GE")
 
 @op
 def abs(x: Operand) -> Tensor:
+    """Apply numpy's `abs` to each entry."""
     x = tensor(x)
     return x if x.dtype.kind == "u" else _abs(x)
 
 
 @op
 def sign(x: Operand) -> Tensor:
+    """Apply numpy's `sign` to each entry."""
     x = tensor(x)
     return minimum(x, 1) if x.dtype.kind == "u" else _sign(x)
 
 
 @op
 def floor(x: Operand) -> Tensor:
+    """Apply numpy's `floor` to each entry."""
     x = tensor(x)
     return _floor(x) if x.dtype in FLOATS else x
 
 
 @op
 def ceil(x: Operand) -> Tensor:
+    """Apply numpy's `ceil` to each entry."""
     x = tensor(x)
     return _ceil(x) if x.dtype in FLOATS else x
 
@@ -192,7 +201,8 @@ def round(x: Operand, decimals: int = 0) -> Tensor:
 
 @op
 def log1p(x: Operand) -> Tensor:
-    """log(1 + x). Neuron has no such operation, so near 0 it is the series of 2 atanh(x / (2 + x))."""
+    """Compute log(1 + x) without cancellation near 0."""
+    # Neuron has no such operation, so near 0 it is the series of 2 atanh(x / (2 + x)).
     (x,) = typed("log1p", "floats", x)
     wide = x.astype(dtypes.float32)
     s = wide / (2 + wide)
@@ -202,7 +212,7 @@ def log1p(x: Operand) -> Tensor:
 
 @op
 def expm1(x: Operand) -> Tensor:
-    """exp(x) - 1, computed without cancellation near 0."""
+    """Compute exp(x) - 1 without cancellation near 0."""
     (x,) = typed("expm1", "floats", x)
     wide = x.astype(dtypes.float32)
     return (tanh(wide / 2) * (exp(wide) + 1)).astype(x.dtype)
@@ -210,21 +220,25 @@ def expm1(x: Operand) -> Tensor:
 
 @op
 def logical_and(a: Operand, b: Operand) -> Tensor:
+    """Apply numpy's `logical_and` to each entry."""
     return astype(a, bool) & astype(b, bool)
 
 
 @op
 def logical_or(a: Operand, b: Operand) -> Tensor:
+    """Apply numpy's `logical_or` to each entry."""
     return astype(a, bool) | astype(b, bool)
 
 
 @op
 def logical_not(x: Operand) -> Tensor:
+    """Apply numpy's `logical_not` to each entry."""
     return ~astype(x, bool)
 
 
 @op
 def add(a: Operand, b: Operand) -> Tensor:
+    """Apply numpy's `add` to each entry."""
     a, b = typed("add", "numbers", a, b)
     if not (a.partial or b.partial) or a.sharding or b.sharding:
         return _apply("add", [a, b])
@@ -251,6 +265,7 @@ def _zero_where_undefined(result: Tensor, divisor: Operand) -> Tensor:
 
 @op
 def remainder(a: Operand, b: Operand) -> Tensor:
+    """Compute `a % b`, which has the sign of `b`. For integers, a divisor of 0 gives 0."""
     x, y = typed("remainder", "numbers", a, b)
     truncated = _apply("remainder", [x, y])  # XLA's has the sign of x, and numpy's that of y.
     return _zero_where_undefined(where(_signs_differ(truncated, y), truncated + y, truncated), b)
@@ -258,6 +273,7 @@ def remainder(a: Operand, b: Operand) -> Tensor:
 
 @op
 def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """Compute `a // b`, which rounds down. For integers, a divisor of 0 gives 0."""
     x, y = typed("floor_divide", "numbers", a, b)
     truncated = _apply("remainder", [x, y])
     quotient = _apply("divide", [x - truncated, y])
@@ -278,6 +294,7 @@ def _integer_power(base: Tensor, exponent: Tensor, bits: int) -> Tensor:
 
 @op
 def power(a: Operand, b: Operand) -> Tensor:
+    """Compute `a ** b`. For a negative power of an integer, convert it to a float first."""
     if type(b) is int and b in (2, 3):
         return square(a) * a if b == 3 else square(a)
     base, exponent = typed("power", "numbers", a, b)
@@ -328,28 +345,33 @@ def right_shift(a: Operand, b: Operand) -> Tensor:
 
 @op
 def square(x: Operand) -> Tensor:
+    """Apply numpy's `square` to each entry."""
     return multiply(x, x)
 
 
 @op
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limit each entry to the range from `min` to `max`. A bound that is None does not apply."""
     x = tensor(x) if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
 @op
 def isfinite(x: Operand) -> Tensor:
+    """Apply numpy's `isfinite` to each entry."""
     (x,) = typed("isfinite", "floats", x)
     return less_equal(abs(x), dtypes.limits(x.dtype)[1])
 
 
 @op
 def isnan(x: Operand) -> Tensor:
+    """Apply numpy's `isnan` to each entry."""
     return not_equal(x, x)
 
 
 @op
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """Take each entry from `a` where the bool `condition` is true, and from `b` elsewhere."""
     condition = tensor(condition)
     if condition.dtype != dtypes.bool_:
         raise Error(f"where needs a bool condition, not {condition}")

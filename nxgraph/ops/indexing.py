@@ -50,6 +50,7 @@ def in_range(indices: Any, x: Tensor, axis: int) -> Tensor:
 
 @op
 def take(x: Operand, indices: Any, axis: int | None = None) -> Tensor:
+    """Select `indices` along `axis`, or from the flattened tensor. Traced indices are clamped into range."""
     x, axis = shapes.along(x, axis)
     index = in_range(indices, x, axis)
     if x.sharding and index.sharding:
@@ -81,6 +82,7 @@ def local_places(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
 
 @op
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
+    """Select along `axis` with indices for each row, such as those that `top_k` returns."""
     x = tensor(x)
     axis = axis_of(x, axis)
     index = in_range(indices, x, axis)

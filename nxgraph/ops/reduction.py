@@ -46,21 +46,25 @@ def _accumulate(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
 
 @op
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Add the entries along `axis`. Floats accumulate in float32."""
     return _accumulate(tensor(x), axis, keepdims, "add")
 
 
 @op
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Multiply the entries along `axis`. Floats accumulate in float32."""
     return _accumulate(tensor(x), axis, keepdims, "multiply")
 
 
 @op
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the greatest entry along `axis`."""
     return _extreme(tensor(x), axis, keepdims, "maximum")
 
 
 @op
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the least entry along `axis`."""
     return _extreme(tensor(x), axis, keepdims, "minimum")
 
 
@@ -71,16 +75,19 @@ def _extreme(x: Tensor, axis: Axes, keepdims: bool, opcode: str) -> Tensor:
 
 @op
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether any entry along `axis` is true."""
     return sum(tensor(x).astype(bool), axis, keepdims) > 0
 
 
 @op
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return whether every entry along `axis` is true."""
     return ~any(~tensor(x).astype(bool), axis, keepdims)
 
 
 @op
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Compute the mean along `axis`."""
     x = tensor(x)
     count = math.prod(x.shape[axis] for axis in axes_of(x, axis))
     average = sum(x.astype(dtypes.float32), axis, keepdims) / count
@@ -89,6 +96,7 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @op
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """Compute the variance along `axis`. The divisor is the number of entries minus `ddof`."""
     x = tensor(x)
     wide, count = x.astype(dtypes.float32), math.prod(x.shape[axis] for axis in axes_of(x, axis))
     variance = sum((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims) / (count - ddof)
@@ -97,6 +105,7 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0)
 
 @op
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """Compute the square root of `var`."""
     x = tensor(x)
     deviation = elementwise.sqrt(var(x.astype(dtypes.float32), axis, keepdims, ddof=ddof))
     return deviation.astype(x.dtype) if x.dtype in FLOATS else deviation
@@ -116,11 +125,13 @@ def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, opcode: str) -> 
 
 @op
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the index of the first greatest entry along `axis`, or of the first NaN."""
     return _first_extreme(tensor(x), axis, keepdims, "maximum")
 
 
 @op
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the index of the first least entry along `axis`, or of the first NaN."""
     return _first_extreme(tensor(x), axis, keepdims, "minimum")
 
 
@@ -142,11 +153,13 @@ def _running(
 
 @op
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Compute the running sums along `axis`."""
     return _running(x, axis, elementwise.add, 0)
 
 
 @op
 def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    """Compute the running products along `axis`."""
     return _running(x, axis, elementwise.multiply, 1)
 
 

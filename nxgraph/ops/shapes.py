@@ -34,39 +34,47 @@ def positions(x: Tensor, axis: int) -> Tensor:
 
 @op
 def asarray(x: Any, dtype: npt.DTypeLike | None = None) -> Tensor:
+    """Make a tensor from an array, a list or a number."""
     return tensor(x) if dtype is None else tensor(x, dtypes.canonical(dtype)).astype(dtype)
 
 
 @op
 def full(shape: int | Sequence[int], fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    """Make a tensor that holds `fill_value` everywhere."""
     return broadcast_to(asarray(fill_value, dtype), shape)
 
 
 def zeros(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
+    """Make a tensor of zeros."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Tensor:
+    """Make a tensor of ones."""
     return full(shape, 1, dtype)
 
 
 @op
 def full_like(x: Operand, fill_value: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    """Make a tensor of `fill_value` with the shape, sharding and, by default, type of `x`."""
     x = tensor(x)
     filled = full(x.shape, fill_value, x.dtype if dtype is None else dtype)
     return collectives.resharded(filled, x.sharding) if x.sharding else filled
 
 
 def zeros_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    """Call `full_like` with 0."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Operand, dtype: npt.DTypeLike | None = None) -> Tensor:
+    """Call `full_like` with 1."""
     return full_like(x, 1, dtype)
 
 
 @op
 def arange(start: int, stop: int | None = None, step: int = 1, dtype: npt.DTypeLike = "int32") -> Tensor:
+    """Make a vector of the integers in `range(start, stop, step)`, or in `range(start)`."""
     if not step or not all(isinstance(value, int | np.integer) for value in (start, stop or 0, step)):
         raise Error(f"arange takes Python integers and a step other than 0, not {(start, stop, step)}")
     values = range(start) if stop is None else range(start, stop)
@@ -95,6 +103,7 @@ def one_hot(x: Operand, num_classes: int, *, dtype: npt.DTypeLike = "float32", a
 
 @op
 def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
+    """Give the entries a new shape, in which one size may be -1."""
     x, asked = tensor(x), as_shape(shape, min_size=-1)
     known = math.prod(size for size in asked if size != -1)
     shape = tuple(x.size // max(known, 1) if size == -1 else size for size in asked)
@@ -112,6 +121,7 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
 
 @op
 def expand_dims(x: Operand, axis: int) -> Tensor:
+    """Insert an axis of size 1."""
     x = tensor(x)
     axis = axis_of(x, axis, extra=1)
     sharding = x.sharding and x.sharding.at(x.sharding.axis + (axis <= x.sharding.axis))
@@ -120,6 +130,7 @@ def expand_dims(x: Operand, axis: int) -> Tensor:
 
 @op
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    """Remove axes of size 1: those in `axis`, or all of them."""
     x = tensor(x)
     dropped = [axis for axis, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(x, axis)
     if any(x.shape[axis] != 1 for axis in dropped):
@@ -135,6 +146,7 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
 
 @op
 def transpose(x: Operand, axes: Axes = None) -> Tensor:
+    """Put the axes in the order `axes`, or reverse them."""
     x = tensor(x)
     order = list(range(x.ndim))[::-1] if axes is None else axes_of(x, axes)
     if len(order) != x.ndim:
@@ -147,6 +159,7 @@ def transpose(x: Operand, axes: Axes = None) -> Tensor:
 
 @op
 def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
     x = tensor(x)
     a, b = axis_of(x, axis1), axis_of(x, axis2)
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
@@ -154,6 +167,7 @@ def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
 
 @op
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    """Move one axis to another place."""
     x = tensor(x)
     order = list(range(x.ndim))
     order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
@@ -162,6 +176,7 @@ def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
 
 @op
 def flip(x: Operand, axis: Axes = None) -> Tensor:
+    """Reverse the entries along `axis`, or along every axis."""
     x = tensor(x)
     axes = axes_of(x, axis)
     collectives.require_whole(x, axes, "flip")
@@ -190,6 +205,7 @@ def slice_axis(x: Tensor, start: int, stop: int, axis: int) -> Tensor:
 
 @op
 def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have."""
     if not len(tensors):
         raise Error("concatenate needs at least one tensor")
     parts = elementwise.promoted(*tensors)
@@ -204,6 +220,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 @op
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
     parts = elementwise.promoted(*tensors)
     if len({part.shape for part in parts}) != 1:
         raise Error(f"stack needs tensors of one shape, not {parts}")
@@ -229,6 +246,7 @@ def _integers(values: int | Sequence[int]) -> list[int] | None:
 
 @op
 def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    """Shift the entries by Python integers. Those that leave one end enter at the other."""
     x, shifts = tensor(x), _integers(shift)
     if shifts is None:
         raise Error(f"roll shifts by Python integers, not {shift!r}: for a traced shift, use nx.take")
@@ -255,6 +273,7 @@ def _copied(x: Tensor, count: int, axis: int, *, each_entry: bool) -> Tensor:
 
 @op
 def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
+    """Repeat each entry along `axis`, or of the flattened tensor. `repeats` is one integer."""
     x, axis = along(x, axis)
     if not isinstance(repeats, int | np.integer) or repeats < 0:
         raise Error(f"cannot repeat {x} {repeats!r} times")
@@ -263,6 +282,7 @@ def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
 
 @op
 def tile(x: Operand, reps: int | Sequence[int]) -> Tensor:
+    """Repeat the whole tensor `reps` times along each axis."""
     x, counts = tensor(x), _integers(reps)
     if counts is None or any(count < 0 for count in counts):
         raise Error(f"cannot tile {x} {reps!r} times")
@@ -299,9 +319,11 @@ def _diagonals(x: Tensor) -> Tensor:
 
 @op
 def tril(x: Operand, k: int = 0) -> Tensor:
+    """Zero the entries above the diagonal that is `k` places above the main one."""
     return elementwise.where(_diagonals(tensor(x)) <= k, x, False)
 
 
 @op
 def triu(x: Operand, k: int = 0) -> Tensor:
+    """Zero the entries below the diagonal that is `k` places above the main one."""
     return elementwise.where(_diagonals(tensor(x)) >= k, x, False)
