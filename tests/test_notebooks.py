@@ -38,7 +38,12 @@ def test_is_stored_after_one_clean_run(path):
     notebook = read(path)
     cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
-    assert {kind for cell in cells for kind in kinds(cell)} <= {"stdout", "text/plain", "text/html", "image/png"}
+    assert {kind for cell in cells for kind in kinds(cell)} <= {
+        "stdout",
+        "text/plain",
+        "text/html",
+        "image/png",
+    }
     assert notebook["metadata"] == METADATA
     assert not any(cell["metadata"] for cell in notebook["cells"])
     assert path.stat().st_size < 200_000

@@ -40,18 +40,21 @@ def run_all(
                 for index in remaining:
                     gather(index)
             except KeyboardInterrupt as interrupt:
-                if len(requests) > 1:
-                    interrupt.results = outcomes  # type: ignore[attr-defined]
-                    for index in [index for index in remaining if valid[index].ended]:
-                        gather(index)
-                    interrupt.add_note(_how_to_recover(outcomes))
-                raise
+                if len(requests) == 1:
+                    raise
+                interrupt.results = outcomes  # type: ignore[attr-defined]
+                for index in [index for index in remaining if valid[index].ended]:
+                    gather(index)
+                interrupt.add_note(_how_to_recover(outcomes))
+                raise interrupt.with_traceback(None) from None  # The frames of the wait would bury the note.
     return outcomes
 
 
 def _how_to_recover(outcomes: Sequence[object]) -> str:
     where = (
-        "run: import sys; results = sys.last_value.results" if ipython() else "read this exception's .results"
+        "run:\nimport sys; results = sys.last_value.results"
+        if ipython()
+        else "read this exception's .results"
     )
     finished = sum(outcome is not None for outcome in outcomes)
     return (
