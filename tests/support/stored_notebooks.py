@@ -22,6 +22,7 @@ def executed(notebook):
 
 def refreshed(path):
     """A notebook with new outputs. Progress bars are left out, and so is the plain text of a rich display."""
+    import matplotlib.font_manager  # noqa: F401  Its first import builds a cache, and may say so.
     import nbformat
 
     notebook = executed(nbformat.read(path, as_version=4))
