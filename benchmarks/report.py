@@ -19,6 +19,7 @@ from benchmarks import (
     startup,
     tracing,
 )
+from benchmarks.serving import endurance, throughput
 
 PAGES = [common.ROOT / "docs" / "performance.md", common.ROOT / "README.md"]
 _SECTIONS: dict[str, Callable[[Path], str]] = {
@@ -37,6 +38,8 @@ _SECTIONS: dict[str, Callable[[Path], str]] = {
     "lora": lora.render,
     "features": features.render,
     "evaluation": evaluation.render,
+    "serving": throughput.render,
+    "endurance": endurance.render,
     "startup": startup.render,
     "memory": memory.render,
     "tracing": tracing.render,

@@ -13,6 +13,7 @@ from nxgraph.graph.dtypes import Array
 from nxgraph.graph.weights import is_vector
 from nxgraph.hlo import Module
 from nxgraph.nn.candidates import UNDECIDED
+from nxgraph.nn.state import Policy
 from nxgraph.programs.batch import (
     Batch,
     PageCopy,
@@ -38,6 +39,7 @@ class Runner:
         self.activity = Activity()
         self.pools: list[Buffer] = []
         self._sizes: PoolSizes = {}
+        self._buffers_of: dict[Policy, list[int]] = {}  # the places in `pools`
         self._lazy = programs.platform.pool_memory is PoolMemory.LAZY
         self.compiled = Compiled(backend, self.weights, self.activity)
         self.heads = Heads(programs, backend, self.compiled)
@@ -181,7 +183,8 @@ class Runner:
             }
             for index, change in enumerate(changes):
                 (self.pools[index],) = growers[change](self.pools[index])
-        self._sizes = sizes
+        self._sizes, arranged = sizes, programs.pools.arrange(sizes)
+        self._buffers_of = {policy: arranged.buffers_of(policy) for policy in sizes}
 
     def discard_pools(self) -> None:
         """Forget the pools after a step has failed. The next step makes new ones."""
@@ -197,7 +200,7 @@ class Runner:
         self.backend.close()
 
     def _copy_page(self, copy: PageCopy) -> None:
-        indices = self.programs.pools.arrange(self._sizes).buffers_of(copy.policy)
+        indices = self._buffers_of[copy.policy]
         pools = [self.pools[index] for index in indices]
         if isinstance(self.backend, CopiesRows):
             return self.backend.copy_row(pools, copy.source, copy.destination)
