@@ -2,7 +2,7 @@
 
 import difflib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,10 @@ def floats(what: str, value: Any) -> Array:
 def tap_names(model: TracedModel, names: Any) -> list[str]:
     """One name or several, each of which is "logits" or one of the model's taps."""
     names = [names] if isinstance(names, str) else names
-    if not isinstance(names, Sequence):
+    if not isinstance(names, Iterable):
         raise Error(f"taps are given by a name or a list of names, not {names!r:.80}")
-    for name in names:
-        if name != LOGITS and name not in model.tap_names:
+    for name in (names := list(names)):
+        if not isinstance(name, str) or (name != LOGITS and name not in model.tap_names):
             raise Error(f"the model has no tap {name!r:.80}: {_known(model.tap_names, str(name))}")
     return list(dict.fromkeys(names))
 
@@ -60,7 +60,8 @@ def _arrays(model: TracedModel, setting: str, given: Any) -> dict[str, Array]:
             raise Error(f"cannot {setting} the logits: use logit_bias or logits_processor")
         if name not in model.editable:
             raise Error(
-                f"cannot {setting} {name!r}: only floats that the model computes from its tokens can be"
+                f"cannot {setting} {name!r}: a tap must hold floats that follow from the tokens, and that "
+                "the model goes on to use"
             )
     return {name: floats(f"{setting}[{name!r}]", value) for name, value in given.items()}
 

@@ -16,7 +16,7 @@ from nxgraph.api.continuations import for_prompts
 from nxgraph.api.generation import Generation
 from nxgraph.api.jit import Lowered
 from nxgraph.api.preparing import Preparer
-from nxgraph.api.requests import RequestMaker
+from nxgraph.api.requests import RequestMaker, tap_bytes
 from nxgraph.api.running import require_success, run_all
 from nxgraph.api.settings import PromptSettings, Settings, per_prompt
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
@@ -27,6 +27,7 @@ from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import Array
+from nxgraph.programs import memory
 from nxgraph.util import keywords
 from nxgraph.util.validation import boolean
 
@@ -114,9 +115,7 @@ class Model:
         """
         boolean("return_errors", return_errors)
         batch, is_batch = split_batch(prompts)
-        prepared = self._preparer.prepare(
-            batch, settings, self.generation_config, streaming=False, return_errors=return_errors
-        )
+        prepared = self._prepare(batch, settings, streaming=False, return_errors=return_errors)
         requests = [item.request if isinstance(item, Generation) else item for item in prepared]
         outcomes = run_all(
             self.engine, requests, lambda n: cast(Generation, prepared[n]).result(), Completions
@@ -299,15 +298,22 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _prepare(
+        self, batch: Sequence[Any], settings: Mapping[str, Any], **how: bool
+    ) -> list[Generation | Error]:
+        prepared = self._preparer.prepare(batch, settings, self.generation_config, **how)
+        if sizes := [size for x in prepared if isinstance(x, Generation) for size in tap_bytes(x.request)]:
+            memory.require_results(sizes * 2)  # A completion joins its parts into a copy.
+        return prepared
+
     def _prepare_one(self, prompt: Any, settings: Mapping[str, Any]) -> Generation:
         batch, is_batch = split_batch(prompt)
-        if len(batch) > 1 or (is_batch and not isinstance(prompt, Mapping)):  # A tokenizer wraps one prompt.
+        is_wrapped = isinstance(prompt, Mapping) or getattr(prompt, "ndim", 0) == 3  # as transformers does
+        if len(batch) != 1 or (is_batch and not is_wrapped):
             raise Error(
                 "submit and stream take one prompt: call submit for each, or pass the list to generate"
             )
-        return require_success(
-            self._preparer.prepare(batch, settings, self.generation_config, streaming=True)
-        )[0]
+        return require_success(self._prepare(batch, settings, streaming=True))[0]
 
     def _make(
         self, batch: Sequence[Any], settings: Mapping[str, Any], *, continue_final_message: bool = False

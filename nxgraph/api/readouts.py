@@ -8,6 +8,7 @@ import numpy as np
 from nxgraph.api import edits
 from nxgraph.api.requests import tap_bytes
 from nxgraph.api.running import require_success, run_all
+from nxgraph.api.text.prompts import to_python
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
@@ -65,9 +66,10 @@ def read_attention(engine: Engine, request: Request, layers: Any) -> list[Array]
 def _layer_numbers(layers: Any, count: int) -> Sequence[int]:
     if not count:
         raise Error("the model has no attention layers")
-    numbers = np.asarray(range(count) if layers is None else layers)
-    if numbers.ndim != 1 or numbers.dtype.kind != "i" or not ((-count <= numbers) & (numbers < count)).all():
+    numbers = range(count) if layers is None else to_python(layers)
+    is_list = isinstance(numbers, list | tuple | range) and len(numbers) > 0
+    if not (is_list and all(isinstance(n, int | np.integer) and -count <= n < count for n in numbers)):
         raise Error(
             f"layers is a list of numbers from 0 to {count - 1}, one per attention layer, not {layers!r:.80}"
         )
-    return list(numbers.tolist())
+    return list(map(int, numbers))

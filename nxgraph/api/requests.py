@@ -11,13 +11,12 @@ from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import float32
-from nxgraph.programs import memory
 
 
 def tap_bytes(request: Request) -> list[int]:
-    """The memory that each of the request's taps takes over its prompt."""
-    shapes = (tap.shape_for(request.prompt_length) for tap, _ in request.taps.values())
-    return [float32.itemsize * math.prod(shape) for shape in shapes]
+    """The most memory that each of the request's taps can take."""
+    length = request.prompt_length + request.params.max_new_tokens
+    return [float32.itemsize * math.prod(tap.shape_for(length)) for tap, _ in request.taps.values()]
 
 
 def _salt(salt: Any) -> str | None:
@@ -55,6 +54,8 @@ class RequestMaker:
     def one(self, prompt: Any, given: Mapping[str, Any], *, continue_final_message: bool = False) -> Request:
         """A request that has its prompt. The caller says what it generates or reads."""
         model, embeddings = self._model, None
+        if getattr(prompt, "ndim", 0) == 3 and len(prompt) == 1:  # torch's batch of one
+            prompt = prompt[0]
         if is_embeddings(prompt):
             if names := sorted(given.keys() & {"tools", "chat_template_kwargs", "prompt_logprobs"}):
                 raise Error(f"{names[0]} cannot be used with a prompt of embeddings")
@@ -91,8 +92,6 @@ class RequestMaker:
                 if not return_errors:
                     raise Error(f"prompt {n}: {error}" if len(batch) > 1 else str(error)) from None
                 requests.append(error)
-        if recording := [each for each in requests if isinstance(each, Request) and each.taps]:
-            memory.require_results([size for request in recording for size in tap_bytes(request)])
         return requests
 
     def question(self, prompt: Any, context: Request, endings: list[Any]) -> Question:

@@ -93,6 +93,8 @@ class ScheduledSequence(NamedTuple):
         stop = unread.stop + max(0, len(request.tokens) - length - 1)  # with the drafts that were accepted
         tokens = range(unread.start + shift, stop + shift)
         for name, (tap, parts) in request.taps.items() if tokens else ():
+            if parts and not tap.layout:  # It is the same at every token.
+                continue
             if tap.in_head:
                 parts += [row.taps[name] for row in rows[: len(tokens)]]
             else:

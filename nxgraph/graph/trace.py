@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
@@ -136,7 +137,10 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         trace.location = _users_line()
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            # A tap marks one object, so an operation that changes nothing must not return its operand.
+            is_operand = trace.is_model and any(result is x for x in (*args, *kwargs.values()))
+            return copy.copy(result) if is_operand else result
         except Error as error:
             if error.location:
                 raise

@@ -63,9 +63,6 @@ class Edited(NamedTuple):
     def __bool__(self) -> bool:
         return bool(self.steered or self.patched)
 
-    def covers(self, other: Edited) -> bool:
-        return all(set(ours).issuperset(theirs) for ours, theirs in zip(self, other, strict=True))
-
     def within(self, taps: Mapping[str, Tap], *, in_head: bool) -> Edited:
         return Edited(*(tuple(name for name in names if taps[name].in_head == in_head) for names in self))
 

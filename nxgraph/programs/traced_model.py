@@ -1,6 +1,7 @@
 """A model as the graph that its function gave at load. The function itself never runs after that."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -33,6 +34,17 @@ Edit: TypeAlias = Callable[[Node, Tensor], Tensor]
 
 def _resizer(old: Sizes, new: Sizes) -> resizing.Resizer:
     return resizing.Resizer(dict(zip(old, new, strict=True)))
+
+
+def _after(tap: str | None, outputs: Sequence[Node]) -> list[Node]:
+    """The nodes that `outputs` need, other than through this tap."""
+    return ordered(outputs, lambda node: node.op == TAP and node.attrs["name"] == tap)
+
+
+def _opcodes(nodes: Iterable[Node]) -> Counter[str]:
+    """How often each operation occurs, within composites too."""
+    parts = (_opcodes(ordered(node.body.outputs)) if node.body else Counter([node.op]) for node in nodes)
+    return sum(parts, Counter())
 
 
 class TracedModel:
@@ -199,12 +211,13 @@ class TracedModel:
     @functools.cached_property
     def editable(self) -> set[str]:
         """The taps that a request can steer and patch."""
-        marks = (node for node in ordered(self._traced.outputs) if node.op == TAP)
+        body, head = self._traced.body, self._traced.head
+        marks = (node for node in ordered([body.result, *body.reads, head.result]) if node.op == TAP)
         return {mark.attrs["name"] for mark in marks if self.taps[mark.attrs["name"]].layout}
 
     def _reached(self, outputs: Sequence[Node], stop: str | None = None) -> set[Node]:
         """The step's inputs and cache operations that `outputs` need, other than through the tap `stop`."""
-        nodes = ordered(outputs, lambda node: node.op == TAP and node.attrs["name"] == stop)
+        nodes = _after(stop, outputs)
         return {node for node in nodes if node in self._traced.body.inputs[:3] or node.op in CACHE_OPS}
 
     def _matrices(self) -> list[str]:
@@ -224,7 +237,13 @@ class TracedModel:
 
     @functools.cached_property
     def last_tap(self) -> str | None:
-        """The last tap from which alone the hidden states follow. A tap of those themselves comes second."""
-        body = self._traced.body
-        names = sorted(reversed(self._matrices()), key=lambda name: body.taps[name] is body.result)
-        return next((name for name in names if not self._reached([body.result], name)), None)
+        """The tap that the last norm reads. In a model that ends with no norm, it is the last tap."""
+        result = [self._traced.body.result]
+        if not (names := [name for name in reversed(self._matrices()) if not self._reached(result, name)]):
+            return None
+        paths = {name: _opcodes(_after(name, result)) for name in names}
+        # A path with more products than the last tap's goes through a part of a layer.
+        products = paths[names[0]]["dot"]
+        return next(
+            (name for name in names if paths[name]["reduce"] and paths[name]["dot"] == products), names[0]
+        )

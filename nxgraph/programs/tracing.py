@@ -126,6 +126,8 @@ def trace_model(function: Architecture, config: Config, manifest: Manifest, tp: 
         logits = logits.astype(dtypes.float32)
         if logits.sharding and logits.sharding.axis == 0:
             logits = collectives.replicate(logits)
+        if twice := sorted(body.taps.keys() & head_trace.taps.keys()):
+            raise Error(f"{name} and its head both tap a tensor as {twice[0]!r}: rename one")
         head_trace.taps[LOGITS] = logits
         projection = Graph(nodes, logits.node, _taps(head_trace))
     return Traced(sizes, body, projection, logits.sharding, cache.spec, trace.lookups, attention)

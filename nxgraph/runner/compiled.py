@@ -15,6 +15,8 @@ from nxgraph.programs.edits import UNEDITED, Edited
 from nxgraph.runner.draft_weights import Activity
 from nxgraph.runner.weights import WeightStore
 
+_MOST_WITH_TAPS = 256  # Of the programs for taps and edits, only the newest are kept.
+
 
 class MissingProgram(Exception):
     """A program for taps or edits could not be built, and the step has not run. Its cause says why."""
@@ -24,6 +26,11 @@ class Key(NamedTuple):
     shape: Hashable  # a bucket, or a tuple that starts with the kind of program
     taps: tuple[str, ...] = ()
     edited: Edited = UNEDITED
+
+    @property
+    def uses(self) -> set[tuple[int, str]]:
+        """What the program does with each tap."""
+        return {(kind, name) for kind, names in enumerate((self.taps, *self.edited)) for name in names}
 
 
 class Program(NamedTuple):
@@ -51,14 +58,14 @@ class Compiled(dict[Key, Program]):
         ]
 
     def covering(self, key: Key) -> Key:
-        """The key of a compiled program that can make these edits and perhaps others, or else `key` itself.
+        """The key of a compiled program that has these taps and edits and perhaps others, or else `key`.
 
-        Otherwise a batch that edits many taps would compile again whenever one of its requests ends.
+        Otherwise a batch whose requests use different taps would compile again whenever one of them ends.
         """
-        if not key.edited or key in self:
+        if key in self or not (wanted := key.uses):
             return key
-        wider = [each for each in self if each[:2] == key[:2] and each.edited.covers(key.edited)]
-        return min(wider, key=lambda each: sum(map(len, each.edited)), default=key)
+        wider = [each for each in self if each.shape == key.shape and each.uses >= wanted]
+        return min(wider, key=lambda each: len(each.uses), default=key)
 
     def program(self, key: Key, write: Callable[[], Module]) -> Program:
         """The program of `key`, which is written and compiled on first use."""
@@ -66,7 +73,9 @@ class Compiled(dict[Key, Program]):
             try:
                 program = self[key] = self.build([write()])[0]
             except Error as error:
-                if key.taps or key.edited:
+                if key.uses:
                     raise MissingProgram from error
                 raise
+            for old in [each for each in self if each.taps or each.edited][:-_MOST_WITH_TAPS]:
+                del self[old]
         return program

@@ -85,18 +85,21 @@ class Runner:
         key = self.compiled.covering(
             Key(bucket, body_taps, edited.within(programs.model.taps, in_head=False))
         )
-        edited = key.edited
-        step = self.compiled.program(key, lambda: programs.step(bucket, self._sizes, body_taps, edited))
+        step = self.compiled.program(key, lambda: programs.step(bucket, self._sizes, key.taps, key.edited))
         heads = self.heads.prepare(batch.rows, head_taps, spans)
         integers = self._step_layout(bucket).pack(batch.chunks)
-        hidden, *outputs = step(integers, *self.pools, *self._edits(batch, spans, edited))
+        hidden, *outputs = step(integers, *self.pools, *self._edits(batch, spans, key.edited))
         self.pools, tapped = outputs[: len(self.pools)], outputs[len(self.pools) :]
 
         # Buffers are arguments, not closure variables, which the traceback of a failure would keep alive.
         def wait(hidden: Buffer, tapped: list[Buffer]) -> StepOutput:
             states = self.backend.get(hidden) if batch.rows or batch.return_hidden else None
             rows = [] if states is None else heads(states)
-            taps = dict(zip(body_taps, map(self.backend.get, tapped), strict=True))
+            taps = {
+                name: self.backend.get(x)
+                for name, x in zip(key.taps, tapped, strict=True)
+                if name in body_taps
+            }
             return StepOutput(rows, states if batch.return_hidden else None, taps)
 
         return functools.partial(wait, hidden, tapped)

@@ -14,6 +14,7 @@ from hooks import noise
 import nxgraph as nx
 from nxgraph import nn, registry
 from nxgraph.checks import torch_module
+from nxgraph.util import host
 
 WIDTH, PROMPT, OTHER = 36, tiny.prompt(37), tiny.prompt(5)
 EMBEDDING, LAYER, ATTENTION, MLP = (
@@ -130,7 +131,10 @@ def test_a_batch_does_not_compile_again_as_its_edited_requests_end(llama):
         steer = [{name: noise(WIDTH)} for name in model.tap_names]
         lengths = list(range(3, 3 + len(steer)))
         together = model.generate([OTHER] * len(steer), max_new_tokens=lengths, steer=steer)
-        shapes = [key.shape for key in model.engine.core.runner.compiled]
+        model.generate(
+            [OTHER] * len(steer), max_new_tokens=lengths, taps=[[name] for name in model.tap_names]
+        )
+        shapes = [(key.shape, bool(key.taps)) for key in model.engine.core.runner.compiled]
         assert len(shapes) == len(set(shapes))
     for edits, completion in zip(steer, together, strict=True):
         with hooks.edited(llama[1], edits):
@@ -188,6 +192,9 @@ def test_embeddings_serve_as_a_prompt(model, llama):
     first, second, third = model.generate([embeddings, looked_up, -embeddings], **settings)
     assert first.tokens == expected != third.tokens and first.prompt_tokens == 20
     assert model.generate(looked_up, max_new_tokens=5) == model.generate(PROMPT, max_new_tokens=5)
+    batch_of_one = torch.tensor(looked_up[None])
+    assert model.submit(batch_of_one, max_new_tokens=5).result() == model.generate(PROMPT, max_new_tokens=5)
+    np.testing.assert_array_equal(model.taps(batch_of_one, {LAYER})[LAYER], model.taps(PROMPT)[LAYER])
     np.testing.assert_array_equal(model.logits(torch.tensor(looked_up)), model.logits(PROMPT))
     np.testing.assert_array_equal(*(model.score(x, continuations=[OTHER])[0] for x in (looked_up, PROMPT)))
     assert second.cached_tokens == 0
@@ -225,6 +232,24 @@ def test_an_edit_that_overflows_fails_alone(model):
     assert "not finite" in str(bad) and good == model.generate(PROMPT, max_new_tokens=3)
 
 
+def test_the_memory_for_taps_counts_the_answer(model, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 20_000)
+    assert len(model.generate([1], max_new_tokens=3, taps="logits").taps["logits"]) == 3
+    with pytest.raises(nx.Error, match="the results need"):
+        model.generate([1], max_new_tokens=60, taps="logits")
+
+
+def test_one_name_cannot_tap_both_the_body_and_the_head(monkeypatch):
+    monkeypatch.setattr(registry, "_users", {})
+
+    @nx.architecture("twice")
+    def twice(cfg, w, ids, cache):
+        return nx.tap("x", nn.embedding(w, ids, 9, 9)), lambda x: nx.tap("x", x * 2), cache
+
+    with pytest.raises(nx.Error, match="twice and its head both tap a tensor as 'x'"):
+        nx.from_config({"model_type": "twice"})
+
+
 def tapped(changes):
     """A model with taps of odd layouts. It applies `changes` itself, as the oracle for edits."""
 
@@ -237,6 +262,7 @@ def tapped(changes):
     def function(cfg, w, ids, cache):
         nx.tap("ids", ids)
         x = nn.embedding(w["embed"], ids, 101, 12) + nx.tap("bias", w.tensor("bias", [12]))
+        nx.tap("unused", x.astype(nx.float32))  # The cast changes nothing, but its result is not `x`.
         q = tap("split", nn.linear(w["q"], x, (nx.split(3), 4)))
         q = tap("heads first", nx.replicate(q).swapaxes(0, 1)).swapaxes(0, 1)
         q = tap("flat", q.reshape(-1, 4)).reshape(-1, 3, 4)
@@ -276,8 +302,8 @@ def test_a_tap_of_any_layout_can_be_edited(monkeypatch, tp, kernels):
         for name, array in recorded.taps.items():
             harness.assert_close(array, whole[name])
 
-        for name in ("ids", "bias"):
-            with pytest.raises(nx.Error, match="only floats that the model computes from its tokens"):
+        for name in ("ids", "bias", "unused"):
+            with pytest.raises(nx.Error, match="a tap must hold floats that follow from"):
                 model.logits(PROMPT, steer={name: 1})
         with pytest.raises(nx.Error, match="takes no embeddings"):
             model.logits(noise((3, 12)))
