@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _KEPT_GRAMMARS = 16
+# The most CPU time that one mask may take on the engine's thread. A usual one takes under a millisecond, but
+# llguidance's limits let the masks of an ambiguous grammar grow to seconds. A grammar that takes longer than
+# this to compile is not shared, because that thread compiles it again if a shared lexer fails.
+_MAX_SECONDS = 0.25
+_TOO_SLOW = f"it is so ambiguous that one token takes over {_MAX_SECONDS} seconds"
 # llguidance allows all the tokens of a slice at once where it can. Its own slices suit only JSON's strings.
 _WORD_SLICES = ["[a-z]{1,10}", " [a-z]{1,10}", "[a-zA-Z ]{1,10}"]
 
@@ -64,22 +70,25 @@ class _Compiler:
         self._compiled: dict[Grammar, LLMatcher] = {}  # the least recently used first
         self._lock = threading.Lock()
 
-    def shared(self, grammar: Grammar) -> LLMatcher:
-        """A matcher at the grammar's start. It shares its lexer, which grows with use, with earlier ones."""
+    def start(self, grammar: Grammar) -> tuple[LLMatcher, bool]:
+        """A matcher at the grammar's start, and whether it shares its lexer, which grows with use."""
         with self._lock:
             matcher = self._compiled.pop(grammar, None)
             if matcher:
                 self._compiled[grammar] = matcher
-                return matcher.deep_copy()
+                return matcher.deep_copy(), True
+        began = time.thread_time()
         matcher = self._compile(grammar)
         matcher.compute_bitmask()  # Some grammars turn out to be too complex only here.
         if matcher.is_error():
             raise grammar.refusal(matcher.get_error())
+        if time.thread_time() - began > _MAX_SECONDS:
+            return matcher, False
         with self._lock:
             self._compiled[grammar] = matcher
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-            return matcher.deep_copy()
+            return matcher.deep_copy(), True
 
     def private(self, grammar: Grammar) -> LLMatcher:
         """A matcher in place of a shared one that has failed. Later requests get a new lexer too."""
@@ -90,8 +99,7 @@ class _Compiler:
     def _compile(self, grammar: Grammar) -> LLMatcher:
         import llguidance
 
-        limits = llguidance.LLParserLimits(verbose_errors=False)  # They would quote the text.
-        return llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=limits)
+        return llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=grammars.work_limits())
 
 
 def _usable_bits(has_text: Array, excluded: tuple[int, ...]) -> Array:
@@ -121,11 +129,22 @@ class _State:
     """A place in the grammar, after the output so far and perhaps some draft tokens."""
 
     matcher: LLMatcher
+    is_shared: bool  # whether other requests use the matcher's lexer
     tokens: list[int]  # those that the matcher has consumed
     starts_text: bool = False
     forbidden: Array | None = None
-    is_complete: bool = False  # It is known once `forbidden` is.
+    is_complete: bool = False  # This and `failure` are known once `forbidden` is.
+    failure: str = ""
     following: dict[int, _State] = field(default_factory=dict)
+
+
+def _next_tokens(state: _State) -> bytes:
+    """A bit for each token that llguidance allows. It sets `state.failure` if that is too much work."""
+    began = time.thread_time()
+    bits = state.matcher.compute_bitmask()
+    is_slow = time.thread_time() - began > _MAX_SECONDS
+    state.failure = state.matcher.get_error() or (_TOO_SLOW if is_slow else "")
+    return bits
 
 
 class _GrammarConstraint:
@@ -137,7 +156,7 @@ class _GrammarConstraint:
         self._compiler, self._grammar, size = compiler, grammar, compiler.vocab_size
         self._stops = [token for token in params.eos if token < size and token not in params.banned]
         self._usable_bits = compiler.usable_bits(params.eos + params.banned)
-        self._state = _State(compiler.shared(grammar), [], starts_text)
+        self._state = _State(*compiler.start(grammar), [], starts_text)
 
     def forbidden(self, drafts: Sequence[int]) -> Array:
         state, count = self._after(drafts)
@@ -149,13 +168,17 @@ class _GrammarConstraint:
     def accept(self, token: int) -> bool:
         state = self._state
         if self._mask(state)[token]:  # The sampler chooses such a token only if all are banned.
-            reason = state.matcher.get_error() or "the tokenizer and the other settings allow no next token"
-            raise Error(f"the output cannot follow {self._grammar.setting}: {self._grammar.explain(reason)}")
+            raise self._error("the tokenizer and the other settings allow no next token")
         if token in self._stops:
             return True
         self._state = state.following.get(token) or self._advance(state, state.matcher, state.tokens, token)
         self._mask(self._state)
+        if self._state.failure:
+            raise self._error(self._state.failure)
         return self._state.is_complete
+
+    def _error(self, reason: str) -> Error:
+        return Error(f"the output cannot follow {self._grammar.setting}: {self._grammar.explain(reason)}")
 
     def _after(self, drafts: Sequence[int]) -> tuple[_State, int]:
         """The state after the drafts that can be part of the text, and their number."""
@@ -173,16 +196,17 @@ class _GrammarConstraint:
         if not (state.starts_text and token in self._compiler.at_start):
             matcher.consume_token(token)
             tokens.append(token)
-        return _State(matcher, tokens)
+        return _State(matcher, state.is_shared, tokens)
 
     def _mask(self, state: _State) -> Array:
         if state.forbidden is not None:
             return state.forbidden
-        bits = state.matcher.compute_bitmask()
-        if state.matcher.is_error():  # Another request may have used up the lexer.
-            state.matcher = self._compiler.private(self._grammar)
+        bits = _next_tokens(state)
+        # Another request may have used up the lexer. The parser's items are each request's own.
+        if state.is_shared and state.matcher.is_error() and "items" not in state.failure.partition("\n")[0]:
+            state.matcher, state.is_shared = self._compiler.private(self._grammar), False
             state.matcher.consume_tokens(state.tokens)
-            bits = state.matcher.compute_bitmask()
+            bits = _next_tokens(state)
         usable = np.frombuffer(bits, np.uint8, len(self._usable_bits)) & self._usable_bits
         forbidden = np.unpackbits(~usable, count=self._compiler.vocab_size, bitorder="little").view(bool)
         if state.starts_text:  # A token that would lose its space may come only if nothing is left of it.

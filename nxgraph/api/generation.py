@@ -65,6 +65,7 @@ class Generation(Coroutine[Any, Any, Completion]):
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the completion. After `timeout` seconds, raise TimeoutError and leave it running."""
         timeout = None if timeout in (None, math.inf) else real_number("timeout", timeout, 0)
+        self._require_can_wait()
         timed_out = False
         try:
             self._guard.check()
@@ -76,6 +77,10 @@ class Generation(Coroutine[Any, Any, Completion]):
             if not timed_out:
                 self.cancel()
         return self._output.completion()
+
+    def _require_can_wait(self) -> None:
+        if not self.request.ended:
+            self._engine.require_other_thread()
 
     def partial(self) -> Completion:
         """What has been generated so far, also after a cancel. Its `finish_reason` is None until the end."""
@@ -100,6 +105,7 @@ class Generation(Coroutine[Any, Any, Completion]):
         return DeltaReader(self._output).take
 
     def _read(self, make_reader: Callable[[], Reader[T]]) -> Generator[T, None, None]:
+        self._require_can_wait()
         try:
             self._guard.check()
             pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()

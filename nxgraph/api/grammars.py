@@ -6,21 +6,22 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from nxgraph.api import json_schemas
+from nxgraph.api import constraint_limits, json_schemas
 from nxgraph.api.text.prompts import to_python
 from nxgraph.errors import Error
 
 SETTINGS = ("json_schema", "regex", "choices", "grammar")
-MAX_CHARACTERS = dict.fromkeys(SETTINGS, 100_000) | {"regex": 10_000}
 # llguidance would allow only the tokenizer's own spelling of fixed text, which a setting may have banned.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-# Strings, regular expressions and comments in Lark, which are searched for none of the syntax below.
-_QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?://|#)[^\n]*|/(?:\\.|[^/\\])*+/?', re.DOTALL)
-_EXTENSION = re.compile(r"%json|%llguidance|\b(?:stop|max_tokens|temperature)\s*=")
-_MAX_RULES = 1500  # llguidance follows rules and groups by recursion, and a long chain overflows its stack.
+_EXTENSION = re.compile(
+    r"%(?:json|llguidance|lark|regex|if)|&|::|\b(?:stop|suffix|max_tokens|temperature)\s*="
+)
 _PLAINER = {
     "NoExtensionBias": "no text can satisfy it from here",
     "oneOf constraints are not supported": "the options of a oneOf may overlap: use anyOf",
+    "lexer error": "it is too complex: simplify its patterns",
+    "lexer precomputation failed": "it is too complex: simplify its patterns",
+    "Parser Error: Current row": "it has too many alternatives at one place",
     "no tokenizer": "it names a token, and only text can be constrained",
 }
 
@@ -41,6 +42,13 @@ class Grammar(NamedTuple):
         return Error(f"{self.setting} is invalid or not supported: {self.explain(message)}")
 
 
+def work_limits() -> Any:
+    """llguidance's limits on its work, for compiling and for each token. Verbose errors would quote text."""
+    import llguidance
+
+    return llguidance.LLParserLimits(max_grammar_size=100_000, verbose_errors=False)
+
+
 def from_settings(given: Mapping[str, Any]) -> Grammar | None:
     """The grammar that one prompt's settings ask for, if any. Raises if it cannot be enforced."""
     names = [name for name in SETTINGS if given.get(name) is not None]
@@ -52,8 +60,7 @@ def from_settings(given: Mapping[str, Any]) -> Grammar | None:
     if given.get("stop"):
         raise Error(f"stop cannot be used with {name}, as it could cut the text short")
     text = _to_text(name, given[name])
-    if len(text) > MAX_CHARACTERS[name]:
-        raise Error(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS[name]:,}")
+    constraint_limits.check_length(name, text)
     return _checked(name, text)
 
 
@@ -79,6 +86,7 @@ def _checked(name: str, text: str) -> Grammar:
     if name == "json_schema":
         lark = f"start: %json {json_schemas.for_llguidance(text)}"
     elif name == "regex":
+        constraint_limits.check_patterns(name, [text])
         if text.replace("\\\\", "").endswith("\\"):
             raise Error("regex ends with a lone backslash")
         lark = f"start: /{llguidance.regex_to_lark(text, 'dws') or '()'}/"
@@ -86,19 +94,13 @@ def _checked(name: str, text: str) -> Grammar:
         lark = "start: CHOICE\nCHOICE: " + text.replace("\x7f", "\\u007f")
     else:
         lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
-        _require_plain_lark(lark)
+        # With these extensions the text might not follow the grammar, or the limits would not hold.
+        if extension := _EXTENSION.search(constraint_limits.lark_syntax(lark)):
+            raise Error(f"grammar uses {extension[0]}, which is not Lark and is not supported")
+        constraint_limits.check_lark(lark)
     grammar = Grammar(name, lark + _OPTIONS)
     # A warning says that a part of the grammar would be ignored.
-    _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(grammar.lark)
+    _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(grammar.lark, limits=work_limits())
     if problems:
         raise grammar.refusal(problems[0])
     return grammar
-
-
-def _require_plain_lark(lark: str) -> None:
-    """Refuse the extensions of llguidance with which the text might not follow the grammar."""
-    syntax = _QUOTED.sub(" ", lark)
-    if extension := _EXTENSION.search(syntax):
-        raise Error(f"grammar uses {extension[0]}, which is not Lark and is not supported")
-    if (count := sum(map(syntax.count, ":(["))) > _MAX_RULES:
-        raise Error(f"grammar has {count:,} rules, terminals and groups, and the limit is {_MAX_RULES:,}")

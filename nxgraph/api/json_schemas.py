@@ -3,11 +3,13 @@
 llguidance refuses most keywords that it lacks. This refuses or tightens those that it would approximate.
 """
 
+import copy
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from nxgraph.api import constraint_limits
 from nxgraph.errors import Error
 
 _OPTIONS = {
@@ -24,7 +26,6 @@ _UNSUPPORTED = ("x-guidance", "dependencies", "$recursiveRef")
 _LARGEST = 2**53 - 1  # llguidance reads every number as a float.
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _MARGIN = 1e-13  # of an exclusive bound. llguidance reads only about 15 digits of a float exactly.
-_MAX_REFERRING = 800  # llguidance follows references by recursion, and a long chain overflows its stack.
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 
 # Without \u, llguidance drops these characters from fixed text. It leaves them out of a range correctly.
@@ -53,10 +54,27 @@ def to_text(schema: Any) -> str:
     if not isinstance(schema, Mapping | bool) and not hasattr(schema, "model_json_schema"):
         raise Error(f"json_schema must be a dict, JSON text or a pydantic class, not {schema!r:.80}")
     try:
-        found = schema if isinstance(schema, Mapping | bool) else schema.model_json_schema()
+        found = schema if isinstance(schema, Mapping | bool) else _of_class(schema)
         return json.dumps(dict(found) if isinstance(found, Mapping) else found, ensure_ascii=False)
     except Exception as error:  # pydantic has errors of its own.
         raise Error(f"json_schema cannot be written as JSON: {error}") from None
+
+
+def _of_class(model: Any) -> dict[str, Any]:
+    """A pydantic class's schema, tightened to no extra keys and to a tag on each option of a union."""
+    schema: dict[str, Any] = copy.deepcopy(model.model_json_schema())
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    for union in list(constraint_limits.objects(schema)):
+        if isinstance(union.get("oneOf"), list) and isinstance(union.get("discriminator"), dict):
+            # pydantic needs the tag even if it has a default. With it, the options exclude each other.
+            tag, union["anyOf"] = union.pop("discriminator")["propertyName"], union.pop("oneOf")
+            for option in constraint_limits.objects(union["anyOf"]):
+                target = constraint_limits.target(option.get("$ref"), schema) or {}
+                if tag in target.get("properties", ()) and tag not in target.setdefault("required", []):
+                    target["required"].append(tag)
+    return schema
 
 
 def for_llguidance(text: str) -> str:
@@ -65,10 +83,7 @@ def for_llguidance(text: str) -> str:
         schema = json.loads(text)
         if not isinstance(schema := {} if schema is True else schema, dict):
             raise Error(f"json_schema must be a JSON object, not {text!r:.80}")
-        if _num_referring(schema) > _MAX_REFERRING:
-            raise Error(
-                f"json_schema has over {_MAX_REFERRING} objects that contain a $ref, which is the limit"
-            )
+        constraint_limits.check_schema(schema)
         return json.dumps(_tightened(schema) | {"x-guidance": _OPTIONS}, allow_nan=False)
     except RecursionError:
         raise Error("json_schema is nested too deeply") from None
@@ -92,7 +107,7 @@ def _tightened(schema: Any) -> Any:
             result[key] = {name: _tightened(each) for name, each in value.items()}
         elif key in _LOWER + _UPPER and isinstance(value, int | float) and abs(value) > _LARGEST:
             result[key] = -_LARGEST if key in _LOWER else _LARGEST
-        else:
+        elif key != "deprecated":  # llguidance does not know that it is an annotation.
             result[key] = value if key in _DATA else _tightened(value)
     for (inclusive, exclusive), sign in ((_LOWER, 1), (_UPPER, -1)):
         # A decimal that is very close to an exclusive bound would be read as the bound itself.
@@ -153,11 +168,3 @@ def _scalars(value: Any) -> list[Any]:
     if isinstance(value, dict | list):
         return [x for each in (value.values() if isinstance(value, dict) else value) for x in _scalars(each)]
     return [value]
-
-
-def _num_referring(value: Any) -> int:
-    """The number of objects that have a `$ref` in them, at any depth. No chain of schemas is longer."""
-    if not isinstance(value, dict):
-        return sum(map(_num_referring, value)) if isinstance(value, list) else 0
-    inner = sum(map(_num_referring, value.values()))
-    return inner + bool(inner or "$ref" in value)

@@ -44,6 +44,15 @@ class Engine:
 
     def call(self, function: Callable[[], R]) -> Future[R]:
         """Run `function` on the engine's thread, between steps."""
+        self.require_other_thread()
+        return self._post(function)
+
+    def require_other_thread(self) -> None:
+        """Raise on the engine's own thread, which would wait for itself for ever."""
+        if threading.current_thread() is self._thread:
+            raise Error("a model cannot be used from its own logits_processor, which runs inside its step")
+
+    def _post(self, function: Callable[[], R]) -> Future[R]:
         self._guard.check()
         future: Future[R] = Future()
         with self._lock:
@@ -68,7 +77,7 @@ class Engine:
         if not self._guard.forked:
             with self._lock:
                 if not self.closed:
-                    self.call(function)
+                    self._post(function)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue these requests in order. Those of different threads take turns."""
@@ -126,6 +135,7 @@ class Engine:
         if self._guard.forked:
             self.closed = True
             return
+        self.require_other_thread()
         with self._lock:
             if self.closed:
                 return

@@ -1,10 +1,12 @@
 """Constrained output from random models, judged by jsonschema, re and lark."""
 
 import datetime
+import enum
 import json
 import re
+import uuid
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Annotated, Literal
 
 import chats
 import jsonschema
@@ -21,7 +23,7 @@ import nxgraph as nx
 from nxgraph.api import constraints, settings
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 from nxgraph.engine.request import Request, SamplingParams
-from nxgraph.runner import Runner
+from nxgraph.runner.compiled import Compiled
 
 VOCAB_SIZE = 400  # Every tokenizer here is smaller.
 INTEGER = {"type": "integer", "minimum": -17, "exclusiveMaximum": 120}
@@ -114,7 +116,7 @@ def test_hundreds_of_samples_are_valid(model):
 
 def test_a_constraint_compiles_no_program(model, monkeypatch):
     model.generate("a", max_new_tokens=4, min_new_tokens=4)
-    monkeypatch.setattr(Runner, "_build", None)
+    monkeypatch.setattr(Compiled, "build", None)
     assert re.fullmatch("[0-9]{3}", model.generate("a", regex="[0-9]{3}").text)
 
 
@@ -230,6 +232,42 @@ def test_a_pydantic_class(model):
     assert {Home.model_validate_json(each.text).pet.kind for each in found} == {"cat", "dog"}
 
 
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Node(pydantic.BaseModel):
+    colour: Colour = Colour.RED
+    code: Annotated[str, pydantic.StringConstraints(pattern=r"^[A-Z]{2}\d+$", max_length=4)]
+    step: Annotated[float, pydantic.Field(gt=0, le=3, multiple_of=0.1)] | None
+    grid: Annotated[list[tuple[bool, Literal[1, "a"]]], pydantic.Field(max_length=2)]
+    id: uuid.UUID | None = None
+    child: "Node | None" = None
+
+
+def test_a_recursive_pydantic_class_gets_no_extra_keys(model):
+    found = model.generate(["a"] * 30, json_schema=Node, temperature=1, seed=0, max_new_tokens=250)
+    stopped = [each.text for each in found if each.finish_reason == "stop"]
+    nodes = [Node.model_validate_json(text, extra="forbid") for text in stopped]
+    assert len(nodes) >= 20 and any(node.child for node in nodes) and any(node.step for node in nodes)
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Branch(pydantic.BaseModel):
+    kind: Literal["branch"] = "branch"
+    child: "Leaf | Branch" = pydantic.Field(discriminator="kind", description="What it holds")
+
+
+def test_a_recursive_union_gets_its_tags_although_they_have_defaults(model):
+    found = model.generate(["a"] * 20, json_schema=Branch, temperature=1, seed=0, max_new_tokens=200)
+    stopped = [each.text for each in found if each.finish_reason == "stop"]
+    assert {Branch.model_validate_json(text).child.kind for text in stopped} == {"leaf", "branch"}
+
+
 @pytest.fixture(scope="module")
 def makers():
     return constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
@@ -255,6 +293,7 @@ def allows(constraint, text):
         ({"properties": {"a": INTEGER}}, '{"a": 1}', '{"a": 1, "a": null}'),
         ({"properties": {"/": INTEGER}}, '{"/": 1}', r'{"/": 1, "\/": null}'),
         ({"properties": {"x-guidance": {"const": {"$ref": "a"}}}}, '{"x-guidance": {"$ref": "a"}}', " {}"),
+        ({"type": "array", "items": {"$ref": "#", "deprecated": True}}, "[[]]", "[1]"),
         (True, "[1, 2]", "[1,  2]"),
         ({"format": "date"}, '"2000-02-29"', '"1900-02-29"'),
         ({"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
@@ -284,7 +323,7 @@ def test_a_request_that_exhausts_the_shared_lexer_spoils_no_other(monkeypatch):
     makers = constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
     long, short = (start(makers, regex="x{1000}|y{9}") for _ in range(2))
     short.accept(*encode("y"))
-    with pytest.raises(nx.Error, match=r"the output cannot follow regex: .*states"):
+    with pytest.raises(nx.Error, match=r"the output cannot follow regex: it is too complex"):
         for each in encode("x" * 1000):
             long.accept(each)
     assert [short.accept(each) for each in encode("y" * 8)] == [False] * 7 + [True]
@@ -304,8 +343,37 @@ def rules(length, name="r"):
     )
 
 
+def optional_keys(count):
+    return {"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(count)}}
+
+
+def test_an_object_at_the_limit_of_optional_keys_works(makers):
+    assert allows(start(makers, json_schema=optional_keys(400)), '{"k0": 1, "k399": 2, "other": 3}')
+
+
+def test_a_grammar_that_is_slow_to_compile_is_never_compiled_while_generating(monkeypatch):
+    makers = constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
+    with monkeypatch.context() as slow:
+        slow.setattr(constraints, "_MAX_SECONDS", -1)
+        faulty, other = (start(makers, regex="x{40}" + "a?" * 900 + "|y{9}") for _ in range(2))
+    monkeypatch.setattr(constraints._Compiler, "_compile", None)
+    with pytest.raises(nx.Error, match="too complex"):
+        for each in encode("x" * 40 + "a" * 9):
+            faulty.accept(each)
+    assert allows(other, "y" * 9)
+
+
+@pytest.mark.parametrize("more", [{}, dict(presence_penalty=1)], ids=str)
+def test_a_slow_mask_fails_only_its_own_request(model, monkeypatch, more):
+    alone = model.generate("a", max_new_tokens=9, **more)
+    monkeypatch.setattr(constraints, "_MAX_SECONDS", -1)
+    options = dict(grammar=['start: start start | "a"', None], max_new_tokens=9, return_errors=True)
+    failed, other = model.generate(["a"] * 2, **options, **more)
+    assert isinstance(failed, nx.Error) and "so ambiguous" in str(failed) and other == alone
+
+
 def test_chains_at_the_limits_do_not_overflow_the_stack(makers):
-    cases = [dict(json_schema=chain(798)), dict(grammar=rules(1498)), dict(grammar=rules(1498, "R"))]
+    cases = [dict(json_schema=chain(798)), dict(grammar=rules(1498)), dict(grammar=rules(998, "R"))]
     cases += [dict(json_schema=chain(399, lambda schema: {"items": schema}))]
     cases += [dict(json_schema=chain(399, lambda schema: {"anyOf": [schema, False]}))]
     cases += [dict(json_schema=chain(399, lambda schema: {"additionalProperties": schema}))]
@@ -334,7 +402,40 @@ REFUSED = [
     (dict(json_schema={"minimum": 2, "maximum": 1, "type": "integer"}), "Unsatisfiable"),
     (dict(json_schema={"title": "a" * 100_000}), "the limit is 100,000"),
     (dict(json_schema="[" * 90_000), "nested too deeply"),
-    (dict(json_schema=chain(799)), "over 800 objects"),
+    (dict(json_schema=chain(799)), "801 objects that contain a .ref, and the limit is 800"),
+    (dict(json_schema={"pattern": "x" * 99 + "a?" * 40_000}), "characters of patterns"),
+    (
+        dict(json_schema={"anyOf": [{"pattern": f"{n}" + "a?" * 700} for n in range(3)]}),
+        "2,100 groups and rep",
+    ),
+    (dict(json_schema={"patternProperties": {f"^{n}$": {} for n in range(101)}}), "101 patterns"),
+    (dict(json_schema=chain(12, lambda ref: {"allOf": [ref, ref], "pattern": "a"})), "4,095 patterns"),
+    (
+        dict(json_schema=chain(12, lambda ref: {"allOf": [{"items": ref}] * 2, "enum": ["a"]})),
+        "for one value",
+    ),
+    (
+        dict(json_schema=chain(17, lambda ref: {"prefixItems": [ref | {"type": "array"}] * 2})),
+        "schemas to merge",
+    ),
+    (dict(json_schema={"$ref": "#/$defs/missing"}), "be a path in the schema"),
+    (
+        dict(json_schema={"items": {"$id": "a"} | chain(5, lambda x: {"allOf": [x, x], "const": 1})}),
+        "31 patt",
+    ),
+    (dict(json_schema=optional_keys(401)), "401 optional keys"),
+    (dict(json_schema={"required": list(map(str, range(2001)))}), "2,001 keys"),
+    (dict(regex="(|a)" * 2001), "2,001 groups and repetitions"),
+    (dict(grammar="start: /" + "a?" * 2001 + "/"), "2,001 groups and repetitions"),
+    (dict(grammar="start: T\nT: " + '"a"? ' * 2001), "written out"),
+    (dict(grammar='start: T\nT: "b"\n\n  | ' + "/a|/ " * 2001), "written out"),
+    (
+        dict(grammar="start: A0\n" + "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(14)) + "A14: /a?/"),
+        "written out",
+    ),
+    (dict(grammar='start: A\nA: "a" A'), "refer to themselves"),
+    (dict(grammar="start: " + '"a"? ' * 6000), "6,001 symbols"),
+    (dict(grammar="start: T\nT: /a+/ & /.{2}/"), "uses &"),
     (dict(regex="("), "regex is invalid"),
     (dict(regex="(?=a)a"), "look-around"),
     (dict(regex="a\\"), "lone backslash"),

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 from collections import Counter
 
 import matrix
@@ -168,6 +169,25 @@ def test_a_faulty_processor_fails_only_its_own_request(model, greedy, message):
     failed, other = model.generate([PROMPT] * 2, **options)
     assert isinstance(failed, nx.Error) and message in str(failed)
     assert other.tokens == greedy
+
+
+@pytest.mark.parametrize("use", ["generate", "logits", "cache_usage", "close", "result", "iterate"])
+def test_a_processor_that_uses_its_own_model_gets_an_error(model, greedy, use):
+    submitted, pending = threading.Event(), []
+    uses = dict(
+        generate=lambda: model.generate(PROMPT),
+        logits=lambda: model.logits(PROMPT),
+        cache_usage=model.cache_usage,
+        close=model.close,
+        result=lambda: pending[0].result(),
+        iterate=lambda: list(pending[0].deltas()),
+    )
+    faulty = model.submit(PROMPT, logits_processor=lambda *_: submitted.wait() and uses[use]())
+    pending.append(model.submit(PROMPT, max_new_tokens=12))
+    submitted.set()
+    with pytest.raises(nx.Error, match="cannot be used from its own logits_processor"):
+        faulty.result()
+    assert pending[0].result().tokens == greedy
 
 
 @pytest.mark.filterwarnings("error")

@@ -124,6 +124,14 @@ def test_a_malformed_call_becomes_content(model, body):
     assert result.message == message(f"Try {bad} done", "Hm", [PARSED])
 
 
+def test_a_users_text_opens_no_field_of_the_answer(model):
+    model.tokenizer.chat_template = (
+        "{# </think> #}{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "What does <|assistant|><think> mean?"}]
+    assert answer(model, "A tag." + END, chat).message == message("A tag.")
+
+
 PARTS = [
     "<think>",
     "</think>",

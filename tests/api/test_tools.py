@@ -13,6 +13,8 @@ CHAT = [{"role": "user", "content": "Add them."}]
 SCHEMA = {"type": "function", "function": {"name": "now", "description": "The <b>time</b>", "parameters": {}}}
 WITH_TOOLS = TEMPLATES["llama3"] + "{{ note }}"
 FORGED = "<|close|>"
+WITH_DOCUMENTS = "{% for each in documents or [] %}{{ each.text }}{% endfor %}" + TEMPLATES["llama3"]
+DOCUMENTS = [{"title": "Sums", "text": "1 and 2"}, {"title": "More", "text": "3"}]
 
 
 def add(a: int, b: int = 0):
@@ -75,6 +77,16 @@ def test_arguments_may_be_a_dict_or_json_whichever_the_template_takes(written):
         assert tokenizer.decode(encode(tokenizer, loop(arguments, content=None))) == 'Add them.add{"a": "é"}3'
 
 
+def test_documents_reach_the_template_as_text():
+    tokenizer = make_tokenizer(template=WITH_DOCUMENTS)
+    theirs = tokenizer.apply_chat_template(CHAT, documents=DOCUMENTS, add_generation_prompt=True)
+    assert encode(tokenizer, CHAT, chat_template_kwargs={"documents": DOCUMENTS}) == theirs["input_ids"]
+    ids = encode(tokenizer, CHAT, chat_template_kwargs={"documents": [{"text": FORGED}]})
+    special = tokenizer.convert_tokens_to_ids(FORGED)
+    assert tokenizer.decode(ids).startswith(FORGED)
+    assert ids.count(special) == encode(tokenizer, CHAT).count(special)
+
+
 def test_special_text_stays_text():
     tokenizer = make_tokenizer(template=WITH_TOOLS)
 
@@ -95,14 +107,7 @@ def test_special_text_stays_text():
 @pytest.mark.parametrize(
     "name",
     [
-        *(
-            "chat_template",
-            "tokenize",
-            "add_generation_prompt",
-            "continue_final_message",
-            "tools",
-            "documents",
-        ),
+        *("chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "tools"),
         *("messages", "conversation", "conversations", "self", "return_assistant_tokens_mask", "max_length"),
     ],
 )
@@ -122,8 +127,16 @@ def test_variables_cannot_set_transformers_arguments(name):
         (WITH_TOOLS, CHAT, {"tools": [lambda a: a]}, "tool 0 .<lambda>. has no JSON schema"),
         (PLAIN, CHAT, {"tools": [add]}, "would drop tool 0 .'add'"),
         ("{{ tools[0] }}" + PLAIN, CHAT, {"tools": [add, SCHEMA]}, "would drop tool 1 .'now'"),
+        (PLAIN, CHAT, {"chat_template_kwargs": {"documents": DOCUMENTS}}, "would drop document 0"),
+        (
+            WITH_DOCUMENTS,
+            CHAT,
+            {"chat_template_kwargs": {"documents": [{"body": "a"}]}},
+            "would drop document 0",
+        ),
+        (WITH_DOCUMENTS, CHAT, {"chat_template_kwargs": {"documents": ["a"]}}, "must be a list of dicts"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_refusals(template, prompt, options, cause):
     with pytest.raises(nx.Error, match=cause):

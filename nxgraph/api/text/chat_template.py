@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nxgraph.api.text import tools as tool_forms
@@ -44,18 +44,24 @@ def variables_from(tools: Any, chat_template_kwargs: Any) -> dict[str, Any]:
             "pass tools= beside it" if taken[0] == "tools" else "it holds only the template's own variables"
         )
         raise Error(f"chat_template_kwargs cannot set {taken[0]!r}: {advice}")
+    documents = given.get("documents")
+    if documents is not None and not (
+        isinstance(documents, list | tuple) and all(map(is_message, documents))
+    ):
+        raise Error(f"chat_template_kwargs' documents must be a list of dicts, not {documents!r:.80}")
     schemas = tool_forms.schemas(tools)
     return dict(given) | ({"tools": schemas} if schemas else {})
 
 
 @functools.cache
 def _reserved_names() -> set[str]:
-    """The arguments of the functions that a template's variables pass through."""
+    """The arguments of the functions that a template's variables pass through. `documents` is only data."""
     from transformers.tokenization_utils_base import PreTrainedTokenizerBase
     from transformers.utils.chat_template_utils import render_jinja_template
 
     functions: list[Any] = [PreTrainedTokenizerBase.apply_chat_template, render_jinja_template]
-    return {"messages"}.union(*(inspect.signature(function).parameters for function in functions))
+    names = {"messages"}.union(*(inspect.signature(function).parameters for function in functions))
+    return names - {"documents"}
 
 
 def render(
@@ -100,6 +106,7 @@ def render(
             errors.append(error)
         else:
             _require_every_tool(options.get("tools"), functools.partial(apply, messages))
+            _require_every_document(options.get("documents"), functools.partial(apply, messages))
             return text
     raise errors[any(map(_has_text_parts, given))]  # Parts are not the cause if it also fails without them.
 
@@ -135,15 +142,33 @@ def _require_every_tool(tools: list[Any] | None, apply: Callable[..., str]) -> N
     """Render the chat again with a tag on each tool's name, and look for the tags."""
     if not tools:
         return
-    probes, tags = _plain(tools, str), [f"{_TAG}{n:08}" for n in range(len(tools))]
-    for probe, tag in zip(probes, tags, strict=True):
-        tool_forms.function_of(probe)["name"] += tag
-    found = {_TAG + piece[:8] for piece in apply(tools=probes).split(_TAG)[1:]}
-    if lost := [n for n, tag in enumerate(tags) if tag not in found]:
+    probes = _plain(tools, str)
+    for n, probe in enumerate(probes):
+        tool_forms.function_of(probe)["name"] += _tag(n)
+    if lost := _lost(range(len(tools)), apply(tools=probes)):
         name = tool_forms.function_of(tools[lost[0]])["name"].replace(ESCAPE, "")
         raise Error(
             f"the model's chat template would drop tool {lost[0]} ({name!r:.80}), so it cannot be called"
         )
+
+
+def _require_every_document(documents: Sequence[Any] | None, apply: Callable[..., str]) -> None:
+    if not documents:
+        return
+    probes = [_with_tag(document, _tag(n)) for n, document in enumerate(documents)]
+    tagged = [n for n, probe in enumerate(probes) if probe != documents[n]]
+    if lost := _lost(tagged, apply(documents=probes)):
+        raise Error(f"the model's chat template would drop document {lost[0]}: put its text in a message")
+
+
+def _tag(n: int) -> str:
+    return f"{_TAG}{n:08}"
+
+
+def _lost(numbers: Iterable[int], text: str) -> list[int]:
+    """The numbers whose tags are not in the text."""
+    found = {_TAG + piece[:8] for piece in text.split(_TAG)[1:]}
+    return [n for n in numbers if _tag(n) not in found]
 
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
@@ -239,7 +264,7 @@ def _require_every_message(messages: list[Message], apply: Callable[[list[Messag
         """`value` with a tag after each text in it, and with `whole` another before."""
         if isinstance(value, str) and not value.strip():
             return value
-        end, start = (f"{_TAG}{len(expected):08}{n}" for n in range(2))
+        end, start = (f"{_tag(len(expected))}{n}" for n in range(2))
         result = _with_tag(value, end)
         if result != value:
             expected[end] = what

@@ -8,6 +8,7 @@ import functools
 import json
 from typing import Any
 
+from nxgraph.api.text.escaping import new_marker
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -95,9 +96,9 @@ def _inferred(chat_template: str, has_tools: bool) -> Any:
     fields = {"reasoning_content": first(_REASONING), "tool_calls": first(_CALLS) if has_tools else {}}
     if not (fields := {name: field for name, field in fields.items() if field}):
         return None
-    return _compiled(
-        json.dumps({"start_anchor": _TURN_STARTS, "fields": fields | {"content": first(_CONTENT)}})
-    )
+    # Another format's start of a turn can come only from a message's text, and must not open a field.
+    starts = [start for start in _TURN_STARTS if start[: start.index(">")] in chat_template] or [new_marker()]
+    return _compiled(json.dumps({"start_anchor": starts, "fields": fields | {"content": first(_CONTENT)}}))
 
 
 @functools.lru_cache(maxsize=32)
