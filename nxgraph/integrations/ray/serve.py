@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import ray
 
@@ -80,7 +80,7 @@ def application(
     given = mapping("deployment", deployment)
     given["ray_actor_options"] = {**worker.actor_options, **given.get("ray_actor_options", {})}
     replica = serve.deployment(serve.ingress()(Replica), **defaults | given)
-    return replica.bind(worker, AppOptions(arguments))
+    return cast("Application", replica.bind(worker, AppOptions(arguments)))
 
 
 def build(args: Mapping[str, Any]) -> Application:

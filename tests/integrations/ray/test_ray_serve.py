@@ -16,7 +16,6 @@ import httpx2
 import openai
 import psutil
 import pytest
-import ray
 import yaml
 from ray import serve
 from two_nodes import PATIENCE, from_the_manual, wait_for
@@ -152,7 +151,7 @@ class TestWithKeys:
             response = request("POST", "/v1/completions", headers=as_json, content=content)
             assert response.status_code == status and response.json()["error"]["message"]
 
-    def test_the_service_recovers_from_a_killed_replica_and_a_killed_node(self, cluster, model):
+    def test_the_service_recovers_from_killed_replicas_and_a_killed_node(self, cluster, model):
         expected = model.generate("abc", max_new_tokens=5).text
 
         def answers():
@@ -162,11 +161,15 @@ class TestWithKeys:
                 each.is_success and each.json()["choices"][0]["text"] == expected for each in responses
             )
 
-        head = ray.get_runtime_context().get_node_id()
-        (first,) = (pid for pid, node in replicas().items() if node == head)
-        os.kill(first, signal.SIGKILL)
+        killed = replicas()
+        with client(sessions()[0]).completions.create(**ENDLESS) as stream:
+            next(stream)
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
+            with pytest.raises((openai.APIConnectionError, httpx2.TransportError)):  # It must not seem whole.
+                list(stream)
         wait_for(answers)
-        wait_for(lambda: len(replicas().keys() - {first}) == 2)
+        wait_for(lambda: len(replicas().keys() - killed.keys()) == 2)
         before = replicas()
         cluster.kill_second()
         wait_for(answers)
