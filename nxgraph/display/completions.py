@@ -18,7 +18,7 @@ def html(batch: Sequence[object]) -> str:
     hidden = range(MOST_ROWS - _LAST_ROWS, len(batch) - _LAST_ROWS) if len(batch) > MOST_ROWS else range(0)
     rows = [[n, *_cells(item)][: len(columns)] for n, item in enumerate(batch) if n not in hidden]
     if hidden:
-        rows.insert(hidden.start, ["…", note(f"{len(hidden):,} more"), "", "", ""][: len(columns)])
+        rows.insert(hidden.start, ["…", note(f"{len(hidden):,} more"), *[""] * (len(columns) - 2)])
     return card(
         counted(len(batch), "completion"), ", ".join(summary), table(columns, rows, 2) if rows else ""
     )

@@ -71,5 +71,5 @@ class NotebookBar(Bar):
             handle.update(content, raw=True)
         else:
             NotebookBar._line = self._cell, (handle := DisplayHandle())  # type: ignore[no-untyped-call]
-            handle.display(content, raw=True)
+            handle.display(content, raw=True)  # type: ignore[no-untyped-call]
         self._shown = True
