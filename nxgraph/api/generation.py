@@ -53,6 +53,7 @@ class Generation(Coroutine[Any, Any, Completion]):
             self.cancel()
 
     def done(self) -> bool:
+        """Whether the request has ended: finished, failed or cancelled."""
         self._guard.check()
         if self.request.unread:  # Polling counts as reading.
             with self._output.reading():
@@ -60,6 +61,7 @@ class Generation(Coroutine[Any, Any, Completion]):
         return self.request.ended
 
     def cancel(self) -> None:
+        """End the request if it is unfinished. `partial` still gives what it has generated."""
         self._engine.cancel([self.request])
 
     def result(self, timeout: float | None = None) -> Completion:

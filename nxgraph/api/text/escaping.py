@@ -67,7 +67,8 @@ class Escaper:
         if text == self._with_aliases(plain):
             return self._tokenizer.encode(plain, add_special_tokens=False)
         backend, real_ids = self._aliased
-        encoding, ids = backend.encode(text, add_special_tokens=False), list[int]()
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,), ids = backend.encode_batch([text], add_special_tokens=False), list[int]()
         for n, token, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
             if n not in real_ids and token in self._tokenizer.control_tokens and token in text[start:end]:
                 # A Unigram vocabulary holds the special tokens too, so this one is spelt out.
