@@ -19,7 +19,7 @@ from nxgraph.integrations.server.errors import ApiError, ErrorMiddleware, routin
 from nxgraph.integrations.server.job import Json
 from nxgraph.integrations.server.limits import Limits
 from nxgraph.integrations.server.reply import Reply
-from nxgraph.integrations.server.service import Service
+from nxgraph.integrations.server.service import Endpoint, Service
 from nxgraph.util.validation import boolean
 
 
@@ -51,6 +51,10 @@ def create_app(
         standard = {"id": name, "object": "model", "created": created, "owned_by": "nxgraph"}
         return standard | {"parent": parent, "max_model_len": model.max_length}
 
+    async def reply(endpoint: Endpoint, request: Request) -> Response:
+        with service.places(1):  # The queue thus bounds the memory of bodies that are still arriving.
+            return Reply(service, endpoint, await body.read(request, service.limits), request.state.caller)
+
     @guarded.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": list(map(card, service.names))})
@@ -61,11 +65,11 @@ def create_app(
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return Reply(service, ChatJob, await body.read(request, service.limits), request.state.caller)
+        return await reply(ChatJob, request)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return Reply(service, CompletionJob, await body.read(request, service.limits), request.state.caller)
+        return await reply(CompletionJob, request)
 
     @guarded.get("/metrics")
     def metrics() -> Response:

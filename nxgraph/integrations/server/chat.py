@@ -1,5 +1,7 @@
 """/v1/chat/completions."""
 
+import asyncio
+import json
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Literal
 
@@ -80,18 +82,17 @@ class ChatJob(Job):
         functions, must_call = tools.choose(
             _TOOLS.validate_python(self.fields.tools), self.fields.tool_choice
         )
+        self._strict = tools.StrictCheck([] if must_call else functions)
         if not functions:
             return False
         names = {function.name for function in functions}
         self.settings["tools"] = [tool for tool in self.fields.tools if tool["function"]["name"] in names]
-        advice = 'set tool_choice to "required", to a function or to "none"'
         if must_call:
             self.constrain("tool_choice", "json_schema", tools.call_schema(functions))
         elif self.constrained_by:
             raise ApiError(f"with {self.constrained_by}, no tool can be called: leave one out", "tools")
-        elif any(function.strict for function in functions):
-            raise ApiError(f"strict is enforced only for a call that is required: {advice}", "tools")
         elif "tool_calls" not in getattr(response_template(tokenizer, has_tools=True), "fields", ()):
+            advice = 'set tool_choice to "required", to a function or to "none"'
             raise ApiError(f"this model has no known way to mark a tool call: {advice}", "tool_choice")
         return must_call
 
@@ -122,30 +123,35 @@ class ChatJob(Job):
             return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
         yield chunk({"role": "assistant", "content": ""})
+        sent = 0  # characters of content
         async for delta in generation.deltas():
             new = {"content": delta.content} if delta.content and not self._must_call else {}
+            sent += len(new.get("content", ""))
             if delta.reasoning:
                 new["reasoning_content"] = delta.reasoning
             if new or delta.logprobs:
                 yield chunk(new, for_chat(delta))
-        message, reason = self._answer(generation.result())
+        message, reason = await asyncio.to_thread(lambda: self._answer(generation.result()))
+        if rest := (message["content"] or "")[sent:]:
+            yield chunk({"content": rest})
         if calls := message.get("tool_calls"):
             yield chunk({"tool_calls": [{"index": n} | call for n, call in enumerate(calls)]})
-        elif self._must_call:
-            yield chunk({"content": message["content"]})
         yield chunk({}, reason=reason)
 
     def _answer(self, completion: Completion) -> tuple[Json, str | None]:
-        """The message and the finish reason. A call that was cut off is content."""
+        """The message and the finish reason. A call that is cut off or breaks a strict schema is content."""
         parsed, has_stopped = completion.message, completion.finish_reason == "stop"
         if self._must_call and has_stopped:
             parsed = {"content": "", "tool_calls": [tools.required_call(completion.text)]}
-        message = {"role": "assistant", "content": parsed["content"]}
+        content, calls = parsed["content"], []
+        for call in parsed.get("tool_calls", [])[: None if self.fields.parallel_tool_calls else 1]:
+            if self._strict.allows(call):
+                calls.append(tools.for_client(call))
+            else:
+                content += "\n" * bool(content) + json.dumps(call["function"], ensure_ascii=False)
+        message = {"role": "assistant", "content": content}
         if "reasoning_content" in parsed:
             message["reasoning_content"] = parsed["reasoning_content"]
-        if calls := parsed.get("tool_calls", [])[: None if self.fields.parallel_tool_calls else 1]:
-            message |= {
-                "content": parsed["content"] or None,
-                "tool_calls": list(map(tools.for_client, calls)),
-            }
+        if calls:
+            message |= {"content": content or None, "tool_calls": calls}
         return message, "tool_calls" if calls and has_stopped else completion.finish_reason

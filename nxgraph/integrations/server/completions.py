@@ -96,9 +96,8 @@ class CompletionJob(Job):
         texts, top_texts = token_texts(self._tokenizer, [], tokens, top)
         scored = Completion(tokens, text, None, [0, *request.prompt_logprobs], [{}, *top], texts, top_texts)
         logprobs = for_completion(scored, self._offsets(text, tokens, texts))
-        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = (
-            None  # Nothing predicts the first token.
-        )
+        # Nothing predicts the first token.
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return _choice(index, text, logprobs)
 
     def _offsets(self, prompt: str, tokens: list[int], texts: list[str]) -> list[int]:

@@ -39,7 +39,15 @@ class ApiError(Exception):
 
 
 def for_client(error: BaseException) -> ApiError:
-    """What to tell the client. An unexpected error is logged without its message, as that may be private."""
+    """What to tell the client about an error, which then loses its traceback."""
+    try:
+        return _explained(error)
+    finally:
+        _release(error)
+
+
+def _explained(error: BaseException) -> ApiError:
+    """An unexpected error is logged without its message, as that may be private."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, ApiError):
@@ -52,7 +60,7 @@ def for_client(error: BaseException) -> ApiError:
 
 
 def _release(error: BaseException | None) -> None:
-    """Drop the tracebacks. Their frames form cycles that would keep a body until garbage is collected."""
+    """Drop the tracebacks. Task groups and futures put them in cycles, which would keep a request alive."""
     if error and error.__traceback__:
         traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None
@@ -91,7 +99,6 @@ class ErrorMiddleware:
             await self._app(scope, receive, watched)
         except Exception as error:
             failure = for_client(error)
-            _release(error)
             if not has_begun:
                 with contextlib.suppress(OSError):
                     await failure.response()(scope, receive, watched)

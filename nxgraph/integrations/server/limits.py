@@ -5,6 +5,7 @@ import dataclasses
 from nxgraph.util.validation import real_number, whole_number
 
 MAX_LOGPROBS = 20
+MAX_TOTAL_LOGPROBS = 2_000_000  # of a request with several choices. Each takes about 300 bytes.
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
 

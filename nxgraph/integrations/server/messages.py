@@ -1,6 +1,6 @@
 """The messages of a chat request."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
@@ -8,7 +8,7 @@ from nxgraph.integrations.server.body import Fields
 
 
 class TextPart(Fields):
-    harmless = ("prompt_cache_breakpoint",)
+    harmless = ("prompt_cache_breakpoint", "cache_control")
     type: Literal["text"]
     text: str
 
@@ -30,12 +30,12 @@ class ToolCall(Fields):
 
 
 class Message(Fields):
-    """The harmless fields here are those that OpenAI's client adds to an answer."""
+    """The harmless fields here are those that OpenAI's client and LiteLLM add to an answer."""
 
-    harmless = ("parsed",)
-    only: ClassVar = {"annotations": []}
+    harmless = ("parsed", "annotations", "provider_specific_fields")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
@@ -54,4 +54,7 @@ class Message(Fields):
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        refusal = message.pop("refusal", "")
+        if self.role == "assistant" and not self.content and (refusal or not self.tool_calls):
+            message["content"] = refusal
         return message | {"role": "system"} if self.role == "developer" else message

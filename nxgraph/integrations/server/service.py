@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import functools
+import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,10 +14,11 @@ from nxgraph.api.generation import Generation
 from nxgraph.api.model import Model
 from nxgraph.api.settings import nth_seed
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
+from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.integrations.server.errors import ApiError
 from nxgraph.integrations.server.job import Job
-from nxgraph.integrations.server.limits import Limits
+from nxgraph.integrations.server.limits import MAX_TOTAL_LOGPROBS, Limits
 from nxgraph.integrations.server.metrics import Metrics
 
 _SMALL_BODY = 8192
@@ -35,8 +37,7 @@ class Service:
             raise Error(f"the model and an adapter are both named {self.name!r}: give the model another name")
         self.names = (self.name, *model.adapters)
         self._tokenizer, self._queued = FrozenTokenizer(model.tokenizer), 0
-        # Each lane is one thread. The engine lets threads take turns, so no lane holds up another.
-        self._lanes: dict[tuple[int, bool], ThreadPoolExecutor] = collections.defaultdict(
+        self._threads: dict[tuple[int, int, bool], ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(1, "nxgraph-submit")
         )
 
@@ -61,27 +62,40 @@ class Service:
                 raise ApiError(str(error), job.constrained_by) from None
             raise ApiError(self._public(error), status=503 if self.model.engine.closed else 500) from None
 
-    def _lane(self, body: bytes, *, compiles: bool = False) -> ThreadPoolExecutor:
-        """Bodies within a factor of 16 in size share a lane, and schemas compile in lanes of their own."""
-        return self._lanes[((len(body) // _SMALL_BODY).bit_length() + 3) // 4, compiles]
+    def _thread(self, body: bytes, num_choices: int = 1, *, compiles: bool = False) -> ThreadPoolExecutor:
+        """The thread for requests that cost about as much as this one to prepare and to run.
+
+        The engine lets submitting threads take turns, so a small request never queues behind a large one.
+        """
+        size = int(math.log(max(len(body) / _SMALL_BODY * 16, 1), 16))
+        return self._threads[size, int(math.log(num_choices, 8)), compiles]
 
     async def make_job(self, kind: Endpoint, body: bytes, caller: str) -> Job:
-        with self._places(1):
-            return await asyncio.wrap_future(self._lane(body).submit(kind, body, caller, self._tokenizer))
+        with self.places(1):
+            return await asyncio.wrap_future(self._thread(body).submit(kind, body, caller, self._tokenizer))
 
     @contextlib.asynccontextmanager
     async def running(self, job: Job, body: bytes, arrived_at: float) -> AsyncIterator[list[Generation]]:
         """Start a generation for each choice, and cancel those that are left when the block ends."""
-        lane, generations = self._lane(body, compiles=bool(job.constrained_by)), list[Generation]()
-        with self._places(job.num_choices):
+        generations, num_logprobs = list[Generation](), 0
+        with self.places(job.num_choices):
+            thread = self._thread(body, job.num_choices, compiles=bool(job.constrained_by))
             try:
                 for index in range(job.num_choices):
-                    submitted = lane.submit(self._submit, job, index)
+                    submitted = thread.submit(self._submit, job, index)
                     try:
                         generations.append(await asyncio.wrap_future(submitted))
                     except asyncio.CancelledError:
                         submitted.add_done_callback(_cancel)
                         raise
+                    if job.num_choices > 1 and index % job.fields.n == 0:
+                        num_logprobs += job.fields.n * _most_logprobs(generations[-1].request)
+                    if num_logprobs > MAX_TOTAL_LOGPROBS:
+                        raise ApiError(
+                            f"the choices could have more than {MAX_TOTAL_LOGPROBS:,} log-probabilities: "
+                            "ask for fewer choices or alternatives, or lower max_tokens",
+                            "logprobs",
+                        )
                 yield generations
             finally:
                 for generation in generations:
@@ -89,7 +103,8 @@ class Service:
                     generation.cancel()
 
     @contextlib.contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def places(self, count: int) -> Iterator[None]:
+        """Hold places in the queue during the block."""
         if count > (most := min(self.limits.max_choices, self.limits.max_queue)):
             raise ApiError(f"n times the number of prompts is {count}, more than the limit of {most}", "n")
         if self._queued + count > self.limits.max_queue:
@@ -115,6 +130,15 @@ class Service:
             if self.model.engine.closed:
                 raise ApiError("the model is closed", status=503) from None
             raise job.refusal(self._public(error)) from None
+
+
+def _most_logprobs(request: Request) -> int:
+    alternatives = request.params.logprobs
+    return (
+        0
+        if alternatives is None
+        else (1 + alternatives) * (request.num_scored + request.params.max_new_tokens)
+    )
 
 
 def _cancel(submitted: Future[Generation]) -> None:

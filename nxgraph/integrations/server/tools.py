@@ -1,12 +1,16 @@
 """The tools of a chat request, and the calls of its answer."""
 
+import json
 import re
 import secrets
 from typing import Literal
 
+import llguidance
 from pydantic import Field
 
+from nxgraph.api import grammars
 from nxgraph.api.text.tools import arguments_as_string
+from nxgraph.errors import Error
 from nxgraph.integrations.server.body import Fields
 from nxgraph.integrations.server.errors import ApiError
 from nxgraph.integrations.server.job import Json
@@ -73,6 +77,31 @@ def required_call(text: str) -> Json:
     found = re.fullmatch(r'{\s*"name":\s*"(.*?)",\s*"arguments":\s*(.*)}', text, re.DOTALL)
     assert found
     return {"function": {"name": found[1], "arguments": found[2]}}
+
+
+class StrictCheck:
+    """Tells whether a call that the model wrote freely follows its function's schema, if that is strict.
+
+    A grammar takes an object's keys in one order only, so they are sorted in the schema and in the call.
+    """
+
+    def __init__(self, functions: list[Function]) -> None:
+        self._grammars = {}
+        for function in (each for each in functions if each.strict):
+            schema = json.dumps(function.parameters or _NO_PARAMETERS, ensure_ascii=False, sort_keys=True)
+            try:
+                self._grammars[function.name] = grammars.from_settings({"json_schema": schema})
+            except Error as error:
+                raise ApiError(
+                    f"the parameters of {function.name} cannot be strict: {error}", "tools"
+                ) from None
+
+    def allows(self, call: Json) -> bool:
+        if not (grammar := self._grammars.get(call["function"]["name"])):
+            return True
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False, sort_keys=True)
+        matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar.lark, log_level=0)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def for_client(call: Json) -> Json:

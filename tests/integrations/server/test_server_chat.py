@@ -140,6 +140,55 @@ def test_an_answer_can_be_sent_back_with_its_tools_result(model, server):
         assert_answers_as(model, server, [*CHAT, message, result], {}, [*CHAT, called, result])
 
 
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"content": None}, ""),
+        ({"content": None, "refusal": "No."}, "No."),
+        ({"content": "So.", "annotations": [{}], "provider_specific_fields": {"refusal": None}}, "So."),
+    ],
+)
+def test_an_answer_from_another_server_can_be_sent_back(model, server, fields, content):
+    sent, meant = ([*CHAT, {"role": "assistant"} | each, *CHAT] for each in (fields, {"content": content}))
+    assert_answers_as(model, server, sent, {}, meant)
+
+
+class Place(pydantic.BaseModel):
+    name: str
+    height: float | None
+
+
+class Trip(pydantic.BaseModel):
+    to: Place
+    days: int = pydantic.Field(le=9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_valid"),
+    [
+        ({}, True),
+        ({"to": {"height": 1e-7, "name": ""}}, True),
+        ({"days": 10}, False),
+        ({"to": {"name": "a"}}, False),
+        ({"other": 1}, False),
+    ],
+)
+def test_a_free_call_of_a_strict_tool_is_content_unless_it_is_valid(server, says, changes, is_valid):
+    tools = [openai.pydantic_function_tool(Trip)]
+    arguments = {"to": {"name": 'é"\n', "height": None}, "days": 2} | changes
+    call = json.dumps({"name": "Trip", "arguments": arguments}, ensure_ascii=False)
+    says(f"So.<tool_call>{call}</tool_call>", tools=tools)
+    (choice,) = chat(server, tools=tools)
+    message = (
+        server.client.chat.completions.parse(model="tiny", messages=CHAT, tools=tools).choices[0].message
+    )
+    if is_valid:
+        assert (choice.message.content, choice.finish_reason) == ("So.", "tool_calls")
+        assert message.tool_calls[0].function.parsed_arguments == Trip(**arguments)
+    else:
+        assert (message.content, message.tool_calls, choice.finish_reason) == (f"So.\n{call}", None, "stop")
+
+
 def test_a_required_call_follows_its_schema(server):
     strict = ADD | {"function": ADD["function"] | {"strict": True}}
     fields = dict(tools=[strict, NOW], temperature=3, seed=0, n=12)

@@ -16,6 +16,7 @@ import nxgraph as nx
 from nxgraph.integrations.server import Limits
 
 LONG = dict(prompt="a", max_tokens=2000, ignore_eos=True)
+FAILING_STREAM = dict(choices=["xy"], stop_token_ids=[88], stream=True, cache_salt="x" * 900_000, user=None)
 
 
 def held_pages(model):
@@ -24,6 +25,13 @@ def held_pages(model):
 
 def post(server, **fields):
     return server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields)
+
+
+def unfinished_body(server):
+    client = socket.create_connection(("127.0.0.1", server.port))
+    headers = "Host: localhost\r\nContent-Type: application/json\r\nContent-Length: 9"
+    client.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
+    return client
 
 
 @pytest.fixture
@@ -90,24 +98,46 @@ def test_a_full_queue_refuses_at_once(model, submitted):
         assert post(server, n=3).status_code == 200
 
 
-def test_a_client_that_stops_reading_is_dropped(model, submitted):
+def test_many_choices_take_turns_with_other_clients(model, server, submitted):
+    with contextlib.ExitStack() as clients:
+        with stopped_engine(model):
+            clients.enter_context(server.send(LONG | dict(n=128, max_tokens=8)))
+            wait_until(lambda: len(submitted) == 128)
+            clients.enter_context(server.send(LONG | dict(max_tokens=1)))
+            wait_until(lambda: len(submitted) == 129)
+        *many, other = (each.request for each in submitted)
+        wait_until(lambda: other.ended)
+    assert sum(0 < (each.started_at or 0) < other.started_at for each in many) <= model.max_batch
+
+
+def test_a_body_takes_a_place_in_the_queue_while_it_arrives(model):
+    with serving(model, limits=Limits(max_queue=1)) as server:
+        with unfinished_body(server):
+            wait_until(lambda: server.metric("queue_choices") == 1)
+            assert post(server).status_code == 429
+        wait_until(lambda: server.metric("queue_choices") == 0)
+
+
+def test_a_client_that_stops_reading_is_dropped(model, submitted, caplog):
     with (
         serving(model, limits=Limits(client_timeout=0.2)) as server,
-        server.send(LONG | dict(stream=True, logprobs=20), receive_buffer=1024),
+        server.send(LONG | dict(stream=True, logprobs=20), receive_buffer=1024) as client,
     ):
         wait_until(lambda: submitted and submitted[0].request.ended)
         assert submitted[0].request.finish_reason is None
         wait_until(lambda: server.metric("queue_choices") == 0)
         assert held_pages(model) == 0
+        response = http.client.HTTPResponse(client)
+        response.begin()
+        assert b"the client read nothing for 0.2 seconds" in response.read().splitlines()[-2]
+    assert not caplog.text
 
 
 def test_a_body_that_never_comes(model):
     with (
         serving(model, limits=Limits(client_timeout=0.05)) as server,
-        socket.create_connection(("127.0.0.1", server.port)) as client,
+        unfinished_body(server) as client,
     ):
-        headers = "Host: localhost\r\nContent-Type: application/json\r\nContent-Length: 9"
-        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
         assert client.recv(12) == b"HTTP/1.1 408"
 
 
@@ -132,7 +162,7 @@ def test_a_closed_model_is_unhealthy(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"n": 0}, {"n": 999}, {"prompt": ""}, {"user": "x" * 2_000_000}, LONG]
+    "fields", [{}, {"n": 0}, {"n": 999}, {"prompt": ""}, {"user": "x" * 2_000_000}, LONG, FAILING_STREAM]
 )
 def test_bodies_do_not_wait_for_the_garbage_collector(model, fields):
     """It counts objects and not bytes, so it could leave gigabytes of them."""

@@ -59,6 +59,8 @@ def test_no_field_of_the_official_client_is_refused_by_oversight(kind, theirs, r
         (dict(n=10**30), "n"),
         (dict(n=65, prompt=["a", "b"]), "n"),
         (dict(logprobs=21), "logprobs"),
+        (dict(n=128, logprobs=20, max_tokens=2000), "logprobs"),
+        (dict(prompt=[[5] * 2000] * 2, n=32, logprobs=20, echo=True), "logprobs"),
         (dict(max_tokens=-1), "max_tokens"),
         (dict(min_tokens=17), "min_tokens"),
         (dict(temperature=True), "temperature"),
@@ -112,7 +114,7 @@ def test_a_completions_field_is_named(server, fields, param, stream):
         (dict(tools=[{"type": "custom"}]), "tools[0].type"),
         (dict(tools=[tool(name='a"')]), "tools[0].function.name"),
         (dict(tools=[tool(), tool()]), "tools"),
-        (dict(tools=[tool(strict=True)]), "tools"),
+        (dict(tools=[tool(strict=True, parameters={"$ref": "other.json"})]), "tools"),
         (dict(tools=[tool()], response_format={"type": "json_object"}), "tools"),
         (dict(tools=[tool(parameters={"type": "string"})], tool_choice="required"), "tools"),
         (dict(tools=[tool(parameters={"properties": 1})], tool_choice="required"), "tool_choice"),
@@ -155,7 +157,10 @@ def test_a_body_as_an_editor_saved_it(server, encoding):
 
 def test_codes_that_clients_act_on(server):
     post = server.http.post
-    assert error_of(post("/v1/completions", json={"prompt": "x" * 3000}))["code"] == "context_length_exceeded"
+    for prompt in ("x" * 3000, "x" * 600_000, [5] * 2049, ["a", "x" * 3000]):
+        error = error_of(post("/v1/completions", json={"prompt": prompt}))
+        assert (error["param"], error["code"]) == ("prompt", "context_length_exceeded")
+    assert error_of(post("/v1/chat/completions", json=said("x" * 3000)))["code"] == "context_length_exceeded"
     assert (
         error_of(post("/v1/completions", json={"prompt": "a", "model": "b"}), 404)["code"]
         == "model_not_found"
