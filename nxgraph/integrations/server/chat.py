@@ -82,7 +82,7 @@ class ChatJob(Job):
         functions, must_call = tools.choose(
             _TOOLS.validate_python(self.fields.tools), self.fields.tool_choice
         )
-        self._strict = tools.StrictCheck([] if must_call else functions)
+        self._calls = tools.CallCheck([] if must_call else functions)
         if not functions:
             return False
         names = {function.name for function in functions}
@@ -139,13 +139,13 @@ class ChatJob(Job):
         yield chunk({}, reason=reason)
 
     def _answer(self, completion: Completion) -> tuple[Json, str | None]:
-        """The message and the finish reason. A call that is cut off or breaks a strict schema is content."""
+        """The message and the finish reason. A call that is cut off or not allowed is content."""
         parsed, has_stopped = completion.message, completion.finish_reason == "stop"
         if self._must_call and has_stopped:
             parsed = {"content": "", "tool_calls": [tools.required_call(completion.text)]}
         content, calls = parsed["content"], []
         for call in parsed.get("tool_calls", [])[: None if self.fields.parallel_tool_calls else 1]:
-            if self._strict.allows(call):
+            if self._must_call or self._calls.allows(call):
                 calls.append(tools.for_client(call))
             else:
                 content += "\n" * bool(content) + json.dumps(call["function"], ensure_ascii=False)

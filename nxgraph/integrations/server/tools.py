@@ -79,14 +79,14 @@ def required_call(text: str) -> Json:
     return {"function": {"name": found[1], "arguments": found[2]}}
 
 
-class StrictCheck:
-    """Tells whether a call that the model wrote freely follows its function's schema, if that is strict.
+class CallCheck:
+    """Tells whether a freely written call names one of these functions, and follows a strict one's schema.
 
     A grammar takes an object's keys in one order only, so they are sorted in the schema and in the call.
     """
 
     def __init__(self, functions: list[Function]) -> None:
-        self._grammars = {}
+        self._grammars: dict[str, grammars.Grammar | None] = {each.name: None for each in functions}
         for function in (each for each in functions if each.strict):
             schema = json.dumps(function.parameters or _NO_PARAMETERS, ensure_ascii=False, sort_keys=True)
             try:
@@ -97,8 +97,9 @@ class StrictCheck:
                 ) from None
 
     def allows(self, call: Json) -> bool:
-        if not (grammar := self._grammars.get(call["function"]["name"])):
-            return True
+        name = call["function"]["name"]
+        if not (grammar := self._grammars.get(name)):
+            return name in self._grammars
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False, sort_keys=True)
         matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar.lark, log_level=0)
         return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()

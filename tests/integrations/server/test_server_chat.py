@@ -189,6 +189,13 @@ def test_a_free_call_of_a_strict_tool_is_content_unless_it_is_valid(server, says
         assert (message.content, message.tool_calls, choice.finish_reason) == (f"So.\n{call}", None, "stop")
 
 
+def test_a_call_of_a_tool_that_is_not_allowed_is_content(server, says):
+    says(CALL, tools=[NOW])
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NOW]}}
+    (choice,) = chat(server, tools=[ADD, NOW], tool_choice=allowed)
+    assert (json.loads(choice.message.content)["name"], choice.message.tool_calls) == ("add", None)
+
+
 def test_a_required_call_follows_its_schema(server):
     strict = ADD | {"function": ADD["function"] | {"strict": True}}
     fields = dict(tools=[strict, NOW], temperature=3, seed=0, n=12)
