@@ -91,7 +91,11 @@ def test_throughput_is_set_beside_the_library_and_the_faster_peer(folder, tmp_pa
     ours, _, theirs = figures["contestants"].values()
     assert theirs["ratio"] == pytest.approx(sum(2 * speed / 24 for speed in ours["samples"]) / 2)
     results.store(
-        tmp_path, "serving", "small", "short", figures | dict(streams=4, prompt_tokens=40, new_tokens=6)
+        tmp_path,
+        "serving",
+        "small",
+        "short",
+        figures | dict(streams=4, prompt_tokens=40, new_tokens=6, dtype="float32"),
     )
     text = " ".join(throughput.render(tmp_path).split())
     assert f"| 4 x (40 + 6) | llama-server BF16 | 12.0 | {theirs['ratio']:.2f}x | 1.00 s | 5.00 s |" in text

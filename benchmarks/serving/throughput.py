@@ -45,11 +45,11 @@ def generate(model: Model, prompts: list[list[int]], new_tokens: int) -> Sample:
 
 
 @contextlib.contextmanager
-def contestants(name: str, binary: Path | None, count: int) -> Iterator[dict[str, Run]]:
+def contestants(name: str, binary: Path | None, count: int, dtype: str) -> Iterator[dict[str, Run]]:
     """Start them all. Each is idle until it is its turn."""
     folder, length = common.checkpoint(name), max(map(sum, ROWS.values())) + 1
     with contextlib.ExitStack() as stack:
-        started = {SERVER: servers.nxgraph(folder, "--max-batch", count)}
+        started = {SERVER: servers.nxgraph(folder, "--max-batch", count, "--dtype", dtype)}
         if binary:
             from benchmarks.serving import vocabulary  # It needs llama-cpp-python.
 
@@ -58,7 +58,7 @@ def contestants(name: str, binary: Path | None, count: int) -> Iterator[dict[str
                     binary, vocabulary.converted(name, kind), count, length
                 )
         runs = {label: functools.partial(streams.run, stack.enter_context(x)) for label, x in started.items()}
-        model = stack.enter_context(nx.load(folder, max_batch=count))
+        model = stack.enter_context(nx.load(folder, max_batch=count, dtype=dtype))
         yield {LIBRARY: functools.partial(generate, model), **runs}
 
 
@@ -110,7 +110,7 @@ def render(folder: Path) -> str:
         [
             model,
             "{streams} x ({prompt_tokens} + {new_tokens})".format(**figures),
-            label,
+            label if label.startswith(PEER) else f"{label}, {figures['dtype']}",
             speed(each["speed"]),
             "" if label == SERVER else f"{each['ratio']:.2f}x",
             *(f"{each['first_token'][name]:.2f} s" for name in ("median", "p99")),
@@ -148,18 +148,27 @@ def main() -> None:
     parser = common.parser(__doc__, [], ROWS, rounds=4)
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, built for this CPU")
     parser.add_argument("--streams", type=common.positive, default=STREAMS, help="requests at once")
+    parser.add_argument("--dtype", default="float32", help="nxgraph's compute type")
     options = parser.parse_args()
     binary, count = options.llama_server, options.streams
     if binary and not os.access(binary, os.X_OK):
         parser.error(f"{binary} is not a program")
-    about = {"streams": count, PEER: binary and _version(binary)}
+    about = {"streams": count, "dtype": options.dtype, PEER: binary and _version(binary)}
     seen = set[tuple[int, ...]]()
-    with contestants(common.SMOL, binary, count) as runs:
+    with contestants(common.SMOL, binary, count, options.dtype) as runs:
         for name in options.rows:
             row = ROWS[name]
             prompts = functools.partial(new_passages, count, row.prompt_tokens, seen)
             figures = measure(runs, prompts, row.new_tokens, options.rounds) | row._asdict() | about
-            results.store(options.results, "serving", common.SMOL, name, figures, "fastapi", "uvicorn")
+            results.store(
+                options.results,
+                "serving",
+                common.SMOL,
+                f"{name} {options.dtype}",
+                figures,
+                "fastapi",
+                "uvicorn",
+            )
     print(render(options.results))
 
 

@@ -206,9 +206,7 @@ class Model:
             questions = [
                 self._requests.question(*each) for each in zip(batch, requests, endings, strict=True)
             ]
-            results = [
-                [x.logprobs for x in own] for own in scoring.score_continuations(self.engine, questions)
-            ]
+            results = scoring.score_continuations(self.engine, questions, lambda scores: scores.logprobs)
         return results if is_batch else results[0]
 
     @keywords.documented(PromptSettings)

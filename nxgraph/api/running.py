@@ -42,22 +42,23 @@ def run_all(
             except KeyboardInterrupt as interrupt:
                 if len(requests) == 1:
                     raise
-                interrupt.results = outcomes  # type: ignore[attr-defined]
                 for index in [index for index in remaining if valid[index].ended]:
                     gather(index)
-                interrupt.add_note(_how_to_recover(outcomes))
+                keep_results(interrupt, outcomes)
                 raise interrupt.with_traceback(None) from None  # The frames of the wait would bury the note.
     return outcomes
 
 
-def _how_to_recover(outcomes: Sequence[object]) -> str:
+def keep_results(interrupt: KeyboardInterrupt, outcomes: Sequence[object]) -> None:
+    """Give the exception a batch's outcomes so far, and a note that says how to get them."""
+    interrupt.results = outcomes  # type: ignore[attr-defined]
     where = (
         "run:\nimport sys; results = sys.last_value.results"
         if ipython()
         else "read this exception's .results"
     )
     finished = sum(outcome is not None for outcome in outcomes)
-    return (
+    interrupt.add_note(
         f"{finished} of {len(outcomes)} prompts had finished. "
         f"For their results, with None for the others, {where}"
     )

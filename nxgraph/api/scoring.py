@@ -1,12 +1,12 @@
 """The log-probabilities of prompts, and of their continuations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nxgraph.api.running import require_success, run_all
+from nxgraph.api.running import keep_results, require_success, run_all
 from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request, SamplingParams
 from nxgraph.errors import Error
@@ -37,18 +37,25 @@ def score(engine: Engine, requests: Sequence[Request]) -> list[Array]:
     return require_success(run_all(engine, requests, lambda n: _scores(requests[n]).logprobs))
 
 
-def score_continuations(engine: Engine, questions: Sequence[Question]) -> list[list[Scores]]:
-    """Compute each context once, and then fork it for each of its continuations.
+def score_continuations(
+    engine: Engine, questions: Sequence[Question], result: Callable[[Scores], Any] = lambda scores: scores
+) -> list[list[Any]]:
+    """The `result` of each continuation's scores. Each context is computed once, and then forked.
 
     A continuation's last token is scored but never computed, so it may lie one past `max_length`.
     """
     for context, endings in questions:
         assert len(context.tokens) + max(map(len, endings), default=0) <= engine.max_length + 1
-    results: list[list[Scores]] = []
+    results: list[list[Any]] = []
     with progress_bar("Scoring", len(questions), "prompt", delay=2, show=len(questions) > 1) as bar:
-        for part in _rounds(engine, questions):
-            results += _run_round(engine, part)
-            bar.update(len(part))
+        try:
+            for part in _rounds(engine, questions):
+                results += [list(map(result, own)) for own in _run_round(engine, part)]
+                bar.update(len(part))
+        except KeyboardInterrupt as interrupt:
+            if len(questions) > 1:
+                keep_results(interrupt, [*results, *[None] * (len(questions) - len(results))])
+            raise
     return results
 
 

@@ -1,5 +1,7 @@
 """`score` with continuations, and `prompt_logprobs`."""
 
+import signal
+
 import chats
 import harness
 import matrix
@@ -8,7 +10,7 @@ import pytest
 import tiny
 
 import nxgraph as nx
-from nxgraph.api import continuations
+from nxgraph.api import continuations, scoring
 from nxgraph.api.scoring import score_continuations
 from nxgraph.api.text.prompts import PromptEncoder
 from nxgraph.engine.request import Request
@@ -51,6 +53,20 @@ def test_many_prompts_fit_a_small_cache(saved, family):
         for scores, given in ((own[n], endings[n]), (shared[n], ENDINGS)):
             for ours, ending in zip(scores, given, strict=True):
                 harness.assert_close(ours, expected(reference, prompt, ending))
+
+
+def test_an_interrupted_batch_keeps_the_scores_of_its_finished_rounds(saved, monkeypatch):
+    def run_once(*arguments):
+        monkeypatch.setattr(scoring, "_run_round", lambda *_: signal.raise_signal(signal.SIGINT))
+        return run_round(*arguments)
+
+    (folder, reference), run_round = saved("llama"), scoring._run_round
+    monkeypatch.setattr(scoring, "_run_round", run_once)
+    with harness.load(folder, kv_tokens=64) as model, pytest.raises(KeyboardInterrupt) as caught:
+        model.score([PROMPT, PROMPT], continuations=ENDINGS)
+    first, second = caught.value.results
+    harness.assert_close(first[1], expected(reference, PROMPT, ENDINGS[1]))
+    assert second is None
 
 
 def test_a_continuation_past_a_rotary_threshold_scores_as_the_joined_text(tmp_path):
