@@ -116,9 +116,10 @@ def measure(count: int, seconds: float) -> results.Figures:
         *("--max-length", workload.MAX_LENGTH, "--kv-tokens", KV_TOKENS),
         *("--max-body-bytes", workload.MAX_BODY_BYTES, "--client-timeout", CLIENT_TIMEOUT),
     ]
-    with tempfile.TemporaryDirectory() as name:
+    # A process's first compile takes about 30 MiB for good. With an empty compile cache, that comes early.
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as cache:
         folder = small_model.write(Path(name))
-        with servers.nxgraph(folder, *options, keys=workload.KEYS) as server:
+        with servers.nxgraph(folder, *options, keys=workload.KEYS, cache=Path(cache)) as server:
             load, figures = asyncio.run(_load(server, count, seconds))
             log = server.log.read_text()
         wrong = load.wrong | differences(folder, load.received)

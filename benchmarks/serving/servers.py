@@ -70,9 +70,12 @@ def _running(command: Sequence[object], env: Mapping[str, str]) -> Iterator[Serv
             process.kill()
 
 
-def nxgraph(folder: Path, *options: object, keys: Sequence[str] = ()) -> AbstractContextManager[Server]:
+def nxgraph(
+    folder: Path, *options: object, keys: Sequence[str] = (), cache: Path | None = None
+) -> AbstractContextManager[Server]:
     command = [sys.executable, "-m", "nxgraph", "serve", folder, "--name", MODEL_NAME, *options]
     env = {name: value for name, value in os.environ.items() if name != "NXGRAPH_API_KEY"}
+    env |= {"NXGRAPH_CACHE_DIR": str(cache)} if cache else {}
     return _running(command, env | ({"NXGRAPH_API_KEY": ",".join(keys)} if keys else {}))
 
 

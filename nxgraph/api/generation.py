@@ -121,7 +121,7 @@ class Generation(Coroutine[Any, Any, Completion]):
                 if piece is None:
                     break
                 self._guard.check()
-            self.result()
+            self._output.require_success()
         finally:
             self.cancel()
 
@@ -144,7 +144,7 @@ class Generation(Coroutine[Any, Any, Completion]):
                 if piece is None:
                     break
                 self._guard.check()
-            self.result()
+            self._output.require_success()
         finally:
             self.cancel()
 

@@ -144,6 +144,12 @@ class Output:
             return None
         return "stop" if self._detokenizer.stopped else self.request.finish_reason
 
+    def require_success(self) -> None:
+        """Raise the error of a stream that has ended, if it has one."""
+        self.request.join()
+        if self._error:
+            raise self._error
+
     def completion(self) -> Completion:
         """The result of a request that has finished, or what a stream has so far."""
         request, params = self.request, self.request.params
