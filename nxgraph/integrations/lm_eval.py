@@ -72,7 +72,7 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
         **options: Unpack[LoadOptions],
     ) -> None:
         super().__init__()
-        if not isinstance(think_end_token, str | None):
+        if not isinstance(think_end_token, str | None) or str(think_end_token).isdigit():
             raise Error(f'think_end_token is a string such as "</think>", not {think_end_token!r:.80}')
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise Error(f"chat_template_kwargs is a dict, not {chat_template_kwargs!r:.80}")
@@ -118,7 +118,12 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
     def get_model_info(self) -> dict[str, Any]:
         """What the harness records with its results."""
         model = self.model
-        return {"model_source": model.name, "model_dtype": model.dtype, "adapter": self._settings["adapter"]}
+        return {
+            "model_source": model.name,
+            "model_dtype": model.dtype,
+            "max_length": self.max_length,
+            "adapter": self._settings["adapter"],
+        }
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         bos = self._frozen.bos_token
@@ -188,7 +193,9 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
         ):
             generations = []
             for prompt, given in zip(prompts, each, strict=True):
-                stop = [] if self._think_end else given["stop"]  # They must not end the reasoning.
+                stop = given["stop"]
+                if self._think_end:  # Plain text must not end the reasoning, and `_answer` cuts at it later.
+                    stop = [x for x in stop if x in self._frozen.control_tokens and x != self._think_end]
                 generations.append(self.model.submit(prompt, **given | {"stop": stop}))
                 running.callback(generations[-1].cancel)
             for request, given, generation in zip(requests, each, generations, strict=True):

@@ -140,6 +140,11 @@ def test_options_that_change_the_tokens(model, theirs, options):
         assert_same(*(ask(lm, method, *arguments) for lm in (NxgraphLM(model, **options), theirs(**options))))
 
 
+def test_the_results_record_the_length_of_the_windows(model):
+    assert NxgraphLM(model).get_model_info()["max_length"] == LIMIT
+    assert NxgraphLM(model, max_length=17).get_model_info()["max_length"] == 17
+
+
 def test_a_bos_is_added_on_request_where_the_tokenizer_adds_none(model, monkeypatch):
     tokenizer = chats.new_tokenizer("metaspace")
     tokenizer.backend_tokenizer.post_processor = None
@@ -186,7 +191,7 @@ def test_the_checkpoints_penalty_applies_but_not_its_sampling(model, theirs, ref
 
 def test_stop_strings(model, theirs):
     [whole] = generate(lm := NxgraphLM(model))
-    stop = next(x for x in whole[2:] if x.isalnum() and x not in whole[:2])
+    stop = next(x for x in whole[2:] if x.isalpha() and x not in whole[:2])
     assert generate(lm, until=stop) == generate(theirs(), until=stop) == [whole[: whole.index(stop)]]
     assert generate(lm, stop=[stop]) == generate(lm, until=["", stop]) == [whole[: whole.index(stop)]]
     thinking = NxgraphLM(model, think_end_token=stop)
@@ -210,6 +215,8 @@ def test_stop_tokens_and_a_special_token_that_ends_the_reasoning(model):
     assert forced(letter + 1, letter, letter + 1, stop_token_ids=[letter]) == ["y"]
     thinking = NxgraphLM(model, think_end_token="<|close|>")
     assert forced(letter, think_end, letter + 1, letter, letter + 1, lm=thinking, until=["x"]) == ["y"]
+    bos = model.tokenizer.bos_token_id  # Decoding skips it, so it cannot cut the answer afterwards.
+    assert forced(think_end, letter, bos, letter, lm=thinking, until=["<s>", "<|close|>"]) == ["x"]
 
 
 def test_samples_follow_the_harness_seed_and_repeats_differ(model):
@@ -250,6 +257,7 @@ def test_other_mistakes_are_named(model, folder):
         (lambda: NxgraphLM(), "pretrained="),
         (lambda: NxgraphLM(model, tp=2), "already loaded.*tp"),
         (lambda: NxgraphLM(model, max_length=LIMIT + 1), "max_length"),
+        (lambda: NxgraphLM(model, think_end_token="7"), "a string such as"),
         (lambda: NxgraphLM(model, adapter="sql"), "no adapter 'sql'"),
         (lambda: NxgraphLM(folder / "model", quantise="int8"), "did you mean quantize"),
         (lambda: ask(NxgraphLM(model), "loglikelihood", ("A", "")), "0 tokens"),
