@@ -13,8 +13,10 @@ from nxgraph.api.settings import Settings, nth_seed
 from nxgraph.api.text.prompts import split_batch, to_python
 from nxgraph.errors import Error
 
-# Arrow gives the objects of a column the same keys and types, so these columns may hold JSON text instead.
-_MAY_BE_JSON = ("messages", "tools", "json_schema", "chat_template_kwargs", "logit_bias")
+# Arrow gives the objects of a block the same keys, in one order and with one type each. In these columns that
+# would change a prompt or a constraint according to the other rows, so they must hold JSON text.
+_MUST_BE_JSON = ("tools", "json_schema", "chat_template_kwargs")
+_MAY_BE_JSON = (*_MUST_BE_JSON, "messages", "logit_bias")
 _FLOATS, _ALTERNATIVES = pa.list_(pa.float64()), pa.list_(pa.map_(pa.int64(), pa.float64()))
 # The attributes of a completion that become columns, and those that a setting adds.
 _RESULTS = {
@@ -116,10 +118,25 @@ def _values(row: Mapping[str, pa.Scalar], names: Sequence[str]) -> dict[str, Any
     for name in names:
         try:
             value = _plain(row[name]) if name in row else None
+            _require_json_text(name, value)
             values[name] = json.loads(value) if name in _MAY_BE_JSON and isinstance(value, str) else value
         except (ValueError, OverflowError, RecursionError) as error:
             raise Error(f"cannot read the column {name!r}: {error}") from None
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _require_json_text(name: str, value: Any) -> None:
+    if name in _MUST_BE_JSON and value and not isinstance(value, str):
+        raise ValueError("store it as JSON text, since Arrow changes objects")
+    if _has_call_arguments(value):
+        raise ValueError("store it, or its tool calls' arguments, as JSON text, since Arrow changes objects")
+
+
+def _has_call_arguments(value: Any) -> bool:
+    """Whether a chat has a tool call whose arguments are an object."""
+    if isinstance(value, dict):
+        return isinstance(value.get("arguments"), dict) or any(map(_has_call_arguments, value.values()))
+    return isinstance(value, list) and any(_has_call_arguments(x) for x in value if isinstance(x, dict))
 
 
 def _plain(cell: pa.Scalar) -> Any:

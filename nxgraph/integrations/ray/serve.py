@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 # Ray's default router fills the replicas on a proxy's own node first, and its prefix-aware one cannot read an
 # HTTP request. This one spreads requests over all replicas, and keeps an X-Session-Id on one of them.
-_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_ROUTER = {
+    "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
+    # Replicas' shares of the requests then vary by about 3%, where Ray's default of 100 gives 10%.
+    "request_router_kwargs": {"num_virtual_nodes": 1000},
+}
 # Ray lets this many requests past a replica's own queue, so that it still answers /health and sends its 429s.
 _SPARE_REQUESTS = 64
 _SHUTDOWN_SECONDS = 600
@@ -72,7 +76,7 @@ def application(
         "max_ongoing_requests": ongoing,
         "max_queued_requests": ongoing * replicas,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
-        "request_router_config": {"request_router_class": _ROUTER},
+        "request_router_config": _ROUTER,
         "graceful_shutdown_timeout_s": _SHUTDOWN_SECONDS,
     }
     if num_replicas is not None:  # Ray refuses it beside an autoscaling_config.

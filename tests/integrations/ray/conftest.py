@@ -52,6 +52,8 @@ def cluster(isolated, compile_cache):
         patch.setenv("RAY_TMPDIR", root)
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one in the home folder
         patch.setenv("RAY_memory_monitor_refresh_ms", "0")  # Other programs' memory must not kill a worker.
+        # Ray then finds a dead node in 2 seconds, not 15. A busy one still has 10 seconds for each check.
+        patch.setenv("RAY_health_check_period_ms", "400")
         patch.setenv("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "8001")  # The nodes share one address.
         # Workers need no torch, and transformers would spend seconds on importing it in each one.
         Path(root, "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")

@@ -69,6 +69,7 @@ def test_a_job_survives_a_killed_worker_and_a_killed_node(cluster, folder, model
         job = thread.submit(generate(dataset, folder, **options, **SAMPLED).take_all)
         try:
             wait_for(lambda: job.done() or len(list(held.glob("*/*"))) == 2)
+            assert not job.done(), job.exception()
             (worker,) = (held / ray.get_runtime_context().get_node_id()).iterdir()
             os.kill(int(worker.name), signal.SIGKILL)
             cluster.kill_second()

@@ -36,13 +36,13 @@ def tokens(model, prompts, **settings):
     return [each.tokens for each in model.generate(prompts, **{"max_new_tokens": 6} | settings)]
 
 
-def call(name, **arguments):
+def call(name, arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
 
 
 def test_chats_lose_the_nulls_that_arrow_adds(model):
     ask, answer = {"role": "user", "content": "Go"}, {"role": "tool", "content": "done"}
-    chats = [[ask], [ask, call("f", city="Oslo"), answer], [ask, call("g", days=2), answer]]
+    chats = [[ask], [ask, call("f", '{"city": "Oslo"}'), answer], [ask, call("g", '{"days": 2}'), answer]]
     given = table([{"messages": chat} for chat in chats])
     assert given.to_pylist()[1]["messages"] != chats[1]
     result = stage(model)(given)
@@ -53,11 +53,31 @@ def test_chats_lose_the_nulls_that_arrow_adds(model):
 
 
 def test_json_text_keeps_nulls_order_and_types(model):
-    chat = [{"role": "user", "content": "Go"}, call("f", b=None, a=1), {"role": "tool", "content": "done"}]
+    ask, answer = {"role": "user", "content": "Go"}, {"role": "tool", "content": "done"}
+    chat = [ask, call("f", {"b": None, "a": 1}), answer]
     rows = [{"messages": json.dumps(chat), "json_schema": '{"enum": [null]}'}, {"messages": "[{"}]
     good, bad = stage(model, setting_columns=["json_schema"])(table(rows)).to_pylist()
     assert (good["prompt_tokens"], good["text"]) == (len(model.encode(chat)), "null")
     assert "cannot read the column 'messages'" in bad["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [
+        ("json_schema", lambda x: {"const": x}),
+        ("tools", lambda x: [{"type": "function", "function": {"name": "f", "parameters": x}}]),
+        ("chat_template_kwargs", lambda x: x),
+        ("messages", lambda x: [{"role": "user", "content": "Go"}, call("f", x)]),
+    ],
+)
+def test_an_object_that_other_rows_could_change_must_be_json_text(model, name, wrap):
+    chat = [{"role": "user", "content": "Go"}]
+    rows = [{"messages": chat, name: wrap(x)} for x in ({"a": 0.5, "b": 1}, {"b": 1, "a": 1})]
+    alone, together = table(rows[1:]), table(rows)
+    assert str(alone[name][0].as_py()) != str(together[name][1].as_py())
+    run = stage(model, setting_columns=[] if name == "messages" else [name])
+    for block in (alone, together):
+        assert all("as JSON text" in error for error in run(block)["error"].to_pylist())
 
 
 @pytest.mark.parametrize("type", [pa.list_(pa.int32()), pa.large_list(pa.uint16()), pa.list_(pa.int64(), 3)])

@@ -67,14 +67,22 @@ def replicas():
     return {each["pid"]: each["node_id"] for each in found if each["state"] == "RUNNING"}
 
 
+def who_answers(session=None):
+    """When the replica made its metrics, to the microsecond. Both processes may start in one clock tick."""
+    times = re.findall(
+        r"^\w+_created\S* (\S+)$", request("GET", "/metrics", session=session).text, re.MULTILINE
+    )
+    return min(times, key=float, default=None)
+
+
 def sessions():
-    """A session id for each of the two replicas, which differ in when they started."""
+    """A session id for each of the two replicas."""
     found = {}
 
     def try_another():
         session = secrets.token_hex(4)
-        found[metric(session, "process_start_time_seconds")] = session
-        found.pop(0, None)  # The proxy has tried a replica that died.
+        found[who_answers(session)] = session
+        found.pop(None, None)  # The proxy has tried a replica that died.
         return len(found) == 2
 
     wait_for(try_another)
@@ -94,7 +102,9 @@ class TestWithKeys:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("NXGRAPH_API_KEY", f"other,{KEY}")  # The nodes started without it.
             limits = dict(max_queue=QUEUE, max_body_bytes=10000)
-            app = application(folder, num_replicas=2, resources={"seat": 1}, limits=limits, max_batch=BATCH)
+            promptly = dict(health_check_period_s=1, graceful_shutdown_wait_loop_s=0.2)
+            options = dict(resources={"seat": 1}, limits=limits, max_batch=BATCH, deployment=promptly)
+            app = application(folder, num_replicas=2, **options)
         serve.run(app)
         yield
         serve.delete("default")
@@ -113,6 +123,11 @@ class TestWithKeys:
             chunks = create(**asked, stream=True)
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
             assert create(**asked).usage.prompt_tokens_details.cached_tokens >= 16
+
+    def test_requests_spread_over_the_replicas_and_a_session_stays_on_one(self):
+        first, second = ({who_answers(session) for _ in range(5)} for session in sessions())
+        assert len(first) == len(second) == 1
+        assert {who_answers() for _ in range(40)} == first | second
 
     def test_a_replica_fills_its_queue_refuses_more_and_frees_what_clients_leave(self):
         session = sessions()[0]
