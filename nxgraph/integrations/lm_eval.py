@@ -20,7 +20,7 @@ from nxgraph.api.model import Model
 from nxgraph.api.options import LoadOptions
 from nxgraph.api.requests import RequestMaker
 from nxgraph.api.scoring import score_continuations
-from nxgraph.api.settings import nth_seed
+from nxgraph.api.settings import nth_seed, stop_strings
 from nxgraph.api.text import chat_template
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
 from nxgraph.errors import Error
@@ -193,9 +193,7 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
         ):
             generations = []
             for prompt, given in zip(prompts, each, strict=True):
-                stop = given["stop"]
-                if self._think_end:  # Plain text must not end the reasoning, and `_answer` cuts at it later.
-                    stop = [x for x in stop if x in self._frozen.control_tokens and x != self._think_end]
+                stop = list(filter(self._ends_generation, given["stop"]))
                 generations.append(self.model.submit(prompt, **given | {"stop": stop}))
                 running.callback(generations[-1].cancel)
             for request, given, generation in zip(requests, each, generations, strict=True):
@@ -243,6 +241,7 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
             raise Error(f"the task or the checkpoint asks for {beams} beams: set num_beams=1 in gen_kwargs")
         most = whole_number("max_gen_toks", given.pop("max_gen_toks"), 0, self.max_length - 1)
         stops = [text for text in [*given.pop("until"), *_as_list(given.get("stop"))] if text]
+        stops = list(stop_strings(stops, {}, self.tokenizer))
         ends = _as_list(given.get("stop_token_ids"))
         if not given.get("ignore_eos"):
             ends += _as_list(self.eot_token_id)  # The generation config may lack it.
@@ -254,6 +253,12 @@ class NxgraphLM(TemplateLM):  # type: ignore[misc]
             seed = random.getrandbits(64) if given.get("seed") is None else given["seed"]
             given["seed"] = nth_seed(whole_number("seed", seed, 0), index)
         return self._settings | given | {"max_new_tokens": most, "stop": stops, "stop_token_ids": ends}
+
+    def _ends_generation(self, stop: str) -> bool:
+        """Whether the engine may stop at this string. `_answer` cuts the text at the others afterwards."""
+        if self._think_end:  # Plain text must not end the reasoning.
+            return stop in self._frozen.control_tokens and stop != self._think_end
+        return not stop.startswith(" ")  # It could match a first space, which `_answer` may drop.
 
     def _answer(self, completion: Completion, given: Mapping[str, Any]) -> str:
         """The new tokens are decoded alone, as by the harness's own models, which may drop a first space."""

@@ -213,6 +213,8 @@ def test_stop_tokens_and_a_special_token_that_ends_the_reasoning(model):
     assert forced(letter, eos, letter) == ["x"]
     assert forced(letter, eos, letter, ignore_eos=True) == ["xx"]
     assert forced(letter + 1, letter, letter + 1, stop_token_ids=[letter]) == ["y"]
+    space = model.tokenizer.convert_tokens_to_ids("▁")  # Decoding drops the first, so it is no stop.
+    assert forced(space, letter, space, letter, until=[" "]) == ["x"]
     thinking = NxgraphLM(model, think_end_token="<|close|>")
     assert forced(letter, think_end, letter + 1, letter, letter + 1, lm=thinking, until=["x"]) == ["y"]
     bos = model.tokenizer.bos_token_id  # Decoding skips it, so it cannot cut the answer afterwards.
