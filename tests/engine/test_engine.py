@@ -455,19 +455,21 @@ def test_ctrl_c_at_any_call_ends_the_request(model, call):
         def interrupt(frame, event, _, moment=moment, calls=calls, reached=reached):
             is_ours = event == "call" and frame.f_back.f_globals["__name__"].startswith("nxgraph.")
             # Python drops an interrupt that lands in a finaliser, and these may run as one.
-            if is_ours and frame.f_code.co_name not in ("<genexpr>", "__del__", "_xla_gc_callback"):
+            if is_ours and frame.f_code.co_name not in ("<genexpr>", "__del__"):
                 name = frame.f_code.co_qualname
                 if name == "Output.add_waiter" or next(calls) == moment:
                     reached.append(name)
                     signal.raise_signal(signal.SIGINT)
 
         try:
+            gc.disable()  # Any library's callback for a collection would drop the interrupt too.
             sys.setprofile(interrupt)
             kept.append(start[call]([1]))
         except KeyboardInterrupt as error:
             kept.append(error)  # as a shell does, which keeps every frame alive
         finally:
             sys.setprofile(None)
+            gc.enable()
         if not reached:
             return kept.pop().cancel()
         assert not model.engine.call(lambda: model.engine.core.scheduler.busy).result(), reached
