@@ -11,6 +11,7 @@ from nxgraph.engine.engine import Engine
 from nxgraph.engine.request import Request
 from nxgraph.errors import Error
 from nxgraph.graph.dtypes import float32
+from nxgraph.programs.edits import Edits
 
 
 def tap_bytes(request: Request) -> list[int]:
@@ -19,10 +20,10 @@ def tap_bytes(request: Request) -> list[int]:
     return [float32.itemsize * math.prod(tap.shape_for(length)) for tap, _ in request.taps.values()]
 
 
-def _salt(salt: Any) -> str | None:
+def _salt(salt: Any, own: Edits | None) -> bytes:
     if salt is not None and not isinstance(salt, str):
         raise Error(f"cache_salt is a string, not {salt!r:.80}")
-    return salt
+    return b"" if salt is None and not own else repr((salt, own and edits.digest(own))).encode()
 
 
 class RequestMaker:
@@ -69,7 +70,7 @@ class RequestMaker:
             tokens,
             taps={name: (model.taps[name], []) for name in edits.tap_names(model, given.get("taps", ()))},
             adapter=self.adapter(given.get("adapter")),
-            salt=repr((_salt(given.get("cache_salt")), own and edits.digest(own))).encode(),
+            salt=_salt(given.get("cache_salt"), own),
             edits=own,
             has_ids=embeddings is None,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,12 +20,14 @@ from nxgraph.programs.taps import Tap
 _NOTHING = -0.0  # Adding this changes no bit of any number, as adding 0.0 would of -0.0.
 
 
-class Edits(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Edits:
     """One request's float32 values for each tap, by token. A tap with both is patched and then steered."""
 
     steer: Mapping[str, Array]  # one token's, which is added at every token
     patch: Mapping[str, Array]  # the first `length` tokens'
     length: int
+    lines: dict[EditLayout, Array] = dataclasses.field(default_factory=dict)  # its packed steering
 
 
 class Span(NamedTuple):
@@ -86,14 +89,21 @@ class EditLayout:
         self._width += size
         return slice(self._width - size, self._width)
 
+    def _steering(self, edits: Edits) -> Array:
+        line = np.full(self.spec.shape[1], _NOTHING, float32)
+        for name, values in edits.steer.items():
+            if field := self._steered.get(name):
+                line[field].reshape(values.shape[1], -1)[:] = values[0]
+        return line
+
     def pack(self, spans: Iterable[Span], real: int | None = None) -> Array:
         """The lines from `real` on are padding that repeats the last token, and so its edits."""
         table = np.full(self.spec.shape, _NOTHING, float32)
         for edits, offset, position, count in spans:
             lines = table[offset : offset + count]
-            for name, values in edits.steer.items():
-                if field := self._steered.get(name):
-                    lines[:, field].reshape(count, values.shape[1], -1)[:] = values
+            if self not in edits.lines:
+                edits.lines[self] = self._steering(edits)
+            lines[:] = edits.lines[self]
             for name, values in edits.patch.items() if position < edits.length else ():
                 if field := self._patched.get(name):
                     own = values[position : position + count, :, : self._keys or None]

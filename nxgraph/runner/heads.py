@@ -21,6 +21,7 @@ class Heads:
     def __init__(self, programs: Programs, backend: Backend, compiled: Compiled) -> None:
         self._programs, self._backend, self._compiled = programs, backend, compiled
         self._layout = functools.cache(programs.head_layout)
+        self._edit_layout = functools.cache(programs.edit_layout)
         self._empty_masks: dict[Spec, Buffer] = {}
         self._greedy_params: dict[HeadBucket, Buffer] = {}
 
@@ -58,7 +59,7 @@ class Heads:
         head = self._compiled.program(
             Key(bucket, taps, edited), lambda: self._programs.head(bucket, taps, edited)
         )
-        edits = [self._programs.edit_layout(bucket, edited).pack(picked(spans, indices))] if edited else []
+        edits = [self._edit_layout(bucket, edited).pack(picked(spans, indices))] if edited else []
 
         def run(hidden: Array) -> list[RowOutput]:
             hidden = hidden[indices + indices[-1:] * (bucket.batch_size - len(rows))]
