@@ -7,6 +7,7 @@ import contextlib
 import math
 import queue
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -127,19 +128,24 @@ class Generation(Coroutine[Any, Any, Completion]):
 
     async def _read_async(self, make_reader: Callable[[], Reader[T]]) -> AsyncIterator[T]:
         def deliver(piece: str | None) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+            pieces.append(piece)
+            if len(pieces) == 1:  # Waking the loop is slow, and a reader that is behind needs no waking.
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(arrived.set)
 
         try:
             self._guard.check()
-            pieces: asyncio.Queue[str | None] = asyncio.Queue()
+            pieces, arrived = deque[str | None](), asyncio.Event()
             loop = asyncio.get_running_loop()
             take = make_reader()
             self._output.listen(deliver)
             while True:
                 with self._output.reading():
-                    piece = await pieces.get()
-                if (item := take(piece, not pieces.empty())) is not None:
+                    while not pieces:
+                        arrived.clear()
+                        await arrived.wait()
+                piece = pieces.popleft()
+                if (item := take(piece, bool(pieces))) is not None:
                     yield item
                 if piece is None:
                     break

@@ -16,6 +16,8 @@ from nxgraph.integrations.server.service import Endpoint, Service
 
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+# Sending a chunk takes CPU time from the model, so with many streams each waits and sends several tokens.
+_PAUSE_EACH, _LONGEST_PAUSE = 0.002, 0.05  # seconds
 
 
 class Reply(Response):
@@ -89,6 +91,8 @@ class Reply(Response):
                 async for chunk in job.chunks(index, generation):
                     event = _event(head | {"choices": [chunk]})
                     await send_in_time({"type": "http.response.body", "body": event, "more_body": True})
+                    if not generation.request.ended:
+                        await asyncio.sleep(min(_PAUSE_EACH * (self._service.queued - 1), _LONGEST_PAUSE))
 
         await send_in_time({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:

@@ -36,7 +36,7 @@ class Service:
         if self.name in model.adapters:
             raise Error(f"the model and an adapter are both named {self.name!r}: give the model another name")
         self.names = (self.name, *model.adapters)
-        self._tokenizer, self._queued = FrozenTokenizer(model.tokenizer), 0
+        self._tokenizer, self.queued = FrozenTokenizer(model.tokenizer), 0
         self._threads: dict[tuple[int, int, bool], ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(1, "nxgraph-submit")
         )
@@ -107,15 +107,15 @@ class Service:
         """Hold places in the queue during the block."""
         if count > (most := min(self.limits.max_choices, self.limits.max_queue)):
             raise ApiError(f"n times the number of prompts is {count}, more than the limit of {most}", "n")
-        if self._queued + count > self.limits.max_queue:
+        if self.queued + count > self.limits.max_queue:
             message = f"the queue of {self.limits.max_queue} choices is full: try again later"
             raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
-        self._queued += count
+        self.queued += count
         self.metrics.queue.inc(count)
         try:
             yield
         finally:
-            self._queued -= count
+            self.queued -= count
             self.metrics.queue.dec(count)
 
     def _submit(self, job: Job, index: int) -> Generation:
