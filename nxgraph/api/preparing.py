@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nxgraph.api.constraints import Constraints
+from nxgraph.api.constraints.matching import Constraints
 from nxgraph.api.generation import Generation
 from nxgraph.api.output import Output
 from nxgraph.api.requests import RequestMaker

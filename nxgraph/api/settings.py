@@ -8,7 +8,8 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias, TypedDict
 
-from nxgraph.api import grammars, logits_processors
+from nxgraph.api import logits_processors
+from nxgraph.api.constraints import grammars
 from nxgraph.api.logits_processors import HostSettings
 from nxgraph.api.text.prompts import ArrayLike, to_python
 from nxgraph.checkpoint import generation_config

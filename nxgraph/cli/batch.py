@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from nxgraph.api import grammars
 from nxgraph.api.completion import Completion
+from nxgraph.api.constraints import grammars
 from nxgraph.api.generation import Generation
 from nxgraph.api.model import Model
 from nxgraph.api.settings import Settings, for_prompts, nth_seed, per_prompt

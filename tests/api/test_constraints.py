@@ -20,7 +20,8 @@ import tiny
 from folders import CONFIG, write_tokenizer
 
 import nxgraph as nx
-from nxgraph.api import constraints, settings
+from nxgraph.api import settings
+from nxgraph.api.constraints import matching
 from nxgraph.api.text.frozen_tokenizer import FrozenTokenizer
 from nxgraph.engine.request import Request, SamplingParams
 from nxgraph.runner.compiled import Compiled
@@ -204,8 +205,8 @@ def test_drafts_preemption_and_backends_change_no_result(folder, model, tmp_path
 
 
 def test_streams_from_threads_share_one_compiler(folder, monkeypatch):
-    made, compile_ = [], constraints._Compiler._compile
-    monkeypatch.setattr(constraints._Compiler, "_compile", lambda *a: made.append(a[0]) or compile_(*a))
+    made, compile_ = [], matching._Compiler._compile
+    monkeypatch.setattr(matching._Compiler, "_compile", lambda *a: made.append(a[0]) or compile_(*a))
     with nx.load(folder) as model, ThreadPoolExecutor(4) as threads:
         texts = threads.map(lambda n: "".join(model.stream("a", regex=f"😀{{{n}}}")), range(1, 5))
         assert list(texts) == ["😀" * n for n in range(1, 5)]
@@ -270,7 +271,7 @@ def test_a_recursive_union_gets_its_tags_although_they_have_defaults(model):
 
 @pytest.fixture(scope="module")
 def makers():
-    return constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
+    return matching.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
 
 
 def start(makers, **given):
@@ -320,7 +321,7 @@ def test_what_llguidance_alone_would_let_through(makers, schema, valid, invalid)
 def test_a_request_that_exhausts_the_shared_lexer_spoils_no_other(monkeypatch):
     limits = llguidance.LLParserLimits(max_lexer_states=150)
     monkeypatch.setattr(llguidance, "LLParserLimits", lambda **_: limits)
-    makers = constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
+    makers = matching.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
     long, short = (start(makers, regex="x{1000}|y{9}") for _ in range(2))
     short.accept(*encode("y"))
     with pytest.raises(nx.Error, match=r"the output cannot follow regex: it is too complex"):
@@ -352,11 +353,11 @@ def test_an_object_at_the_limit_of_optional_keys_works(makers):
 
 
 def test_a_grammar_that_is_slow_to_compile_is_never_compiled_while_generating(monkeypatch):
-    makers = constraints.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
+    makers = matching.Constraints(FrozenTokenizer(chats.make_tokenizer()), VOCAB_SIZE)
     with monkeypatch.context() as slow:
-        slow.setattr(constraints, "_MAX_SECONDS", -1)
+        slow.setattr(matching, "_MAX_SECONDS", -1)
         faulty, other = (start(makers, regex="x{40}" + "a?" * 900 + "|y{9}") for _ in range(2))
-    monkeypatch.setattr(constraints._Compiler, "_compile", None)
+    monkeypatch.setattr(matching._Compiler, "_compile", None)
     with pytest.raises(nx.Error, match="too complex"):
         for each in encode("x" * 40 + "a" * 9):
             faulty.accept(each)
@@ -366,7 +367,7 @@ def test_a_grammar_that_is_slow_to_compile_is_never_compiled_while_generating(mo
 @pytest.mark.parametrize("more", [{}, dict(presence_penalty=1)], ids=str)
 def test_a_slow_mask_fails_only_its_own_request(model, monkeypatch, more):
     alone = model.generate("a", max_new_tokens=9, **more)
-    monkeypatch.setattr(constraints, "_MAX_SECONDS", -1)
+    monkeypatch.setattr(matching, "_MAX_SECONDS", -1)
     options = dict(grammar=['start: start start | "a"', None], max_new_tokens=9, return_errors=True)
     failed, other = model.generate(["a"] * 2, **options, **more)
     assert isinstance(failed, nx.Error) and "so ambiguous" in str(failed) and other == alone

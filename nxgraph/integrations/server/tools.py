@@ -8,7 +8,7 @@ from typing import Literal
 import llguidance
 from pydantic import Field
 
-from nxgraph.api import grammars
+from nxgraph.api.constraints import grammars
 from nxgraph.api.text.tools import arguments_as_string
 from nxgraph.errors import Error
 from nxgraph.integrations.server.body import Fields

@@ -1,4 +1,4 @@
-"""Constrained output: llguidance says which tokens keep a request's text within its grammar."""
+"""llguidance says which tokens keep a request's text within its grammar."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nxgraph.api import grammars
-from nxgraph.api.grammars import Grammar
+from nxgraph.api.constraints import grammars
+from nxgraph.api.constraints.grammars import Grammar
 from nxgraph.api.text.frozen_tokenizer import require_tokenizer
 from nxgraph.api.text.vocabulary import read_vocabulary
 from nxgraph.engine.request import Constraint, Request, SamplingParams

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nxgraph.api import constraint_limits
+from nxgraph.api.constraints import limits
 from nxgraph.errors import Error
 
 _OPTIONS = {
@@ -66,12 +66,12 @@ def _of_class(model: Any) -> dict[str, Any]:
     for each in (schema, *schema.get("$defs", {}).values()):
         if "properties" in each:
             each.setdefault("additionalProperties", False)
-    for union in list(constraint_limits.objects(schema)):
+    for union in list(limits.objects(schema)):
         if isinstance(union.get("oneOf"), list) and isinstance(union.get("discriminator"), dict):
             # pydantic needs the tag even if it has a default. With it, the options exclude each other.
             tag, union["anyOf"] = union.pop("discriminator")["propertyName"], union.pop("oneOf")
-            for option in constraint_limits.objects(union["anyOf"]):
-                target = constraint_limits.target(option.get("$ref"), schema) or {}
+            for option in limits.objects(union["anyOf"]):
+                target = limits.target(option.get("$ref"), schema) or {}
                 if tag in target.get("properties", ()) and tag not in target.setdefault("required", []):
                     target["required"].append(tag)
     return schema
@@ -83,7 +83,7 @@ def for_llguidance(text: str) -> str:
         schema = json.loads(text)
         if not isinstance(schema := {} if schema is True else schema, dict):
             raise Error(f"json_schema must be a JSON object, not {text!r:.80}")
-        constraint_limits.check_schema(schema)
+        limits.check_schema(schema)
         return json.dumps(_tightened(schema) | {"x-guidance": _OPTIONS}, allow_nan=False)
     except RecursionError:
         raise Error("json_schema is nested too deeply") from None

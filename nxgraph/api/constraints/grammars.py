@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from nxgraph.api import constraint_limits, json_schemas
+from nxgraph.api.constraints import json_schemas, limits
 from nxgraph.api.text.prompts import to_python
 from nxgraph.errors import Error
 
@@ -60,7 +60,7 @@ def from_settings(given: Mapping[str, Any]) -> Grammar | None:
     if given.get("stop"):
         raise Error(f"stop cannot be used with {name}, as it could cut the text short")
     text = _to_text(name, given[name])
-    constraint_limits.check_length(name, text)
+    limits.check_length(name, text)
     return _checked(name, text)
 
 
@@ -86,7 +86,7 @@ def _checked(name: str, text: str) -> Grammar:
     if name == "json_schema":
         lark = f"start: %json {json_schemas.for_llguidance(text)}"
     elif name == "regex":
-        constraint_limits.check_patterns(name, [text])
+        limits.check_patterns(name, [text])
         if text.replace("\\\\", "").endswith("\\"):
             raise Error("regex ends with a lone backslash")
         lark = f"start: /{llguidance.regex_to_lark(text, 'dws') or '()'}/"
@@ -95,9 +95,9 @@ def _checked(name: str, text: str) -> Grammar:
     else:
         lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
         # With these extensions the text might not follow the grammar, or the limits would not hold.
-        if extension := _EXTENSION.search(constraint_limits.lark_syntax(lark)):
+        if extension := _EXTENSION.search(limits.lark_syntax(lark)):
             raise Error(f"grammar uses {extension[0]}, which is not Lark and is not supported")
-        constraint_limits.check_lark(lark)
+        limits.check_lark(lark)
     grammar = Grammar(name, lark + _OPTIONS)
     # A warning says that a part of the grammar would be ignored.
     _, problems = llguidance.LLMatcher.validate_grammar_with_warnings(grammar.lark, limits=work_limits())
